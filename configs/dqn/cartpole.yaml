@@ -1,0 +1,30 @@
+# Solves CartPole in under a minute on one core.
+threads: 1
+model:
+  class_path: lightning_rl.DQN
+  init_args:
+    network:
+      class_path: lightning_rl.networks.MLP
+      init_args: {hidden_sizes: [128, 128], layer_norm: true}
+    gamma: 0.99
+    target_rule: double
+    optimizer:
+      class_path: torch.optim.Adam
+      init_args: {lr: 2.0e-3}
+    lr_scheduler:
+      class_path: lightning_rl.schedules.LinearDecay
+data:
+  class_path: lightning_rl.OnlineDataModule
+  init_args:
+    env: CartPole-v1
+    total_env_steps: 50_000
+    batch_size: 128
+    env_steps_per_collect: 8
+    updates_per_collect: 1
+    n_step: 5
+target_update:
+  every_n_updates: 50
+epsilon:
+  start: 1.0
+  end: 0.05
+  env_steps: 10_000

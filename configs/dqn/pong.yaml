@@ -1,0 +1,55 @@
+# Wins Pong on a CPU. Tuned for that alone: for other games, start from dqn/atari.
+model:
+  class_path: lightning_rl.DQN
+  init_args:
+    network:
+      class_path: lightning_rl.networks.ConvNet
+      init_args:
+        channels: [16, 32]
+        kernel_sizes: [4, 4]
+        strides: [2, 2]
+        hidden_sizes: [128]
+        layer_norm: true
+        pixel_offset: 87 # Pong's background
+        pixel_scale: 32
+    gamma: 0.99
+    target_rule: max
+    optimizer:
+      class_path: torch.optim.Adam
+      init_args: {lr: 5.0e-4, eps: 1.0e-5}
+    lr_scheduler:
+      class_path: lightning_rl.schedules.LinearDecay
+      init_args: {end_factor: 0.1}
+data:
+  class_path: lightning_rl.OnlineDataModule
+  init_args:
+    env: ALE/Pong-v5
+    atari:
+      sticky_action_probability: 0.0
+      frame_skip: 4
+      max_pool: true
+      screen_size: 42
+      frame_stack: 4
+      max_noop_frames: 30
+      fire_on_reset: true
+      terminal_on_life_loss: false
+      full_action_space: false
+      max_game_frames: 108_000
+    clip_rewards: true
+    total_env_steps: 200_000
+    num_envs: 8
+    batch_size: 32
+    buffer_size: 100_000
+    warmup_env_steps: 5_000
+    env_steps_per_collect: 8
+    updates_per_collect: 2
+    n_step: 5
+    val_episodes: 2
+    test_episodes: 10
+target_update:
+  every_n_updates: 250
+epsilon:
+  start: 1.0
+  end: 0.01
+  env_steps: 60_000
+  curve: geometric

@@ -1,0 +1,46 @@
+"""Value-based reinforcement learning as PyTorch Lightning modules."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning_rl.callbacks import (
+        EnvStepProgressBar,
+        EpsilonDecay,
+        RunCheckpoints,
+        TargetUpdate,
+    )
+    from lightning_rl.data import OnlineDataModule
+    from lightning_rl.modules import DQN
+    from lightning_rl.types import Transition
+
+__all__ = [
+    "DQN",
+    "EnvStepProgressBar",
+    "EpsilonDecay",
+    "OnlineDataModule",
+    "RunCheckpoints",
+    "TargetUpdate",
+    "Transition",
+]
+
+# Imported on first use, so that running a trained module needs neither TorchRL nor Gymnasium.
+_HOMES = {
+    "DQN": "modules",
+    "EnvStepProgressBar": "callbacks",
+    "EpsilonDecay": "callbacks",
+    "OnlineDataModule": "data",
+    "RunCheckpoints": "callbacks",
+    "TargetUpdate": "callbacks",
+    "Transition": "types",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,90 @@
+"""The exploration schedule."""
+
+from typing import Any, Literal, cast
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from lightning_rl import schedules
+from lightning_rl.callbacks.target_update import require_target_update
+from lightning_rl.errors import ConfigurationError, require_between, require_choice, require_count
+from lightning_rl.types import EnvStepClock
+
+_CURVES = {"linear": schedules.linear, "geometric": schedules.geometric}
+
+
+class EpsilonSchedule(Callback):
+    """Sets the behaviour policy's ε before each collection. A subclass says what ε is now."""
+
+    def epsilon(self, trainer: Trainer) -> float:
+        raise NotImplementedError
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit" and not hasattr(getattr(pl_module, "behaviour_policy", None), "epsilon"):
+            raise ConfigurationError(
+                f"{type(self).__name__} sets `behaviour_policy.epsilon`, which "
+                f"{type(pl_module).__name__} lacks. Give it an EpsilonGreedy policy of that name, "
+                "or remove the callback."
+            )
+
+    # Lightning fetches a batch before `on_train_batch_start`, which is too late for its collection.
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        cast(Any, pl_module).behaviour_policy.epsilon = self.epsilon(trainer)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:  # type: ignore[override]
+        cast(Any, pl_module).behaviour_policy.epsilon = self.epsilon(trainer)
+
+
+class EpsilonDecay(EpsilonSchedule):
+    """Moves ε from `start` to `end`, and holds it there. Equal values give a constant ε.
+
+    Args:
+        start: ε at the start of the run.
+        end: ε once the decay is over.
+        env_steps: The length of the decay in env steps, over all ranks and warm-up included.
+        outer_loops: The length of the decay in outer loops; ε is then constant within each.
+        curve: `linear` falls in equal steps, `geometric` in equal ratios.
+    """
+
+    def __init__(
+        self,
+        start: float = 1.0,
+        end: float = 0.05,
+        *,
+        env_steps: int | None = None,
+        outer_loops: int | None = None,
+        curve: Literal["linear", "geometric"] = "linear",
+    ) -> None:
+        self.start = require_between("The start of ε", start, 0, 1)
+        self.end = require_between("The end of ε", end, 0, 1)
+        self.curve = require_choice("curve", curve, _CURVES)
+        self.env_steps = None if env_steps is None else require_count("env_steps", env_steps)
+        self.outer_loops = None if outer_loops is None else require_count("outer_loops", outer_loops)
+        lengths = (env_steps is not None) + (outer_loops is not None)
+        if lengths == 2 or (lengths == 0 and start != end):
+            raise ConfigurationError(
+                "EpsilonDecay needs its length as exactly one of env_steps and outer_loops, but "
+                f"got env_steps={env_steps} and outer_loops={outer_loops}."
+            )
+        if curve == "geometric" and start != end and min(start, end) == 0:
+            raise ConfigurationError(
+                "A geometric ε cannot start or end at 0. Use a small value, or curve='linear'."
+            )
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        datamodule = getattr(trainer, "datamodule", None)
+        if stage == "fit" and self.env_steps and not hasattr(datamodule, "env_steps"):
+            raise ConfigurationError(
+                "EpsilonDecay(env_steps=...) needs a datamodule that counts env steps, such as "
+                "OnlineDataModule. With a plain DataLoader, remove the callback."
+            )
+
+    def epsilon(self, trainer: Trainer) -> float:
+        progress = 1.0
+        if self.env_steps:
+            clock: EnvStepClock = trainer.datamodule  # type: ignore[attr-defined]
+            # No hook runs between the warm-up and the first collection after it.
+            progress = max(clock.env_steps, clock.policy_starts_at) / self.env_steps
+        elif self.outer_loops:
+            progress = require_target_update(trainer).outer_loops(trainer) / self.outer_loops
+        return _CURVES[self.curve](self.start, self.end, progress)

@@ -1,0 +1,63 @@
+"""The outer loop of DQN."""
+
+from typing import Any, cast
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from lightning_rl.errors import ConfigurationError, require_between, require_count
+from lightning_rl.functional import move_towards
+from lightning_rl.types import HasTargetNetwork
+
+
+class TargetUpdate(Callback):
+    """Ends an outer loop every so many updates, by moving the target network to the online one.
+
+    Args:
+        every_n_updates: Updates in one outer loop.
+        tau: How far the target moves: 1 is a hard copy, less is a Polyak update.
+    """
+
+    def __init__(self, every_n_updates: int, tau: float = 1.0) -> None:
+        self.every_n_updates = require_count("every_n_updates", every_n_updates)
+        self.tau = require_between("tau", tau, 0, 1, ends="(]")
+        self._refreshed_in_loop = 0
+
+    def outer_loops(self, trainer: Trainer) -> int:
+        """The number of outer loops that have ended."""
+        return trainer.global_step // self.every_n_updates
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit" and not (
+            hasattr(pl_module, "network") and hasattr(pl_module, "target_network")
+        ):
+            raise ConfigurationError(
+                f"TargetUpdate copies `network` to `target_network`, and {type(pl_module).__name__} "
+                "lacks one of them. Add both attributes, or remove the callback."
+            )
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._refreshed_in_loop = self.outer_loops(trainer)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:  # type: ignore[override]
+        # Compared with the clock, as under gradient accumulation not every batch is an update.
+        if (outer_loops := self.outer_loops(trainer)) == self._refreshed_in_loop:
+            return
+        self._refreshed_in_loop = outer_loops
+        module = cast(HasTargetNetwork, pl_module)
+        online, target = module.network, module.target_network
+        move_towards(target.parameters(), online.parameters(), self.tau)
+        move_towards(target.buffers(), online.buffers(), self.tau)
+
+
+def require_target_update(trainer: Trainer) -> TargetUpdate:
+    """The trainer's `TargetUpdate`, which is the clock of the outer loops."""
+    found = [callback for callback in trainer.callbacks if isinstance(callback, TargetUpdate)]  # type: ignore[attr-defined]
+    if not found:
+        raise ConfigurationError(
+            "There is no TargetUpdate callback, so the target network would never move. Add "
+            "`callbacks=[TargetUpdate(every_n_updates=50)]` to the Trainer, or "
+            "`target_update: {every_n_updates: 50}` to the config."
+        )
+    if len(found) > 1:
+        raise ConfigurationError(f"There are {len(found)} TargetUpdate callbacks. Keep one.")
+    return found[0]

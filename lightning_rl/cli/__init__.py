@@ -1,0 +1,51 @@
+"""The command line: `lightning-rl`, `python -m lightning_rl` and `python train.py`."""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from lightning_rl.errors import LightningRLError
+
+__all__ = ["main"]
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Run one command. A mistake that the user can mend exits with a message and status 2."""
+    from lightning_rl.cli.trainer_cli import TrainerCLI
+
+    # As `python train.py` does, so that a config can name the user's own modules.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    _quieten_libraries()
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            warnings.filterwarnings("ignore", message="LightningCLI's args parameter")
+            TrainerCLI(list(sys.argv[1:] if args is None else args))
+    except Exception as error:
+        mendable = _mendable_cause(error)
+        if mendable is None:
+            raise
+        print(f"error: {mendable}", file=sys.stderr)
+        raise SystemExit(2) from None
+
+
+def _mendable_cause(error: BaseException | None) -> Exception | None:
+    """The innermost cause meant for the user; jsonargparse wraps what a constructor raises."""
+    from lightning.fabric.utilities.exceptions import MisconfigurationException
+
+    while error is not None and not isinstance(error, LightningRLError | MisconfigurationException):
+        error = error.__cause__ or error.__context__
+    return error
+
+
+def _quieten_libraries() -> None:
+    for name in ("lightning.pytorch", "lightning.fabric", "torchrl"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"\nwarning: {message}", file=sys.stderr)

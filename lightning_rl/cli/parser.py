@@ -1,0 +1,83 @@
+"""Lightning's argument parser, with shipped configs and short error messages."""
+
+import argparse
+import contextlib
+import inspect
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import torch
+from jsonargparse import ActionConfigFile
+from lightning.pytorch import Trainer
+from lightning.pytorch.cli import LightningArgumentParser
+
+import lightning_rl
+from lightning_rl import envs, networks, schedules
+from lightning_rl.cli.config_files import find_config, read_config, scientific_number
+from lightning_rl.errors import ConfigurationError, suggestion
+
+_UNKNOWN_KEY = re.compile(
+    r"(?:Option|does not accept option|Unrecognized arguments?:) '?(?:--)?([\w.]+)", re.IGNORECASE
+)
+
+
+class ConfigAction(ActionConfigFile):
+    """`--config`: a path, the name of a shipped config, or settings in braces."""
+
+    def __call__(self, parser: Any, cfg: Any, values: Any, option_string: str | None = None) -> None:
+        if values.lstrip().startswith("{"):
+            self.apply_config(parser, cfg, self.dest, values)
+            return
+        path = find_config(values)
+        settings = json.dumps(read_config(path), default=str, ensure_ascii=False)
+        with contextlib.chdir(path.parent):  # A config names other configs relative to itself.
+            self.apply_config(parser, cfg, self.dest, _with_yaml_infinity(settings))
+
+
+class Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        if not self.exit_on_error:
+            super().error(message, ex)
+        if unknown := _UNKNOWN_KEY.search(message):
+            *_, word = unknown[1].split(".")
+            mend = suggestion(word, set(self._known_words()) - {word}) or " See --help."
+            raise ConfigurationError(f"There is no setting {unknown[1]!r}.{mend}") from None
+        raise ConfigurationError(_without_union_noise(message)) from None
+
+    def _known_words(self) -> Iterator[str]:
+        yield from ("class_path", "init_args", "dict_kwargs")
+        parsers: list[argparse.ArgumentParser] = [self]
+        for parser in parsers:
+            for action in parser._actions:
+                yield from action.dest.split(".")
+                if isinstance(action.choices, dict):
+                    parsers += action.choices.values()
+        modules = (lightning_rl, envs, networks)
+        parts = [getattr(module, name) for module in modules for name in module.__all__]
+        for part in (*parts, schedules.LinearDecay, Trainer, torch.optim.Adam, torch.optim.SGD):
+            yield from inspect.signature(part).parameters
+
+
+def _without_union_noise(message: str) -> str:
+    """Drop the lines in which jsonargparse explains why a value is not `None` either."""
+    noise = ("Subtypes:", "Errors:", "Given value type:", "- Expected a <class 'NoneType'>")
+    lines = [line.strip() for line in message.splitlines()]
+    kept = [line for line in lines if line and not line.startswith(noise) and "Union sub" not in line]
+    return " ".join(dict.fromkeys(kept))
+
+
+def _with_yaml_infinity(settings: str) -> str:
+    return re.sub(r"(?<=[ \[])(-?)Infinity(?=[,\]}])", r"\1.inf", settings)
+
+
+def with_plain_counts(args: list[str]) -> list[str]:
+    """The arguments, with a whole number such as `1e5` spelt out so that it can be a count."""
+
+    def spelt_out(argument: str) -> str:
+        flag, equals, value = argument.rpartition("=")
+        number = scientific_number(value)
+        return f"{flag}{equals}{number}" if isinstance(number, int) else argument
+
+    return [spelt_out(argument) for argument in args]

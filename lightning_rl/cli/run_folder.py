@@ -1,0 +1,53 @@
+"""The one folder that holds a run's config, events and checkpoints."""
+
+import contextlib
+import itertools
+import shlex
+from pathlib import Path
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from lightning_rl.callbacks import RunCheckpoints
+from lightning_rl.errors import ConfigurationError
+
+CONFIG_NAME = "config.yaml"
+
+
+def new_folder(root: Path, name: str) -> Path:
+    """`root/name-N` for the first free N. Creating it is what claims it from a parallel run."""
+    numbers = itertools.count()
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        while True:
+            with contextlib.suppress(FileExistsError):
+                (folder := root / f"{name}-{next(numbers)}").mkdir()
+                return folder
+    except OSError as error:
+        raise ConfigurationError(
+            f"Cannot create a folder in {root}: {error.strerror}. Choose another "
+            "--trainer.default_root_dir."
+        ) from error
+
+
+class SaveConfig(Callback):
+    """Writes `config.yaml` once the run is sure to start, so a refused resume changes nothing."""
+
+    def __init__(self, folder: Path, text: str) -> None:
+        self._path, self._text = folder / CONFIG_NAME, text
+
+    def _save(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.is_global_zero and self._text:
+            draft = self._path.with_name(f".{CONFIG_NAME}.partial")
+            draft.write_text(self._text, encoding="utf-8")
+            draft.replace(self._path)
+            self._text = ""
+
+    on_train_start = on_validation_start = on_test_start = _save
+
+
+class CommandLineCheckpoints(RunCheckpoints):
+    """`RunCheckpoints` that words its advice as a command."""
+
+    def how_to_resume(self) -> str:
+        config, last = str(self.folder / CONFIG_NAME), str(self.folder / "last.ckpt")
+        return shlex.join(["lightning-rl", "fit", "--config", config, "--ckpt_path", last])

@@ -1,0 +1,236 @@
+"""`fit`, `validate`, `test` and `predict`."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from jsonargparse import Namespace
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities import rank_zero_only
+
+import lightning_rl.data  # noqa: F401  (lets a config name a datamodule by its class alone)
+from lightning_rl import checkpoints
+from lightning_rl.callbacks import (
+    EnvStepProgressBar,
+    EpsilonDecay,
+    EpsilonSchedule,
+    RunCheckpoints,
+    TargetUpdate,
+)
+from lightning_rl.cli import run_folder
+from lightning_rl.cli.parser import ConfigAction, Parser, with_plain_counts
+from lightning_rl.cli.predict import write_predictions
+from lightning_rl.errors import CheckpointError, ConfigurationError, require_count
+from lightning_rl.modules import load_any_module
+
+_TRAINER_DEFAULTS = {
+    "default_root_dir": "runs",
+    "devices": 1,
+    "val_check_interval": 0.05,
+    "num_sanity_val_steps": 0,
+    "enable_model_summary": False,
+}
+_SECONDS_BETWEEN_EVENT_FLUSHES = 10
+
+
+class TrainerCLI(LightningCLI):
+    """Lightning's CLI, with the shapes taken from the data and one folder for each run."""
+
+    def __init__(self, args: list[str], *, folder: Path | None = None) -> None:
+        args = _with_saved_config(with_plain_counts(args))
+        self._name = _run_name(args)
+        self._folder = folder
+        super().__init__(
+            args=args,
+            parser_class=Parser,
+            parser_kwargs={"prog": "lightning-rl", "description": lightning_rl.__doc__},
+            trainer_defaults=_TRAINER_DEFAULTS,
+            save_config_callback=None,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    # Parsing
+
+    def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
+        parser = self.parser_class(**kwargs)
+        parser.add_argument(
+            "-c",
+            "--config",
+            action=ConfigAction,
+            help="A YAML file, or a shipped config such as dqn/cartpole. Later ones override.",
+        )
+        return parser
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_lightning_class_args(Trainer, "trainer")
+        parser.set_defaults({f"trainer.{k}": value for k, value in self.trainer_defaults.items()})
+        for key, base in (("model", LightningModule), ("data", LightningDataModule)):
+            parser.add_lightning_class_args(base, key, subclass_mode=True, required=False)
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        for shape in ("observation_shape", "num_actions"):
+            parser.link_arguments(f"data.{shape}", f"model.init_args.{shape}", apply_on="instantiate")
+        parser.add_argument(
+            "--target_update",
+            type=TargetUpdate | None,
+            help="The outer loop, such as {every_n_updates: 50}.",
+        )
+        parser.add_argument(
+            "--epsilon",
+            type=EpsilonDecay | EpsilonSchedule | None,
+            help="The ε schedule, such as {start: 1, end: 0.05, env_steps: 10000}.",
+        )
+        parser.add_class_arguments(RunCheckpoints, "checkpoints", skip={"folder"}, instantiate=False)
+        parser.add_argument(
+            "--threads", type=int | None, help="PyTorch's threads on each rank. Small nets want 1."
+        )
+        parser.add_argument(
+            "--initial_weights",
+            type=str | None,
+            help="A checkpoint whose weights a new run starts from, with all else fresh.",
+        )
+
+    def _prepare_subcommand_parser(self, klass: type, subcommand: str, **kwargs: Any) -> Any:
+        parser = super()._prepare_subcommand_parser(klass, subcommand, **kwargs)
+        if subcommand == "predict":
+            parser.add_argument(
+                "--observations", required=True, help="A .npy file with an observation in each row."
+            )
+            parser.add_argument("--output", default="predictions.npz", help="The file to write.")
+        return parser
+
+    @property
+    def settings(self) -> Namespace:
+        return self.config[self.config.subcommand]  # type: ignore[no-any-return]
+
+    def _parse_ckpt_path(self) -> None:
+        """Unlike Lightning's, this never lets saved arguments beat flags: conflicts are refused."""
+        settings, self._saved = self.settings, None
+        if settings.ckpt_path is None:
+            return
+        self._saved = checkpoints.read_file(settings.ckpt_path)
+        checkpoints.check_format(self._saved)
+        settings.weights_only = True
+        if self.config.subcommand != "fit":
+            return
+        if "optimizer_states" not in self._saved:
+            raise CheckpointError(
+                f"{settings.ckpt_path} holds weights only. Resume from last.ckpt, or start a new "
+                f"run from these weights with --initial_weights {settings.ckpt_path}."
+            )
+        seed = self._saved.get(LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY, {}).get("seed")
+        if seed is None or settings.get("data.init_args.seed") is not None:
+            return
+        if isinstance(settings.seed_everything, bool):
+            settings.seed_everything = seed if seed < 2**32 else False
+        elif settings.seed_everything != seed:
+            raise CheckpointError(
+                f"seed_everything is {settings.seed_everything}, but the saved run has {seed}. "
+                "Set it back, or start a new run."
+            )
+
+    # Building
+
+    def instantiate_classes(self) -> None:
+        settings, command = self.settings, self.subcommand
+        if settings.threads is not None:
+            torch.set_num_threads(require_count("threads", settings.threads))
+        if command != "fit" and settings.ckpt_path is None:
+            raise ConfigurationError(f"{command} needs trained weights. Add --ckpt_path best.ckpt.")
+        for key in {"fit": ("model", "data"), "predict": ()}.get(str(command), ("data",)):
+            if settings.get(key) is None:
+                raise ConfigurationError(
+                    f"There is no `{key}` setting. Pass a config, such as --config dqn/cartpole."
+                )
+        config = self.config.clone()
+        if command == "predict":
+            config[command].model = config[command].data = None
+        self.config_init = self.parser.instantiate(config)
+        self.datamodule = self._get(self.config_init, "data")
+        self.model = self._get(self.config_init, "model") or load_any_module(settings.ckpt_path)
+        if settings.initial_weights is not None and settings.ckpt_path is None:
+            checkpoints.load_weights(self.model, checkpoints.read_file(settings.initial_weights))
+        self.trainer = self.instantiate_trainer()
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        built = self.config_init[self.subcommand]
+        options = {**built.trainer, **kwargs}
+        given = options["callbacks"] or []
+        callbacks: list[Callback] = given if isinstance(given, list) else [given]
+        callbacks += [built[key] for key in ("target_update", "epsilon") if built[key] is not None]
+        if options["enable_progress_bar"] is not False and not any(
+            isinstance(callback, ProgressBar) for callback in callbacks
+        ):
+            callbacks.append(EnvStepProgressBar())
+        if self.subcommand == "predict" or options["fast_dev_run"]:
+            quiet = {"logger": False, "enable_checkpointing": False} if self.subcommand == "predict" else {}
+            return Trainer(**{**options, **quiet, "callbacks": callbacks})
+
+        folder = self._folder = self._choose_folder(Path(options["default_root_dir"] or ".").expanduser())
+        text = self._parser(self.subcommand).dump(self._repeatable_settings(), skip_none=False)
+        callbacks.append(run_folder.SaveConfig(folder, text))
+        if self.subcommand == "fit" and options["enable_checkpointing"] is not False:
+            callbacks.append(run_folder.CommandLineCheckpoints(folder, **built.checkpoints))
+        if options["logger"] in (None, True):
+            options["logger"] = self._tensorboard(folder)
+        return Trainer(**{**options, "callbacks": callbacks, "default_root_dir": folder})
+
+    def _repeatable_settings(self) -> Namespace:
+        """The settings that run this again from its start."""
+        settings = self.settings.clone()
+        if self.subcommand == "fit":
+            settings.ckpt_path = None
+        # Left out, so that the file also serves the other commands.
+        for key in ("verbose", "weights_only"):
+            settings.pop(key, None)
+        return settings
+
+    def _choose_folder(self, root: Path) -> Path:
+        if self._folder is not None:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            return self._folder
+        if self.subcommand == "fit" and self._saved is not None:
+            if "side_files" in self._saved[checkpoints.SECTION]:
+                return Path(self.settings.ckpt_path).parent
+        if rank_zero_only.rank != 0:  # type: ignore[attr-defined]
+            return root  # Rank 0 sends the real folder once the ranks have met.
+        suffix = "" if self.subcommand == "fit" else f"-{self.subcommand}"
+        return run_folder.new_folder(root, self._name + suffix)
+
+    def _tensorboard(self, folder: Path) -> TensorBoardLogger:
+        options: dict[str, Any] = {"flush_secs": _SECONDS_BETWEEN_EVENT_FLUSHES}
+        if self.subcommand == "fit" and self._saved is not None:
+            # Hides what a killed run logged after its last save, so that there is one curve.
+            state = self._saved.get(type(self.datamodule).__qualname__, {})
+            options["purge_step"] = state.get("env_steps", self._saved["global_step"]) + 1
+        return TensorBoardLogger(folder, name="", version="", **options)
+
+    def predict(self, **_: Any) -> None:
+        write_predictions(self.trainer, self.model, self.settings.observations, self.settings.output)
+
+
+def _values_of(flags: tuple[str, ...], args: list[str]) -> list[str]:
+    joined = [arg.partition("=")[2] for arg in args if "=" in arg and arg.partition("=")[0] in flags]
+    return joined + [value for flag, value in zip(args, args[1:], strict=False) if flag in flags]
+
+
+def _with_saved_config(args: list[str]) -> list[str]:
+    """Without a config of its own, a command on a run's checkpoint takes that run's."""
+    paths = _values_of(("--ckpt_path",), args)
+    if paths and not _values_of(("--config", "-c", "--model", "--data"), args):
+        saved = Path(paths[-1]).with_name(run_folder.CONFIG_NAME)
+        if saved.is_file() and args[0] != "predict":
+            return [args[0], "--config", str(saved), *args[1:]]
+    return args
+
+
+def _run_name(args: list[str]) -> str:
+    """The stem of the first config, or for a saved run the name of its folder."""
+    paths = [Path(value) for value in _values_of(("--config", "-c"), args) if "{" not in value]
+    if not paths:
+        return "run"
+    return paths[0].absolute().parent.name if paths[0].name == run_folder.CONFIG_NAME else paths[0].stem

@@ -1,0 +1,88 @@
+"""Keeping score: of the episodes met in training, and of those played to evaluate."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_rl.data.steps import Steps
+from lightning_rl.envs.vector import Envs
+from lightning_rl.errors import NonFiniteError
+from lightning_rl.types import Episodes, Policy
+
+
+class Scoreboard:
+    """Adds up the env's own rewards over the training episodes."""
+
+    def __init__(self, num_envs: int) -> None:
+        self._score, self._length = np.zeros(num_envs), np.zeros(num_envs, np.int64)
+        self._finished = [0.0, 0.0, 0.0]
+
+    def add(self, steps: Steps) -> None:
+        ended = steps.terminated | steps.truncated
+        count, start = len(ended), 0
+        for stop in (ended.any(axis=1).nonzero()[0] + 1).tolist():
+            self._score += steps.reward[start:stop].sum(axis=0)
+            self._length += stop - start
+            for env in ended[stop - 1].nonzero()[0].tolist():
+                self._finished[0] += 1
+                self._finished[1] += float(self._score[env])
+                self._finished[2] += int(self._length[env])
+                self._score[env] = self._length[env] = 0
+            start = stop
+        self._score += steps.reward[start:].sum(axis=0)
+        self._length += count - start
+
+    def take_totals(self) -> list[float]:
+        """The number, total score and total length of the episodes finished since the last call."""
+        totals, self._finished = self._finished, [0.0, 0.0, 0.0]
+        return totals
+
+    def state_dict(self) -> dict[str, Any]:
+        running = {"score": self._score.tolist(), "length": self._length.tolist()}
+        return {**running, "finished": list(self._finished)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._score[:], self._length[:] = state["score"], state["length"]
+        self._finished = list(state["finished"])
+
+
+def play_episodes(
+    envs: Envs, policy: Policy, seeds: Sequence[int], *, max_steps: int, warn_if_cut: bool = True
+) -> Episodes:
+    """Play one whole episode from each seed.
+
+    Each env plays exactly one episode a wave. Taking the first episodes to finish instead would
+    favour the short ones.
+    """
+    scores, lengths, cut = [], [], 0
+    for first in range(0, len(seeds), envs.num_envs):
+        wave = seeds[first : first + envs.num_envs]
+        envs.reset({index: wave[index % len(wave)] for index in range(envs.num_envs)})
+        rng = np.random.default_rng(wave)
+        playing = np.arange(envs.num_envs) < len(wave)
+        score, length = np.zeros(envs.num_envs), np.zeros(envs.num_envs)
+        for step in range(1, max_steps + 1):
+            outcome = envs.step(policy(envs.observation, rng, envs.action_mask))
+            score += np.where(playing, outcome.reward, 0)
+            length += playing
+            if not np.isfinite(score).all():
+                raise NonFiniteError(
+                    f"The env gave a NaN or infinite reward at step {step:,} of an evaluation "
+                    "episode. The run is stopped and its checkpoints are intact. Mend the env."
+                )
+            playing &= ~(outcome.terminated | outcome.truncated)
+            if not playing.any():
+                break
+        cut += int(playing.sum())
+        scores += score[: len(wave)].tolist()
+        lengths += length[: len(wave)].tolist()
+    if cut and warn_if_cut:
+        warnings.warn(
+            f"Evaluation stopped an episode at the cap of {max_steps:,} env steps, and counts its "
+            "score so far. The cap is data.max_eval_episode_steps.",
+            stacklevel=2,
+        )
+    return Episodes(torch.tensor(scores), torch.tensor(lengths))

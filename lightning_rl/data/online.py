@@ -1,0 +1,429 @@
+"""The datamodule that learns by acting."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import torch
+from torchrl.collectors import BaseCollector, Collector, MultiSyncCollector
+from torchrl.data import ReplayBuffer
+
+from lightning_rl.data.collector import LeanCollector
+from lightning_rl.data.episodes import Scoreboard, play_episodes
+from lightning_rl.data.pace import Pace
+from lightning_rl.data.replay import Replay, require_room_for_replay
+from lightning_rl.data.stock_collectors import StockCollection
+from lightning_rl.data.storage import StepStorage
+from lightning_rl.data.stream import OneBatch, StreamDataModule
+from lightning_rl.envs.atari import AtariOptions
+from lightning_rl.envs.source import EnvSource, Wrapper
+from lightning_rl.envs.vector import Envs
+from lightning_rl.errors import ConfigurationError, require_count
+from lightning_rl.metrics import announce, sum_over_ranks
+from lightning_rl.policies import Uniform
+from lightning_rl.seeds import Stream, derive_seed
+from lightning_rl.types import Agent, Episodes, Policy, Transition
+
+_MOST_ENVS = 65_536
+_MOST_EVAL_ENVS = 10
+_TRIAL_EPISODE_STEPS = 10
+# Steps are stored in pieces of about this size, so that a long warm-up needs no more memory.
+_BYTES_PER_PIECE = 4_000_000
+
+
+class OnlineDataModule(StreamDataModule):
+    """A TorchRL collector feeding a TorchRL replay buffer, until a budget of env steps is spent.
+
+    The budget is global. Every other count is per rank.
+
+    Args:
+        env: A Gymnasium id, `module:id`, or a class or function (or its dotted path) that returns
+            a new Gymnasium or TorchRL env.
+        total_env_steps: The budget in env steps, over all envs and ranks, warm-up included.
+        num_envs: Envs stepped side by side.
+        batch_size: Transitions in each update; `None` takes the whole buffer.
+        buffer_size: Transitions that the buffer holds; `None` holds only the latest collection.
+        warmup_env_steps: Env steps taken uniformly at random before the first collection. By
+            default 1,000, or a tenth of the budget if that is less.
+        env_steps_per_collect: Env steps in each collection.
+        updates_per_collect: Updates after each collection.
+        n_step: Env steps whose rewards a transition sums before it bootstraps.
+        seed: Seeds the envs, exploration and sampling. By default PyTorch's global seed.
+        env_kwargs: Keyword arguments for the env.
+        wrappers: Applied to each env, innermost first: callables, dotted paths, or
+            `{class_path, init_args}`.
+        atari: The preprocessing of an Atari id.
+        clip_rewards: Whether the learner sees each reward clipped to [-1, 1]; scores never are.
+            By default only for an Atari id.
+        collector: `torchrl.collectors.Collector`, or `MultiSyncCollector` for a process per env.
+            By default the faster `LeanCollector`.
+        replay_buffer: A buffer of your own, in place of the one that the `buffer_` options size.
+        buffer_dir: A folder in which to keep the buffer's frames memory-mapped, not in RAM.
+        buffer_on_device: Whether to keep the buffer's frames on the training device.
+        val_episodes: Episodes in each validation, over all ranks.
+        test_episodes: Episodes in a test, over all ranks.
+        max_eval_episode_steps: Env steps after which an evaluation episode is stopped.
+    """
+
+    _fixed_on_resume = (
+        *("env", "env_kwargs", "wrappers", "atari", "clip_rewards"),
+        *("num_envs", "n_step", "warmup_env_steps", "replay_buffer"),
+    )
+
+    def __init__(
+        self,
+        env: str | Callable[..., Any],
+        *,
+        total_env_steps: int,
+        num_envs: int = 1,
+        batch_size: int | None = 128,
+        buffer_size: int | None = 100_000,
+        warmup_env_steps: int | None = None,
+        env_steps_per_collect: int = 8,
+        updates_per_collect: int = 1,
+        n_step: int = 1,
+        seed: int | None = None,
+        env_kwargs: dict[str, Any] | None = None,
+        wrappers: Sequence[Wrapper] = (),
+        atari: AtariOptions | None = None,
+        clip_rewards: bool | None = None,
+        collector: type[BaseCollector] | None = None,
+        replay_buffer: ReplayBuffer | None = None,
+        buffer_dir: str | Path | None = None,
+        buffer_on_device: bool = False,
+        val_episodes: int = 10,
+        test_episodes: int = 20,
+        max_eval_episode_steps: int = 27_000,
+    ) -> None:
+        super().__init__(total_env_steps, seed)
+        self.num_envs = require_count("num_envs", num_envs)
+        if self.num_envs > min(_MOST_ENVS, self.total_env_steps):
+            raise ConfigurationError(
+                f"num_envs={num_envs} is more than {_MOST_ENVS:,} or than total_env_steps. Lower it."
+            )
+        self.env_steps_per_collect = require_count("env_steps_per_collect", env_steps_per_collect)
+        self.updates_per_collect = require_count("updates_per_collect", updates_per_collect)
+        self.batch_size = None if batch_size is None else require_count("batch_size", batch_size)
+        self.buffer_size = require_count(
+            "buffer_size", env_steps_per_collect if buffer_size is None else buffer_size
+        )
+        if warmup_env_steps is not None:
+            warmup_env_steps = require_count("warmup_env_steps", warmup_env_steps, minimum=0)
+        self._warmup_env_steps = warmup_env_steps
+        self.n_step = require_count("n_step", n_step)
+        self.val_episodes = require_count("val_episodes", val_episodes)
+        self.test_episodes = require_count("test_episodes", test_episodes)
+        self.max_eval_episode_steps = require_count("max_eval_episode_steps", max_eval_episode_steps)
+        self._collector_class = _checked_collector(collector)
+        self._own_buffer = replay_buffer
+        self._buffer_dir = None if buffer_dir is None else Path(buffer_dir).expanduser()
+        self._buffer_on_device = buffer_on_device
+        if (replay_buffer is not None) + (buffer_dir is not None) + buffer_on_device > 1:
+            raise ConfigurationError(
+                "replay_buffer, buffer_dir and buffer_on_device each place the buffer. Keep one."
+            )
+
+        self._source = EnvSource(env, env_kwargs, wrappers, atari)
+        self.clip_rewards = self._source.is_atari if clip_rewards is None else clip_rewards
+        with closing(self._source.make(1)) as probe:
+            self.spaces, self._frame_stack = probe.spaces, probe.frame_stack
+            if probe.num_envs not in (1, self.num_envs):
+                raise ConfigurationError(
+                    f"The TorchRL env is a batch of {probe.num_envs}. Set num_envs to that."
+                )
+        if self.spaces.num_actions is None:
+            raise ConfigurationError(
+                f"{self._source.name} has {self.spaces.description['action']['type']} actions, "
+                "and Q-learning needs a Discrete space, not a continuous or compound one. Add the "
+                "wrapper gymnasium.wrappers.DiscretizeAction, or choose another env."
+            )
+        self._collection: LeanCollector | StockCollection | None = None
+        self._eval_envs: Envs | None = None
+        self._record_hyperparameters(
+            env=self._source.name,
+            num_envs=self.num_envs,
+            batch_size=self.batch_size,
+            buffer_size=self.buffer_size,
+            warmup_env_steps=warmup_env_steps,
+            env_steps_per_collect=self.env_steps_per_collect,
+            updates_per_collect=self.updates_per_collect,
+            n_step=self.n_step,
+            clip_rewards=self.clip_rewards,
+            replay_buffer=None if replay_buffer is None else type(replay_buffer).__name__,
+            **self._source.settings,
+        )
+
+    @property
+    def observation_shape(self) -> tuple[int, ...]:
+        """The shape of one encoded observation."""
+        return self.spaces.observation_shape
+
+    @property
+    def num_actions(self) -> int:
+        return self.spaces.num_actions  # type: ignore[return-value]
+
+    @property
+    def replay_buffer(self) -> ReplayBuffer:
+        """The buffer of the latest fit."""
+        return self._replay.buffer
+
+    @property
+    def collector(self) -> BaseCollector:
+        """The collector of the latest fit."""
+        collection = self._open_collection()
+        return collection.collector if isinstance(collection, StockCollection) else collection
+
+    @property
+    def policy_starts_at(self) -> int:
+        return self.env_steps + self._pace.warmup_steps_left * self._env_steps_per_row
+
+    # Setting up
+
+    def setup(self, stage: str) -> None:
+        module = self.trainer.lightning_module
+        if not isinstance(module, Agent):
+            raise ConfigurationError(
+                f"{type(module).__name__} cannot act: it needs the attributes gamma, "
+                "behaviour_policy and greedy_policy. See lightning_rl.types.Agent."
+            )
+        self._agent: Agent = module
+        if hasattr(module, "set_spaces"):
+            module.set_spaces(self.spaces.description)  # type: ignore[operator]
+        super().setup(stage)
+
+    def _start_run(self) -> None:
+        self._env_steps_per_row = self.num_envs * self.trainer.world_size
+        warmup = self._warmup_env_steps
+        if warmup is None:
+            warmup = min(1000, self.total_env_steps // (10 * self.trainer.world_size))
+        warmup_steps = math.ceil(warmup / self.num_envs)
+        self._pace = Pace(
+            self.num_envs,
+            self.env_steps_per_collect,
+            self.updates_per_collect,
+            warmup_steps_left=warmup_steps,
+            fill_steps_left=max(0, self.n_step - 1 - warmup_steps),
+        )
+        if self._batches_left() == 0:
+            raise ConfigurationError(
+                f"total_env_steps={self.total_env_steps} leaves nothing to learn from after "
+                f"warmup_env_steps={warmup} on each of {self.trainer.world_size} rank(s) and "
+                f"n_step={self.n_step}. Raise the budget or shorten the warm-up."
+            )
+        self._collection = None
+        self._uniform = Uniform(self.num_actions)
+        self._scoreboard = Scoreboard(self.num_envs)
+        self._replay = self._new_replay()
+        row_bytes = self.num_envs * math.prod(self.observation_shape) * self.spaces.observation_dtype.itemsize
+        self._rows_per_piece = min(1024, max(1, _BYTES_PER_PIECE // row_bytes))
+        self._pins_memory = self.trainer.strategy.root_device.type == "cuda"
+
+    def _new_replay(self) -> Replay:
+        device = self.trainer.strategy.root_device if self._buffer_on_device else torch.device("cpu")
+        if self._own_buffer is None:
+            size = self.buffer_size
+            require_room_for_replay(
+                size,
+                self.spaces,
+                self._frame_stack,
+                directory=self._buffer_dir,
+                device=device,
+                ranks_on_node=self.trainer.num_devices,
+            )
+        else:
+            size = 64 * self.num_envs  # Steps only pass through, to become transitions.
+        storage = StepStorage(
+            size,
+            num_envs=self.num_envs,
+            n_step=self.n_step,
+            gamma=self._agent.gamma,
+            frame_stack=self._frame_stack,
+            directory=self._buffer_dir,
+            device=device,
+        )
+        seed = derive_seed(self._rank_seed(), Stream.REPLAY)
+        return Replay(
+            storage, self._own_buffer, batch_size=self.batch_size, spaces=self.spaces, seed=seed
+        )
+
+    def _open_collection(self, seed: int | None = None) -> LeanCollector | StockCollection:
+        """Built on first use, since in `setup` the module is not yet on its device."""
+        if self._collection is None:
+            policy = self._agent.behaviour_policy
+            self._collection_seed = seed = self._rank_seed() if seed is None else seed
+            if self._collector_class is None:
+                envs = self._source.make(self.num_envs)
+                self._collection = LeanCollector(
+                    envs, policy, frames_per_batch=self.env_steps_per_collect, seed=seed
+                )
+            else:
+                rows = self._pace.common_divisor(self._rows_left())
+                self._rows_per_piece = rows * max(1, self._rows_per_piece // rows)
+                self._collection = StockCollection(
+                    self._collector_class,
+                    self._source,
+                    [policy, self._uniform],
+                    num_envs=self.num_envs,
+                    vector_steps_per_batch=rows,
+                    seed=seed,
+                )
+        return self._collection
+
+    def _close(self) -> None:
+        if self._collection is not None:
+            self._collection.shutdown()
+        if self._eval_envs is not None:
+            self._eval_envs.close()
+            self._eval_envs = None
+
+    # Training
+
+    def _rows_left(self) -> int:
+        """The vector steps that the budget still allows."""
+        return max(0, -((self.env_steps - self.total_env_steps) // self._env_steps_per_row))
+
+    def _batches_left(self) -> int:
+        return self._pace.updates_left(self._rows_left())
+
+    def _next_batch(self) -> Transition:
+        pace = self._pace
+        if pace.warmup_steps_left or pace.fill_steps_left:
+            self._collect(pace.warmup_steps_left, self._uniform)
+            self._collect(pace.fill_steps_left)
+            pace.warmup_steps_left = pace.fill_steps_left = 0
+        if pace.updates_left_in_round == 0:
+            self._collect(pace.start_round(self._rows_left()))
+        batch = self._replay.next_batch(batches_left_in_round=pace.updates_left_in_round)
+        pace.updates_left_in_round -= 1
+        return _pinned(batch) if self._pins_memory else batch
+
+    def _collect(self, rows: int, policy: Policy | None = None) -> None:
+        collection = self._open_collection()
+        while rows > 0:
+            piece = min(rows, self._rows_per_piece)
+            steps = collection.collect(piece, policy)
+            steps.require_finite(
+                env_steps_before=self.env_steps, env_steps_per_row=self._env_steps_per_row
+            )
+            self._scoreboard.add(steps)
+            self._replay.add(steps.for_learning(clip_rewards=self.clip_rewards))
+            self.env_steps += piece * self._env_steps_per_row
+            rows -= piece
+
+    def _scalars(self) -> dict[str, float]:
+        episodes, score, length = sum_over_ranks(self.trainer, self._scoreboard.take_totals())
+        scalars = {"train/buffer_fill": self._replay.fill}
+        if episodes:
+            scalars |= {"train/return": score / episodes, "train/episode_length": length / episodes}
+            self.trainer.progress_bar_metrics["train/return"] = score / episodes
+        return scalars
+
+    # Evaluating
+
+    def val_dataloader(self) -> Any:
+        return OneBatch(lambda: self._evaluate(Stream.VALIDATION, self.val_episodes))
+
+    def test_dataloader(self) -> Any:
+        return OneBatch(lambda: self._evaluate(Stream.TEST, self.test_episodes))
+
+    def _evaluate(self, stream: Stream, episodes: int) -> Episodes:
+        trainer = self.trainer
+        mine = range(trainer.global_rank, episodes, trainer.world_size)
+        if self._eval_envs is None:
+            self._eval_envs = self._source.make(max(1, min(len(mine), _MOST_EVAL_ENVS)))
+        is_trial = trainer.sanity_checking or bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
+        return play_episodes(
+            self._eval_envs,
+            self._agent.greedy_policy,
+            [derive_seed(self.seed, stream, episode) for episode in mine],
+            max_steps=_TRIAL_EPISODE_STEPS if is_trial else self.max_eval_episode_steps,
+            warn_if_cut=not is_trial,
+        )
+
+    # Resuming
+
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()
+        if hasattr(self, "_pace"):
+            state["pace"] = dataclasses.asdict(self._pace)
+        return state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        if self._is_resuming():
+            pace, saved = self._pace, state_dict["pace"]
+            # The buffer is empty unless `load_rank_states` follows.
+            refill = max(self.n_step, pace.warmup_steps_left)
+            pace.fill_steps_left = max(self.n_step, min(refill, self._rows_left() - 1))
+            pace.warmup_steps_left = 0
+            pace.updates_left_in_round = saved["updates_left_in_round"]
+            pace.env_steps_ahead = saved["env_steps_ahead"]
+
+    def train_dataloader(self) -> Any:
+        if self._batches and self._pace.fill_steps_left and self._batches_left():
+            announce(self.trainer, 
+                "The checkpoint holds no replay and no env state, so the policy first refills the "
+                "buffer. For an exact resume, use the last.ckpt of the RunCheckpoints callback."
+            )
+        return super().train_dataloader()
+
+    def rank_state(self) -> dict[str, Any]:
+        collection = self._collection
+        return {
+            "replay": self._replay.state_dict(),
+            "scoreboard": self._scoreboard.state_dict(),
+            "collector": collection.state_dict() if isinstance(collection, LeanCollector) else None,
+            "seed": self._collection_seed,
+        }
+
+    def load_rank_states(self, states: Sequence[dict[str, Any]]) -> None:
+        rank, ranks = self.trainer.global_rank, self.trainer.world_size
+        same_ranks = len(states) == ranks
+        replays = [state["replay"] for state in states]
+        if same_ranks and self._replay.fits_exactly(replays[rank]):
+            self._replay.load_state_dict(replays[rank])
+        elif same_ranks:
+            self._replay.take_share([replays[rank]], 0, 1)
+        else:
+            self._replay.take_share(replays, rank, ranks)
+            announce(self.trainer, 
+                f"The run was saved on {len(states)} rank(s) and resumes on {ranks}. The replay is "
+                "shared out anew, the envs start new episodes, and the random streams differ."
+            )
+        (starved,) = sum_over_ranks(self.trainer, [len(self.replay_buffer) == 0])
+        self._pace.fill_steps_left = self.n_step if starved else 0
+        if not (same_ranks and self._restore_envs(states[rank])):
+            self._replay.storage.interrupt()
+
+    def _restore_envs(self, state: dict[str, Any]) -> bool:
+        if state["collector"] is None or self._collector_class is not None:
+            reason = "TorchRL's own collectors keep no env state"
+        elif self._open_collection(seed=state["seed"]).load_state_dict(state["collector"]):  # type: ignore[union-attr]
+            self._scoreboard.load_state_dict(state["scoreboard"])
+            return True
+        else:
+            reason = "the same seed and actions led to another observation"
+        print(
+            f"The envs of rank {self.trainer.global_rank} cannot be restored: {reason}. They start "
+            "new episodes; the weights, clocks, ε and replay are as saved."
+        )
+        return False
+
+
+def _checked_collector(collector: type[BaseCollector] | None) -> type[BaseCollector] | None:
+    if collector is None or collector is LeanCollector:
+        return None
+    if not (isinstance(collector, type) and issubclass(collector, Collector | MultiSyncCollector)):
+        raise ConfigurationError(
+            f"collector must be the class Collector or MultiSyncCollector of torchrl.collectors, "
+            f"or a subclass, but is {collector!r}. Replay needs each env's steps in order."
+        )
+    return collector
+
+
+def _pinned(batch: Transition) -> Transition:
+    """The batch in page-locked memory, from which a copy to the GPU does not block."""
+    return Transition(*(c.pin_memory() if c is not None and c.is_cpu else c for c in batch))  # type: ignore[arg-type]

@@ -1,0 +1,45 @@
+"""How collecting and updating take turns."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass
+class Pace:
+    """A run is a lead-in without updates, then rounds of one collection and its updates.
+
+    Counts are those of one rank, and the same on all. `budget` arguments are the vector steps that
+    may still be taken.
+    """
+
+    num_envs: int
+    env_steps_per_collect: int
+    updates_per_collect: int
+    warmup_steps_left: int
+    """Vector steps still to be taken at random before the first round."""
+    fill_steps_left: int = 0
+    """Vector steps still to be taken by the policy before there is anything to sample."""
+    updates_left_in_round: int = 0
+    env_steps_ahead: int = 0
+    """Rounding up to whole vector steps is taken off the next collection, to keep the ratio."""
+
+    def start_round(self, budget: int) -> int:
+        """Begin the next round, and return the vector steps of its collection."""
+        owed = self.env_steps_per_collect - self.env_steps_ahead
+        vector_steps = min(budget, max(0, math.ceil(owed / self.num_envs)))
+        self.env_steps_ahead = max(0, vector_steps * self.num_envs - owed)
+        self.updates_left_in_round = self.updates_per_collect
+        return vector_steps
+
+    def updates_left(self, budget: int) -> int:
+        for_rounds = max(0, budget - self.warmup_steps_left - self.fill_steps_left)
+        env_steps = for_rounds * self.num_envs + self.env_steps_ahead
+        rounds = -(-env_steps // self.env_steps_per_collect)
+        return self.updates_left_in_round + rounds * self.updates_per_collect
+
+    def common_divisor(self, budget: int) -> int:
+        """The most vector steps of which every collection to come is a whole multiple."""
+        if self.env_steps_per_collect % self.num_envs or self.env_steps_ahead:
+            return 1
+        per_round = self.env_steps_per_collect // self.num_envs
+        return math.gcd(per_round, budget, self.warmup_steps_left, self.fill_steps_left)

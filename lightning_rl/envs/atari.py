@@ -1,0 +1,118 @@
+"""Atari games on ale-py's native vector env, with every choice of preprocessing spelt out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.vector import AutoresetMode
+
+from lightning_rl.envs.describe import describe_spaces
+from lightning_rl.envs.vector import Envs, Outcome
+from lightning_rl.errors import require_between, require_count
+from lightning_rl.spaces import Spaces
+from lightning_rl.types import Array
+
+
+@dataclass
+class AtariOptions:
+    """How the emulator's screens become observations. Screens are always grey.
+
+    Args:
+        sticky_action_probability: The chance that an emulator frame repeats the previous action.
+            By default the id's own: 0.25 for `ALE/...-v5`, 0 for `...NoFrameskip-v4`.
+        frame_skip: Emulator frames in one env step, whatever the id says.
+        max_pool: Whether a screen is the maximum of the last two emulator frames.
+        screen_size: The side of the square screen, in pixels.
+        frame_stack: Screens in one observation.
+        max_noop_frames: A game starts with a random number of idle emulator frames, up to this.
+        fire_on_reset: Whether to press FIRE at the start of a game.
+        terminal_on_life_loss: Whether the learner sees a lost life as the end. The game goes on.
+        full_action_space: Whether to offer all 18 actions, or only those the game uses.
+        max_game_frames: Emulator frames after which a game is cut off.
+    """
+
+    sticky_action_probability: float | None = None
+    frame_skip: int = 4
+    max_pool: bool = True
+    screen_size: int = 84
+    frame_stack: int = 4
+    max_noop_frames: int = 30
+    fire_on_reset: bool = True
+    terminal_on_life_loss: bool = False
+    full_action_space: bool = False
+    max_game_frames: int = 108_000
+
+    def __post_init__(self) -> None:
+        if self.sticky_action_probability is not None:
+            require_between("sticky_action_probability", self.sticky_action_probability, 0, 1)
+        for name in ("frame_skip", "screen_size", "frame_stack", "max_game_frames"):
+            setattr(self, name, require_count(name, getattr(self, name)))
+        self.max_noop_frames = require_count("max_noop_frames", self.max_noop_frames, minimum=0)
+
+
+class AtariEnvs(Envs):
+    """One game in several emulators. `registered` holds the arguments of its Gymnasium id."""
+
+    def __init__(self, registered: Mapping[str, Any], options: AtariOptions, num_envs: int) -> None:
+        from ale_py.vector_env import AtariVectorEnv
+
+        sticky = options.sticky_action_probability
+        self._emulators = AtariVectorEnv(
+            registered["game"],
+            num_envs,
+            num_threads=min(num_envs, torch.get_num_threads()),
+            autoreset_mode=AutoresetMode.SAME_STEP,
+            repeat_action_probability=(
+                registered["repeat_action_probability"] if sticky is None else sticky
+            ),
+            frameskip=options.frame_skip,
+            maxpool=options.max_pool,
+            img_height=options.screen_size,
+            img_width=options.screen_size,
+            stack_num=options.frame_stack,
+            noop_max=options.max_noop_frames,
+            use_fire_reset=options.fire_on_reset,
+            full_action_space=options.full_action_space,
+            max_num_frames_per_episode=options.max_game_frames,
+            grayscale=True,
+            # Scores must stay true, and ale-py's `episodic_life` restarts the whole game.
+            reward_clipping=False,
+            episodic_life=False,
+            life_loss_info=False,
+        )
+        self.num_envs = num_envs
+        self.frame_stack = options.frame_stack
+        description = describe_spaces(
+            self._emulators.single_observation_space, self._emulators.single_action_space
+        )
+        description["observation"]["channels_last"] = False
+        self.spaces = Spaces(description)
+        self.observation = np.zeros((num_envs, *self.spaces.observation_shape), np.uint8)
+        self._reports_lives = options.terminal_on_life_loss
+        self._lives = np.zeros(num_envs, np.int32)
+
+    def reset(self, seeds: Mapping[int, int]) -> None:
+        indices = sorted(seeds)
+        observation, info = self._emulators.reset(
+            seed=np.array([seeds[index] for index in indices]),
+            options={"reset_mask": np.isin(np.arange(self.num_envs), indices)},
+        )
+        self.observation = self.observation.copy()
+        self.observation[indices] = observation[indices]
+        self._lives[indices] = info["lives"][indices]
+
+    def step(self, actions: Array) -> Outcome:
+        observation: Array
+        observation, reward, terminated, truncated, info = self._emulators.step(actions)
+        ended = terminated | truncated
+        next_observation = observation
+        if ended.any():
+            next_observation = np.where(ended[:, None, None, None], info["final_obs"], observation)
+        life_lost = (info["lives"] < self._lives) & ~ended if self._reports_lives else None
+        self.observation, self._lives = observation, info["lives"]
+        return Outcome(next_observation, reward.astype(float), terminated, truncated, life_lost)
+
+    def close(self) -> None:
+        self._emulators.close()

@@ -1,0 +1,166 @@
+"""From what the user wrote for `env` to running envs."""
+
+import dataclasses
+import importlib
+import importlib.util
+import re
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import gymnasium as gym
+from torchrl.envs import EnvBase
+
+from lightning_rl.envs.atari import AtariEnvs, AtariOptions
+from lightning_rl.envs.torchrl_envs import TorchRLEnvs
+from lightning_rl.envs.vector import Envs, GymEnvs, old_api_error
+from lightning_rl.errors import ConfigurationError, suggestion
+from lightning_rl.specs import import_object, plain_or_named
+
+Wrapper = str | dict[str, Any] | Callable[[Any], Any]
+_ATARI_ID = re.compile(r"ALE/.*|.*NoFrameskip-v\d")
+
+
+class EnvSource:
+    """Makes any number of copies of one env. It can be sent to a worker process."""
+
+    def __init__(
+        self,
+        env: str | Callable[..., Any],
+        env_kwargs: Mapping[str, Any] | None = None,
+        wrappers: Sequence[Wrapper] = (),
+        atari: AtariOptions | None = None,
+    ) -> None:
+        if not (isinstance(env, str) or callable(env)) or isinstance(env, EnvBase):
+            raise ConfigurationError(
+                f"env must be a Gymnasium id or a callable that returns a new env, but is {env!r}. "
+                "Training and evaluation need envs of their own: pass `lambda: make_my_env()`."
+            )
+        self.env = env
+        self.name = plain_or_named(env)
+        self._kwargs = dict(env_kwargs or {})
+        self._wrappers = list(wrappers)
+        self._atari = atari or AtariOptions()
+        self._game = _atari_game(env) if isinstance(env, str) else None
+        if atari is not None and self._game is None:
+            raise ConfigurationError(f"{self.name} is not an Atari id. Remove the atari options.")
+        if self.is_atari and (self._kwargs or self._wrappers):
+            raise ConfigurationError(
+                f"{self.name} runs on ale-py's native vector env, which takes no env_kwargs or "
+                "wrappers. Use the atari options, or pass a function that builds the env."
+            )
+
+    @property
+    def is_atari(self) -> bool:
+        return self._game is not None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What shapes the env beside its name, as plain data. Objects appear by name only."""
+        return {
+            "env_kwargs": plain_or_named(self._kwargs),
+            "wrappers": plain_or_named(self._wrappers),
+            "atari": dataclasses.asdict(self._atari) if self.is_atari else None,
+        }
+
+    def make(self, num_envs: int) -> Envs:
+        """`num_envs` new envs. A TorchRL env that is batched already keeps its own number."""
+        if self._game is not None:
+            return AtariEnvs(self._game, self._atari, num_envs)
+        first = self.make_one()
+        if isinstance(first, EnvBase):
+            return TorchRLEnvs(first, self.make_one, num_envs)
+        if not isinstance(first, gym.Env):
+            if any(base.__module__.partition(".")[0] == "gym" for base in type(first).__mro__):
+                raise old_api_error("it derives from gym.Env")
+            raise ConfigurationError(
+                f"{self.name} returned a {type(first).__name__}. Return a single gymnasium.Env or "
+                "a TorchRL env, and set num_envs for several."
+            )
+        others = [self.make_one() for _ in range(num_envs - 1)]
+        if any(other.unwrapped is first.unwrapped for other in others):
+            raise ConfigurationError(f"{self.name} returned one env twice. Build a new one a call.")
+        return GymEnvs([first, *others])
+
+    def make_one(self) -> Any:
+        factory = _factory(self.env) if isinstance(self.env, str) else self.env
+        try:
+            env = factory(**self._kwargs)
+        except gym.error.DependencyNotInstalled as error:
+            raise ConfigurationError(f"{self.name} needs another package: {error}") from error
+        except TypeError as error:
+            if "argument" not in str(error):
+                raise
+            raise ConfigurationError(
+                f"{self.name} cannot be built with env_kwargs={self._kwargs}: {error}"
+            ) from error
+        for wrapper in self._wrappers:
+            env = _wrap(env, wrapper)
+        return env
+
+
+def _factory(name: str) -> Callable[..., Any]:
+    """What builds the env named by an id, by `module:id`, or by the path of a class or function."""
+    module, _, env_id = name.rpartition(":")
+    if module:
+        try:
+            imported = importlib.import_module(module)
+        except ImportError as error:
+            raise _unimportable(module, error) from error
+        if env_id not in gym.registry and hasattr(imported, env_id):
+            return getattr(imported, env_id)  # type: ignore[no-any-return]
+    elif "." in name and all(word.isidentifier() for word in name.split(".")):
+        return _imported(name)
+    if env_id not in gym.registry:
+        raise ConfigurationError(
+            f"There is no env with the id {env_id!r}.{suggestion(env_id, gym.registry)} For an env "
+            "that another package registers, write `package:id`."
+        )
+
+    def make(**kwargs: Any) -> gym.Env[Any, Any]:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*is out of date")
+            # The checker warns of the loose types that `GymEnvs` accepts.
+            return gym.make(env_id, **{"disable_env_checker": True, **kwargs})
+
+    return make
+
+
+def _atari_game(env_id: str) -> dict[str, Any] | None:
+    env_id = env_id.removeprefix("ale_py:")
+    if env_id not in gym.registry and ":" not in env_id:
+        if importlib.util.find_spec("ale_py"):
+            importlib.import_module("ale_py")  # Registers the games.
+        elif _ATARI_ID.fullmatch(env_id):
+            raise ConfigurationError(
+                f"{env_id} needs ale-py. Install the atari extra: pip install '.[atari]' in the "
+                "checkout, or pip install ale-py."
+            )
+    spec = gym.registry.get(env_id)
+    return spec.kwargs if spec and str(spec.entry_point).startswith("ale_py") else None
+
+
+def _wrap(env: Any, wrapper: Wrapper) -> Any:
+    if callable(wrapper):
+        return wrapper(env)
+    spec = {"class_path": wrapper} if isinstance(wrapper, str) else wrapper
+    if "class_path" not in spec or set(spec) - {"class_path", "init_args"}:
+        raise ConfigurationError(f"The wrapper {spec} must have class_path and may have init_args.")
+    try:
+        return _imported(spec["class_path"])(env, **spec.get("init_args", {}))
+    except TypeError as error:
+        raise ConfigurationError(f"The wrapper {spec} cannot be built: {error}") from error
+
+
+def _imported(path: str) -> Callable[..., Any]:
+    try:
+        return import_object(path)  # type: ignore[no-any-return]
+    except (ImportError, AttributeError) as error:
+        raise _unimportable(path, error) from error
+
+
+def _unimportable(path: str, error: Exception) -> ConfigurationError:
+    return ConfigurationError(
+        f"{path} cannot be imported ({error}). Check the spelling, and install its package or add "
+        "its folder to PYTHONPATH."
+    )

@@ -1,0 +1,136 @@
+"""Several envs stepped as one, behind one interface for Gymnasium, ale-py and TorchRL."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+from lightning_rl.envs.describe import describe_spaces
+from lightning_rl.errors import ConfigurationError
+from lightning_rl.spaces import Spaces
+from lightning_rl.types import Array
+
+
+class Outcome(NamedTuple):
+    """What one step did in each env."""
+
+    next_observation: Array
+    """Where the step led: at the end of an episode its final observation, never the next start."""
+    reward: Array
+    terminated: Array
+    truncated: Array
+    life_lost: Array | None = None
+    """Ends the episode for the learner, while the game and its score go on."""
+    next_action_mask: Array | None = None
+
+
+class Envs(ABC):
+    """Envs that restart by themselves within the step that ends an episode.
+
+    Observations are encoded and actions count from 0. An array once handed out is never changed.
+    """
+
+    num_envs: int
+    spaces: Spaces
+    observation: Array
+    """What the next action answers: after an episode's end, the start of the next."""
+    action_mask: Array | None = None
+    frame_stack: int = 1
+    """Above 1, an observation is this many latest frames along its first axis."""
+    resets_singly: bool = True
+    """Whether one env can be reset while the others go on."""
+
+    @abstractmethod
+    def reset(self, seeds: Mapping[int, int]) -> None:
+        """Restart the envs whose indices are the keys, each from its own seed."""
+
+    @abstractmethod
+    def step(self, actions: Array) -> Outcome: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class GymEnvs(Envs):
+    """Gymnasium envs in a plain loop.
+
+    `SyncVectorEnv` spends several times a CartPole step on merging infos, and its final
+    observation is overwritten by an env that reuses its array.
+    """
+
+    def __init__(self, envs: Sequence[gym.Env[Any, Any]]) -> None:
+        self.envs = envs
+        self.num_envs = len(envs)
+        self.spaces = Spaces(describe_spaces(envs[0].observation_space, envs[0].action_space))
+        self._shape = (self.num_envs, *self.spaces.observation_shape)
+        self.observation = np.zeros(self._shape, self.spaces.observation_dtype)
+        if isinstance(envs[0], gym.wrappers.FrameStackObservation):
+            layout = self.spaces.description["observation"]
+            if layout["type"] == "Box" and not layout["channels_last"]:
+                self.frame_stack = envs[0].stack_size
+
+    def reset(self, seeds: Mapping[int, int | None]) -> None:
+        self.observation = self.observation.copy()
+        if self.action_mask is not None:
+            self.action_mask = self.action_mask.copy()
+        for index, seed in seeds.items():
+            result = self.envs[index].reset(seed=seed)
+            if not (isinstance(result, tuple) and len(result) == 2):
+                raise old_api_error("reset() does not return (observation, info)")
+            self.observation[index] = self.spaces.encode(result[0])
+            self.action_mask = self._with_mask(self.action_mask, index, result[1])
+
+    def step(self, actions: Array) -> Outcome:
+        count, encode = self.num_envs, self.spaces.encode
+        observation = np.empty(self._shape, self.spaces.observation_dtype)
+        reward, terminated, truncated = np.empty(count), np.zeros(count, bool), np.zeros(count, bool)
+        mask = None if self.action_mask is None else np.ones_like(self.action_mask)
+        ended: dict[int, None] = {}
+        for index, action in enumerate(self._env_actions(actions)):
+            result = self.envs[index].step(action)
+            if len(result) != 5:
+                raise old_api_error(f"step() returns {len(result)} values and not 5")
+            observation[index] = encode(result[0])
+            reward[index] = result[1] if type(result[1]) is float else np.asarray(result[1]).item()
+            if result[2] or result[3]:
+                terminated[index], truncated[index] = bool(result[2]), bool(result[3])
+                ended[index] = None
+            if result[4]:
+                mask = self._with_mask(mask, index, result[4])
+        self.observation, self.action_mask = observation, mask
+        if ended:
+            self.reset(ended)
+        return Outcome(observation, reward, terminated, truncated, None, mask)
+
+    def _env_actions(self, actions: Array) -> Any:
+        if self.spaces.num_actions is None:
+            return actions.copy()  # An env may clip its action in place.
+        start = self.spaces.action_start
+        return (actions + start if start else actions).tolist()
+
+    def _with_mask(self, masks: Array | None, index: int, info: Any) -> Array | None:
+        mask = info.get("action_mask") if info else None
+        if self.spaces.num_actions is None or (mask is None and masks is None):
+            return None
+        if masks is None:
+            masks = np.ones((self.num_envs, self.spaces.num_actions), bool)
+        if mask is not None and np.size(mask) != self.spaces.num_actions:
+            raise ConfigurationError(
+                f"info['action_mask'] has {np.size(mask)} entries, but the env has "
+                f"{self.spaces.num_actions} actions. Give it one entry for each."
+            )
+        masks[index] = True if mask is None else np.ravel(mask)
+        return masks
+
+    def close(self) -> None:
+        for env in self.envs:
+            env.close()
+
+
+def old_api_error(symptom: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"The env seems written for the old `gym` package: {symptom}. Port it to `gymnasium.Env`, "
+        "or wrap it in `shimmy.GymV21CompatibilityV0` (`GymV26CompatibilityV0` for gym 0.26)."
+    )

@@ -1,0 +1,85 @@
+"""Learning rules as pure tensor functions. Equation numbers are those of Zhang et al."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from lightning_rl.types import Transition
+
+QFunction = Callable[[Tensor], Tensor]
+
+
+def greedy_action(q: Tensor, action_mask: Tensor | None = None) -> Tensor:
+    """The best legal action of each row; action 0 where none is legal."""
+    if action_mask is not None:
+        q = q.masked_fill(action_mask.logical_not(), -torch.inf)
+    return q.argmax(dim=-1)
+
+
+def action_value(q: Tensor, action: Tensor) -> Tensor:
+    """Q(s, a) from the values of all actions `(B, A)` and one action a row `(B,)`."""
+    return q.gather(-1, action.unsqueeze(-1)).squeeze(-1)
+
+
+def bootstrap_discount(batch: Transition, gamma: float) -> Tensor:
+    """The weight of the next state's value: zero after a termination, never after a time limit."""
+    discount = torch.full_like(batch.reward, gamma) if batch.discount is None else batch.discount
+    return discount.masked_fill(batch.terminated, 0.0)
+
+
+def td_target(
+    reward: Tensor,
+    discount: Tensor,
+    selector_q: Tensor,
+    evaluator_q: Tensor,
+    action_mask: Tensor | None = None,
+) -> Tensor:
+    """Bootstrap from the action that `selector_q` prefers, at the value `evaluator_q` gives it.
+
+    With the frozen network in both roles this is eq. 8.
+    """
+    best = greedy_action(selector_q, action_mask)
+    return torch.addcmul(reward, discount, action_value(evaluator_q, best))
+
+
+def max_target(batch: Transition, discount: Tensor, online: QFunction, frozen: QFunction) -> Tensor:
+    """Eq. 8: the frozen network selects the next action and evaluates it."""
+    q = frozen(batch.next_observation)
+    return td_target(batch.reward, discount, q, q, batch.next_action_mask)
+
+
+def double_target(
+    batch: Transition, discount: Tensor, online: QFunction, frozen: QFunction
+) -> Tensor:
+    """Van Hasselt's Double DQN: the online network selects, the frozen one evaluates."""
+    selector_q, evaluator_q = online(batch.next_observation), frozen(batch.next_observation)
+    return td_target(batch.reward, discount, selector_q, evaluator_q, batch.next_action_mask)
+
+
+def squared_loss(value: Tensor, target: Tensor) -> Tensor:
+    """½·(value − target)² for each sample. With the ½, the gradient of its mean is eq. 7."""
+    return 0.5 * F.mse_loss(value, target, reduction="none")
+
+
+def huber_loss(value: Tensor, target: Tensor) -> Tensor:
+    """`squared_loss` for errors up to 1, and linear beyond."""
+    return F.huber_loss(value, target, reduction="none")
+
+
+def weighted_mean(losses: Tensor, weight: Tensor | None) -> Tensor:
+    return losses.mean() if weight is None else (weight * losses).mean()
+
+
+@torch.no_grad()
+def move_towards(followers: Iterable[Tensor], leaders: Iterable[Tensor], weight: float) -> None:
+    """Move each follower a share `weight` of the way to its leader, in place.
+
+    Weight 1 is a hard copy, τ a Polyak update, and 1/(t + 2) a running mean of iterates.
+    """
+    for follower, leader in zip(followers, leaders, strict=True):
+        if weight == 1 or not follower.is_floating_point():
+            follower.copy_(leader)
+        else:
+            follower.lerp_(leader, weight)

@@ -1,0 +1,157 @@
+"""What both modules do alike: take batches in, watch the loss, save and load."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+
+from lightning_rl import checkpoints, lightning_internals
+from lightning_rl.errors import CheckpointError, ConfigurationError, NonFiniteError, require_count
+from lightning_rl.metrics import sum_over_ranks
+from lightning_rl.networks.inference import Inference, first_weight
+from lightning_rl.spaces import Spaces
+from lightning_rl.types import Array, Transition
+
+ModuleT = TypeVar("ModuleT", bound=LightningModule)
+
+
+def require_shape(observation_shape: Sequence[int] | int) -> tuple[int, ...]:
+    sizes = np.atleast_1d(observation_shape).tolist()
+    return tuple(require_count("Each size in observation_shape", size) for size in sizes)
+
+
+def as_transition(batch: Any, dtype: torch.dtype) -> Transition:
+    """A batch from any `DataLoader`, with the dtypes and shapes that the learning rules expect."""
+    if not isinstance(batch, Transition):
+        batch = Transition(**batch) if isinstance(batch, Mapping) else Transition(*batch)
+    dtype = torch.promote_types(dtype, torch.float32)
+    expected = {"reward": dtype, "terminated": torch.bool, "discount": dtype, "weight": dtype}
+    mended = {
+        name: column.reshape(-1).to(wanted)
+        for name, wanted in expected.items()
+        if (column := getattr(batch, name)) is not None
+        and (column.dtype != wanted or column.ndim != 1)
+    }
+    return batch._replace(**mended) if mended else batch  # type: ignore[no-any-return]
+
+
+def output_shape(network: nn.Module, observation_shape: Sequence[int]) -> tuple[int, ...]:
+    """What the network returns for a batch of two observations."""
+    probe = torch.zeros(2, *observation_shape, device=first_weight(network).device)
+    try:
+        return tuple(Inference(network)(probe).shape)
+    except (RuntimeError, ValueError, IndexError) as error:
+        raise ConfigurationError(
+            f"The network cannot take observations shaped {tuple(observation_shape)}: {error}. "
+            "Change its input size."
+        ) from error
+
+
+def encode(spaces: Spaces | None, observation: Any, shape: Sequence[int]) -> Array:
+    """One raw observation as a batch of one. Without `spaces` it is taken as already encoded."""
+    if isinstance(observation, Tensor):
+        observation = observation.detach().cpu().numpy()
+    if spaces is None:
+        box = {"type": "Box", "shape": list(shape), "stored_as": "float32"}
+        spaces = Spaces({"observation": box, "action": {}})
+    return np.array(spaces.encode(observation)[None])
+
+
+class LossWatch:
+    """Keeps the losses on their device between logging steps, so that no update waits for one."""
+
+    def __init__(self, mend: str) -> None:
+        self._mend = mend
+        self._losses: list[Tensor] = []
+
+    def add(self, loss: Tensor) -> None:
+        self._losses.append(loss.detach())
+
+    def take_mean(self, module: LightningModule, *, latest_update: int) -> float:
+        """The mean loss over all ranks since the last call; raises if it is not finite."""
+        losses, self._losses = torch.stack(self._losses).double().cpu(), []
+        (total,) = sum_over_ranks(module.trainer, [losses.mean().item()])
+        if not math.isfinite(total):
+            self._raise("The loss", module, latest_update - _updates_since_first_bad(losses))
+        return total / module.trainer.world_size
+
+    def check_before_saving(self, module: LightningModule) -> None:
+        update = module.trainer.global_step
+        if self._losses and not (losses := torch.stack(self._losses)).isfinite().all():
+            self._raise("The loss", module, update - _updates_since_first_bad(losses))
+        if not all(weight.isfinite().all() for weight in module.parameters()):
+            self._raise("A weight", module, update)
+
+    def _raise(self, what: str, module: LightningModule, update: int) -> None:
+        env_steps = getattr(datamodule_of(module), "env_steps", None)
+        clock = "" if env_steps is None else f" (by env step {env_steps:,})"
+        raise NonFiniteError(
+            f"{what} became NaN or infinite at update {update:,}{clock}. The run is stopped and "
+            f"its checkpoints are intact. {self._mend}"
+        )
+
+
+def _updates_since_first_bad(losses: Tensor) -> int:
+    bad = losses.isfinite().logical_not().nonzero()
+    return len(losses) - 1 - int(bad[0]) if len(bad) else 0
+
+
+def datamodule_of(module: LightningModule) -> Any:
+    return getattr(module.trainer, "datamodule", None)
+
+
+def record_hyperparameters(module: LightningModule, **plain_values: Any) -> None:
+    """Make these the module's hyperparameters, in place of the objects it was given."""
+    lightning_internals.record_hyperparameters(module, plain_values)
+
+
+def stamp(checkpoint: dict[str, Any], module: LightningModule, spaces: Spaces | None) -> None:
+    checkpoint[checkpoints.SECTION] = {
+        "format_version": checkpoints.FORMAT_VERSION,
+        "module": f"{type(module).__module__}.{type(module).__qualname__}",
+        "spaces": None if spaces is None else spaces.description,
+    }
+
+
+def saved_spaces(checkpoint: dict[str, Any], module: LightningModule) -> Spaces | None:
+    """The spaces that the checkpoint was trained on; raises unless its weights fit `module`."""
+    description = checkpoints.check_format(checkpoint)["spaces"]
+    for name, saved in checkpoint.get(module.CHECKPOINT_HYPER_PARAMS_KEY, {}).items():
+        if (now := module.hparams.get(name)) == saved:
+            continue
+        if name in ("observation_shape", "num_actions"):
+            raise CheckpointError(
+                f"The checkpoint was trained with {name}={saved}, but this run has {now}. Use the "
+                "env that it was trained on."
+            )
+        if lightning_internals.is_fitting(module):
+            raise CheckpointError(
+                f"model.{name} is {now!r}, but the saved run has {saved!r}. Set it back, or start "
+                "a new run from the saved weights."
+            )
+    if module.strict_loading:
+        checkpoints.require_fitting_weights(module, checkpoint)
+    return None if description is None else Spaces(description)
+
+
+def load_module(
+    cls: type[ModuleT], path: Any, map_location: Any, strict: bool | None, overrides: dict[str, Any]
+) -> ModuleT:
+    """Rebuild a module from plain data alone, whichever route wrote the checkpoint."""
+    checkpoint = checkpoints.read_file(path)
+    written_by = checkpoints.check_format(checkpoint)["module"]
+    family = [f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__]
+    if written_by.startswith("lightning_rl.") and written_by not in family:
+        name = written_by.rpartition(".")[2]
+        raise CheckpointError(f"{path} holds a {name}. Load it with {name}.load_from_checkpoint.")
+    module = cls(**{**checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY], **overrides})
+    module.strict_loading = strict is not False
+    weights = checkpoint["state_dict"].values()
+    if any(getattr(weight, "dtype", None) == torch.float64 for weight in weights):
+        module.double()
+    checkpoints.load_weights(module, checkpoint)
+    return module.to(map_location or "cpu")

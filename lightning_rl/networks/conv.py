@@ -1,0 +1,82 @@
+"""The Q-network for images."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from lightning_rl.errors import ConfigurationError, require_count, require_positive
+from lightning_rl.networks.layers import dense_layers
+
+
+class ConvNet(nn.Module):
+    """Convolutions, then dense layers. The defaults are the three-convolution Atari network.
+
+    Args:
+        observation_shape: Channels, height and width of one observation.
+        num_actions: The number of outputs.
+        channels: Filters in each convolution.
+        kernel_sizes: The side of each convolution's filters, in pixels.
+        strides: The stride of each convolution, in pixels.
+        hidden_sizes: Units in each dense hidden layer.
+        layer_norm: Whether to normalise each dense hidden layer before its ReLU.
+        pixel_offset: Subtracted from each pixel.
+        pixel_scale: Divides each pixel, after the offset.
+    """
+
+    takes_uint8 = True
+
+    def __init__(
+        self,
+        observation_shape: Sequence[int],
+        num_actions: int,
+        *,
+        channels: Sequence[int] = (32, 64, 64),
+        kernel_sizes: Sequence[int] = (8, 4, 3),
+        strides: Sequence[int] = (4, 2, 1),
+        hidden_sizes: Sequence[int] = (512,),
+        layer_norm: bool = False,
+        pixel_offset: float = 0.0,
+        pixel_scale: float = 255.0,
+    ) -> None:
+        super().__init__()
+        if len(observation_shape) != 3:
+            raise ConfigurationError(
+                "ConvNet takes images shaped (channels, height, width), but the observation shape "
+                f"is {tuple(observation_shape)}. Use lightning_rl.networks.MLP."
+            )
+        if not len(channels) == len(kernel_sizes) == len(strides) > 0:
+            raise ConfigurationError(
+                "channels, kernel_sizes and strides need one entry for each convolution, but have "
+                f"{len(channels)}, {len(kernel_sizes)} and {len(strides)}."
+            )
+        self.pixel_offset = float(pixel_offset)
+        self.pixel_scale = require_positive("pixel_scale", pixel_scale)
+
+        depth, height, width = observation_shape
+        convolutions: list[nn.Module] = []
+        for filters, kernel, stride in zip(channels, kernel_sizes, strides, strict=True):
+            require_count("Each of channels, kernel_sizes, strides", min(filters, kernel, stride))
+            height, width = ((side - kernel) // stride + 1 for side in (height, width))
+            if min(height, width) < 1:
+                raise ConfigurationError(
+                    f"Images shaped {tuple(observation_shape)} are too small for kernel_sizes="
+                    f"{list(kernel_sizes)} with strides={list(strides)}. Lower either."
+                )
+            convolutions += [nn.Conv2d(depth, filters, kernel, stride), nn.ReLU(inplace=True)]
+            depth = filters
+        self.convolutions = nn.Sequential(*convolutions)
+        self.convolutions.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.head = nn.Sequential(
+            *dense_layers(depth * height * width, hidden_sizes, num_actions, layer_norm=layer_norm)
+        )
+
+    def forward(self, observations: Tensor) -> Tensor:
+        dtype = next(self.parameters()).dtype
+        # Stacking the planes is the quickest way to channels-last, where convolutions run fastest.
+        pixels = torch.stack(observations.unbind(1), dim=-1).to(dtype).permute(0, 3, 1, 2)
+        if self.pixel_offset:
+            pixels.sub_(self.pixel_offset)
+        features = self.convolutions(pixels.mul_(1 / self.pixel_scale))
+        q: Tensor = self.head(features.permute(0, 2, 3, 1).flatten(1))
+        return q

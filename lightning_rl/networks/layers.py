@@ -1,0 +1,49 @@
+"""Layers that the Q-networks share."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from lightning_rl.errors import ConfigurationError, require_count
+from lightning_rl.memory import free_memory, gigabytes
+
+# A float32 weight, its gradient, its target copy and Adam's two moments.
+_BYTES_PER_TRAINED_WEIGHT = 20
+
+
+class FullPrecisionLinear(nn.Linear):
+    """A linear layer that mixed precision leaves alone: Q-values differ in their late digits."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.is_meta or not torch.is_autocast_enabled(device := input.device.type):
+            return F.linear(input, self.weight, self.bias)
+        with torch.autocast(device, enabled=False):
+            return F.linear(input.to(self.weight.dtype), self.weight, self.bias)
+
+
+def dense_layers(
+    inputs: int, hidden_sizes: Sequence[int], outputs: int, *, layer_norm: bool
+) -> list[nn.Module]:
+    """Hidden ReLU layers and a linear head."""
+    sizes = [inputs, *(require_count("Each of hidden_sizes", size) for size in hidden_sizes)]
+    weights = sum(rows * columns for rows, columns in itertools.pairwise([*sizes, outputs]))
+    require_room_for(weights, f"hidden_sizes={sizes[1:]}")
+    layers: list[nn.Module] = []
+    for size, next_size in itertools.pairwise(sizes):
+        layers.append(nn.Linear(size, next_size))
+        if layer_norm:
+            layers.append(nn.LayerNorm(next_size))
+        layers.append(nn.ReLU(inplace=True))
+    return [*layers, FullPrecisionLinear(sizes[-1], outputs)]
+
+
+def require_room_for(weights: int, setting: str) -> None:
+    needed, free = weights * _BYTES_PER_TRAINED_WEIGHT, free_memory()
+    if needed > free:
+        raise ConfigurationError(
+            f"Training the network needs {gigabytes(needed)} ({setting}) but {gigabytes(free)} "
+            "are free. Make it narrower."
+        )

@@ -1,0 +1,86 @@
+"""Spaces as plain data, so that a checkpoint can act with no env and no Gymnasium present."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from lightning_rl.errors import ConfigurationError
+from lightning_rl.types import Array
+
+Description = Mapping[str, Any]
+
+
+class Spaces:
+    """Translates between an env's observations and actions and those of a network.
+
+    A network sees arrays of one shape. Boxes keep theirs, with the channels of an image first;
+    discrete values become one-hot; the parts of a Tuple or Dict are flattened and joined.
+    Pixels stay `uint8` and everything else is `float32`. A network's actions count from 0.
+
+    Args:
+        description: What `lightning_rl.envs.describe_spaces` returns.
+    """
+
+    def __init__(self, description: Description) -> None:
+        self.description = description
+        self._observation = description["observation"]
+        self.observation_shape = _shape(self._observation)
+        self.observation_dtype = np.dtype(self._observation.get("stored_as", "float32"))
+        action = description["action"]
+        self.num_actions: int | None = action.get("n")
+        self.action_start: int = action.get("start", 0)
+        self.action_shape = tuple(action.get("shape", ()))
+
+    def encode(self, observation: Any) -> Array:
+        """The network's input for one raw observation. It may share memory with the original."""
+        try:
+            return _encode(self._observation, observation)
+        except (ValueError, TypeError, KeyError, IndexError) as error:
+            raise ConfigurationError(
+                f"An observation does not fit the observation space {dict(self._observation)}: "
+                f"{error}. Pass observations as the env returns them, one at a time, and make "
+                "its observation_space describe them."
+            ) from error
+
+
+def _shape(space: Description) -> tuple[int, ...]:
+    match space["type"]:
+        case "Box":
+            shape = tuple(space["shape"]) or (1,)
+            return (shape[2], *shape[:2]) if space.get("channels_last") else shape
+        case "Discrete":
+            return (space["n"],)
+        case "MultiDiscrete":
+            return (sum(space["n"]),)
+        case _:
+            return (sum(math.prod(_shape(part)) for _, part in space["parts"]),)
+
+
+def _encode(space: Description, value: Any) -> Array:
+    match space["type"]:
+        case "Box":
+            box = np.asarray(value, dtype=space["stored_as"])
+            shape = tuple(space["shape"]) or (1,)
+            if box.shape != shape:
+                if box.squeeze().shape != tuple(size for size in shape if size != 1):
+                    raise ValueError(f"its shape is {box.shape}")
+                box = box.reshape(shape)
+            return box.transpose(2, 0, 1) if space.get("channels_last") else box
+        case "Discrete":
+            return _one_hot(np.asarray(value).item(), space["n"], space["start"])
+        case "MultiDiscrete":
+            entries = zip(np.ravel(value), space["n"], space["start"], strict=True)
+            return np.concatenate([_one_hot(*entry) for entry in entries])
+        case _:
+            parts = [_encode(part, value[key]).ravel() for key, part in space["parts"]]
+            return np.concatenate(parts, dtype=np.float32)
+
+
+def _one_hot(value: float, size: int, start: int) -> Array:
+    if not start <= value < start + size:
+        raise ValueError(f"{value} is outside {start} to {start + size - 1}")
+    code = np.zeros(size, dtype=np.float32)
+    code[int(value) - start] = 1
+    return code
