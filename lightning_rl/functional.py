@@ -47,6 +47,8 @@ def td_target(
 def max_target(batch: Transition, discount: Tensor, online: QFunction, frozen: QFunction) -> Tensor:
     """Eq. 8: the frozen network selects the next action and evaluates it."""
     q = frozen(batch.next_observation)
+    if batch.next_action_mask is None:
+        return torch.addcmul(batch.reward, discount, q.amax(dim=-1))
     return td_target(batch.reward, discount, q, q, batch.next_action_mask)
 
 

@@ -36,7 +36,7 @@ def describe(part: object, kind: type) -> Spec:
         if not part.args:
             factory, arguments = part.func, part.keywords
         elif part.func.__module__.startswith("jsonargparse"):  # How LightningCLI binds a class.
-            factory, arguments = part.args[0], part.keywords
+            factory, arguments = part.args[-1], part.keywords
     name = getattr(factory, "__qualname__", type(factory).__qualname__)
     path = f"{getattr(factory, '__module__', '')}.{name}"
     try:

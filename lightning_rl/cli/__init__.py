@@ -11,6 +11,13 @@ from lightning_rl.errors import LightningRLError
 
 __all__ = ["main"]
 
+_EXPECTED_WARNINGS = (
+    "LightningCLI's args parameter",
+    "No seed found",  # The seed is then 0, as the saved config says.
+    r".*isinstance\(treespec, LeafSpec\)",
+    "The number of training batches",  # The last update is always logged.
+)
+
 
 def main(args: Sequence[str] | None = None) -> None:
     """Run one command. A mistake that the user can mend exits with a message and status 2."""
@@ -23,7 +30,8 @@ def main(args: Sequence[str] | None = None) -> None:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            warnings.filterwarnings("ignore", message="LightningCLI's args parameter")
+            for message in _EXPECTED_WARNINGS:
+                warnings.filterwarnings("ignore", message=message)
             TrainerCLI(list(sys.argv[1:] if args is None else args))
     except Exception as error:
         mendable = _mendable_cause(error)

@@ -1,6 +1,7 @@
 """What the datamodules share: a run is one epoch, measured in env steps."""
 
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -70,6 +71,8 @@ class StreamDataModule(LightningDataModule):
         self._trainer = trainer
 
     def setup(self, stage: str) -> None:
+        # Lightning trips this deprecation in PyTorch whenever it looks at a loader.
+        warnings.filterwarnings("ignore", message=r".*isinstance\(treespec, LeafSpec\)")
         self.seed = self.trainer.strategy.broadcast(self.seed)
         for logger in self.trainer.loggers:
             vars(logger).pop("log_metrics", None)

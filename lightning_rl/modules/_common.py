@@ -28,7 +28,7 @@ def as_transition(batch: Any, dtype: torch.dtype) -> Transition:
     """A batch from any `DataLoader`, with the dtypes and shapes that the learning rules expect."""
     if not isinstance(batch, Transition):
         batch = Transition(**batch) if isinstance(batch, Mapping) else Transition(*batch)
-    dtype = torch.promote_types(dtype, torch.float32)
+    dtype = torch.float64 if dtype == torch.float64 else torch.float32
     expected = {"reward": dtype, "terminated": torch.bool, "discount": dtype, "weight": dtype}
     mended = {
         name: column.reshape(-1).to(wanted)

@@ -8,7 +8,6 @@ from typing import Any, Literal, Self
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -19,6 +18,7 @@ from lightning_rl.callbacks.target_update import require_target_update
 from lightning_rl.errors import ConfigurationError, require_between, require_choice, require_count
 from lightning_rl.metrics import is_logging_update, log_scalars, sum_over_ranks
 from lightning_rl.modules import _common
+from lightning_rl.modules._overhead import LowOverheadModule
 from lightning_rl.networks.defaults import default_network
 from lightning_rl.networks.inference import Inference, run_network
 from lightning_rl.policies import EpsilonGreedy
@@ -31,7 +31,7 @@ _LOSSES = {"huber": functional.huber_loss, "squared": functional.squared_loss}
 _EPSILON_WITHOUT_SCHEDULE = 0.05
 
 
-class DQN(LightningModule):
+class DQN(LowOverheadModule):
     """Q-learning against a frozen target network, with ε-greedy exploration.
 
     Args:
@@ -140,7 +140,8 @@ class DQN(LightningModule):
     def targets(self, batch: Transition) -> Tensor:
         """What Q(s, a) is moved towards, one value a sample. No gradient flows through it."""
         discount = functional.bootstrap_discount(batch, self.gamma)
-        return self._target_rule(batch, discount, self._online, self._frozen)
+        online, frozen = (partial(q, dtype=self.dtype) for q in (self._online, self._frozen))
+        return self._target_rule(batch, discount, online, frozen)
 
     def _values_and_loss(self, batch: Transition) -> tuple[Tensor, Tensor]:
         targets = self.targets(batch)
@@ -197,11 +198,6 @@ class DQN(LightningModule):
         super().train(mode)
         self.target_network.eval()
         return self
-
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        if isinstance(batch, Transition) and batch.observation.device == device:
-            return batch
-        return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     # Evaluating
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from lightning_rl.networks.conv import ConvNet
 from lightning_rl.networks.layers import FullPrecisionLinear
 from lightning_rl.networks.mlp import MLP
+from lightning_rl.networks.numpy_mlp import NumPyMLP
 from lightning_rl.types import Array
 
 # Layers that compute the same in train and eval mode, and so need no switching.
@@ -53,24 +54,22 @@ class Inference:
     def __init__(self, network: nn.Module) -> None:
         self.network = network
         self._switched = [part for part in network.modules() if type(part) not in _MODELESS]
+        self._shortcut = NumPyMLP(network) if type(network) is MLP else None
 
-    def __call__(self, observations: Tensor) -> Tensor:
-        return self._run(observations, first_weight(self.network).dtype)
-
-    def from_numpy(self, observations: Array) -> Array:
-        weight = first_weight(self.network)
-        inputs = torch.from_numpy(observations)
-        if weight.is_cpu:
-            return self._run(inputs, weight.dtype).numpy()
-        return self._run(inputs.to(weight.device), weight.dtype).cpu().numpy()
-
-    def _run(self, observations: Tensor, dtype: torch.dtype) -> Tensor:
+    def __call__(self, observations: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """`dtype` is that of the weights, for a caller who knows it."""
         training = [part for part in self._switched if part.training]
         for part in training:
             part.training = False
         try:
             with torch.no_grad():
-                return run_network(self.network, observations, dtype)
+                return run_network(self.network, observations, dtype or first_weight(self.network).dtype)
         finally:
             for part in training:
                 part.training = True
+
+    def from_numpy(self, observations: Array) -> Array:
+        if self._shortcut is not None and (q := self._shortcut(observations)) is not None:
+            return q
+        weight = first_weight(self.network)
+        return self(torch.from_numpy(observations).to(weight.device), weight.dtype).cpu().numpy()
