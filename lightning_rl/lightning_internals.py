@@ -3,8 +3,8 @@
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.core.mixins import HyperparametersMixin
+from lightning.pytorch.trainer.states import TrainerFn
 
 
 def checkpoint_being_loaded(trainer: Trainer) -> dict[str, Any]:

@@ -12,14 +12,14 @@ model:
         layer_norm: true
         pixel_offset: 87 # Pong's background
         pixel_scale: 32
-    gamma: 0.99
+    gamma: 0.98
     target_rule: max
     optimizer:
       class_path: torch.optim.Adam
       init_args: {lr: 5.0e-4, eps: 1.0e-5}
     lr_scheduler:
       class_path: lightning_rl.schedules.LinearDecay
-      init_args: {end_factor: 0.1}
+      init_args: {end_factor: 0.05}
 data:
   class_path: lightning_rl.OnlineDataModule
   init_args:
@@ -36,13 +36,13 @@ data:
       full_action_space: false
       max_game_frames: 108_000
     clip_rewards: true
-    total_env_steps: 200_000
-    num_envs: 8
+    total_env_steps: 400_000
+    num_envs: 16
     batch_size: 32
     buffer_size: 100_000
-    warmup_env_steps: 5_000
-    env_steps_per_collect: 8
-    updates_per_collect: 2
+    warmup_env_steps: 9_600
+    env_steps_per_collect: 32
+    updates_per_collect: 5
     n_step: 5
     val_episodes: 2
     test_episodes: 10
@@ -51,5 +51,5 @@ target_update:
 epsilon:
   start: 1.0
   end: 0.01
-  env_steps: 60_000
+  env_steps: 100_000
   curve: geometric

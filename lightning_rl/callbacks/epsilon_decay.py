@@ -58,7 +58,9 @@ class EpsilonDecay(EpsilonSchedule):
         self.end = require_between("The end of ε", end, 0, 1)
         self.curve = require_choice("curve", curve, _CURVES)
         self.env_steps = None if env_steps is None else require_count("env_steps", env_steps)
-        self.outer_loops = None if outer_loops is None else require_count("outer_loops", outer_loops)
+        self.outer_loops = (
+            None if outer_loops is None else require_count("outer_loops", outer_loops)
+        )
         lengths = (env_steps is not None) + (outer_loops is not None)
         if lengths == 2 or (lengths == 0 and start != end):
             raise ConfigurationError(

@@ -62,7 +62,9 @@ class RunCheckpoints(Checkpoint):
         return f"trainer.fit(model, data, ckpt_path={str(self.folder / 'last.ckpt')!r})"
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self.folder = Path(trainer.strategy.broadcast(self._chosen_folder or trainer.log_dir) or ".")
+        self.folder = Path(
+            trainer.strategy.broadcast(self._chosen_folder or trainer.log_dir) or "."
+        )
         self._random_state: dict[str, Any] | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -136,7 +138,11 @@ class RunCheckpoints(Checkpoint):
             return
         score = trainer.strategy.broadcast(float(trainer.callback_metrics[monitor]))
         sign = 1 if self._scores[monitor] == "max" else -1
-        if self.best and self.best["monitor"] == monitor and not sign * score >= sign * self.best["score"]:
+        if (
+            self.best
+            and self.best["monitor"] == monitor
+            and not sign * score >= sign * self.best["score"]
+        ):
             return
         best = {"monitor": monitor, "score": score, "updates": trainer.global_step}
         best["env_steps"] = getattr(_datamodule(trainer), "env_steps", None)
@@ -189,7 +195,9 @@ class RunCheckpoints(Checkpoint):
             )
         states = [checkpoints.read_file(path) for path in paths]
         if len(states) == trainer.world_size:
-            self._random_state = {k: v.clone() for k, v in states[trainer.global_rank]["random"].items()}
+            self._random_state = {
+                k: v.clone() for k, v in states[trainer.global_rank]["random"].items()
+            }
         if states[0]["data"] is not None and hasattr(_datamodule(trainer), "load_rank_states"):
             _datamodule(trainer).load_rank_states([state["data"] for state in states])
 

@@ -26,7 +26,9 @@ _UNKNOWN_KEY = re.compile(
 class ConfigAction(ActionConfigFile):
     """`--config`: a path, the name of a shipped config, or settings in braces."""
 
-    def __call__(self, parser: Any, cfg: Any, values: Any, option_string: str | None = None) -> None:
+    def __call__(
+        self, parser: Any, cfg: Any, values: Any, option_string: str | None = None
+    ) -> None:
         if values.lstrip().startswith("{"):
             self.apply_config(parser, cfg, self.dest, values)
             return
@@ -41,8 +43,9 @@ class Parser(LightningArgumentParser):
         if not self.exit_on_error:
             super().error(message, ex)
         if unknown := _UNKNOWN_KEY.search(message):
-            *_, word = unknown[1].split(".")
-            mend = suggestion(word, set(self._known_words()) - {word}) or " See --help."
+            known, words = set(self._known_words()), unknown[1].split(".")
+            word = next((word for word in words if word not in known), words[-1])
+            mend = suggestion(word, known - {word}) or " See --help."
             raise ConfigurationError(f"There is no setting {unknown[1]!r}.{mend}") from None
         raise ConfigurationError(_without_union_noise(message)) from None
 
@@ -64,7 +67,9 @@ def _without_union_noise(message: str) -> str:
     """Drop the lines in which jsonargparse explains why a value is not `None` either."""
     noise = ("Subtypes:", "Errors:", "Given value type:", "- Expected a <class 'NoneType'>")
     lines = [line.strip() for line in message.splitlines()]
-    kept = [line for line in lines if line and not line.startswith(noise) and "Union sub" not in line]
+    kept = [
+        line for line in lines if line and not line.startswith(noise) and "Union sub" not in line
+    ]
     return " ".join(dict.fromkeys(kept))
 
 

@@ -16,7 +16,9 @@ def write_predictions(trainer: Trainer, model: Any, observations: str, output: s
     """Write one array for each of the model's outputs to the `.npz` file `output`."""
     rows = _read_observations(Path(observations).expanduser())
     batches = (
-        torch.from_numpy(np.concatenate([model.encode(row) for row in rows[start : start + _BATCH_SIZE]]))
+        torch.from_numpy(
+            np.concatenate([model.encode(row) for row in rows[start : start + _BATCH_SIZE]])
+        )
         for start in range(0, len(rows), _BATCH_SIZE)
     )
     outputs: Any = trainer.predict(model, batches)

@@ -1,5 +1,7 @@
 """`fit`, `validate`, `test` and `predict`."""
 
+import itertools
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 
-import lightning_rl.data  # noqa: F401  (lets a config name a datamodule by its class alone)
+import lightning_rl.data
 from lightning_rl import checkpoints
 from lightning_rl.callbacks import (
     EnvStepProgressBar,
@@ -43,6 +45,7 @@ class TrainerCLI(LightningCLI):
         args = _with_saved_config(with_plain_counts(args))
         self._name = _run_name(args)
         self._folder = folder
+        self._new_folder: Path | None = None
         super().__init__(
             args=args,
             parser_class=Parser,
@@ -56,7 +59,7 @@ class TrainerCLI(LightningCLI):
     # Parsing
 
     def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
-        parser = self.parser_class(**kwargs)
+        parser = self.parser_class(allow_abbrev=False, **kwargs)
         parser.add_argument(
             "-c",
             "--config",
@@ -73,7 +76,9 @@ class TrainerCLI(LightningCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         for shape in ("observation_shape", "num_actions"):
-            parser.link_arguments(f"data.{shape}", f"model.init_args.{shape}", apply_on="instantiate")
+            parser.link_arguments(
+                f"data.{shape}", f"model.init_args.{shape}", apply_on="instantiate"
+            )
         parser.add_argument(
             "--target_update",
             type=TargetUpdate | None,
@@ -84,7 +89,9 @@ class TrainerCLI(LightningCLI):
             type=EpsilonDecay | EpsilonSchedule | None,
             help="The ε schedule, such as {start: 1, end: 0.05, env_steps: 10000}.",
         )
-        parser.add_class_arguments(RunCheckpoints, "checkpoints", skip={"folder"}, instantiate=False)
+        parser.add_class_arguments(
+            RunCheckpoints, "checkpoints", skip={"folder"}, instantiate=False
+        )
         parser.add_argument(
             "--threads", type=int | None, help="PyTorch's threads on each rank. Small nets want 1."
         )
@@ -167,10 +174,16 @@ class TrainerCLI(LightningCLI):
         ):
             callbacks.append(EnvStepProgressBar())
         if self.subcommand == "predict" or options["fast_dev_run"]:
-            quiet = {"logger": False, "enable_checkpointing": False} if self.subcommand == "predict" else {}
+            quiet = (
+                {"logger": False, "enable_checkpointing": False}
+                if self.subcommand == "predict"
+                else {}
+            )
             return Trainer(**{**options, **quiet, "callbacks": callbacks})
 
-        folder = self._folder = self._choose_folder(Path(options["default_root_dir"] or ".").expanduser())
+        folder = self._folder = self._choose_folder(
+            Path(options["default_root_dir"] or ".").expanduser()
+        )
         text = self._parser(self.subcommand).dump(self._repeatable_settings(), skip_none=False)
         callbacks.append(run_folder.SaveConfig(folder, text))
         if self.subcommand == "fit" and options["enable_checkpointing"] is not False:
@@ -199,7 +212,16 @@ class TrainerCLI(LightningCLI):
         if rank_zero_only.rank != 0:  # type: ignore[attr-defined]
             return root  # Rank 0 sends the real folder once the ranks have met.
         suffix = "" if self.subcommand == "fit" else f"-{self.subcommand}"
-        return run_folder.new_folder(root, self._name + suffix)
+        self._new_folder = run_folder.new_folder(root, self._name + suffix)
+        return self._new_folder
+
+    def _run_subcommand(self, subcommand: str) -> None:
+        try:
+            super()._run_subcommand(subcommand)
+        finally:
+            # A run that was refused before it started leaves no folder.
+            if self._new_folder and not (self._new_folder / run_folder.CONFIG_NAME).exists():
+                shutil.rmtree(self._new_folder, ignore_errors=True)
 
     def _tensorboard(self, folder: Path) -> TensorBoardLogger:
         options: dict[str, Any] = {"flush_secs": _SECONDS_BETWEEN_EVENT_FLUSHES}
@@ -210,12 +232,14 @@ class TrainerCLI(LightningCLI):
         return TensorBoardLogger(folder, name="", version="", **options)
 
     def predict(self, **_: Any) -> None:
-        write_predictions(self.trainer, self.model, self.settings.observations, self.settings.output)
+        write_predictions(
+            self.trainer, self.model, self.settings.observations, self.settings.output
+        )
 
 
 def _values_of(flags: tuple[str, ...], args: list[str]) -> list[str]:
-    joined = [arg.partition("=")[2] for arg in args if "=" in arg and arg.partition("=")[0] in flags]
-    return joined + [value for flag, value in zip(args, args[1:], strict=False) if flag in flags]
+    words = [word for arg in args for word in (arg.split("=", 1) if arg[:1] == "-" else [arg])]
+    return [value for flag, value in itertools.pairwise(words) if flag in flags]
 
 
 def _with_saved_config(args: list[str]) -> list[str]:
@@ -233,4 +257,8 @@ def _run_name(args: list[str]) -> str:
     paths = [Path(value) for value in _values_of(("--config", "-c"), args) if "{" not in value]
     if not paths:
         return "run"
-    return paths[0].absolute().parent.name if paths[0].name == run_folder.CONFIG_NAME else paths[0].stem
+    return (
+        paths[0].absolute().parent.name
+        if paths[0].name == run_folder.CONFIG_NAME
+        else paths[0].stem
+    )

@@ -69,10 +69,10 @@ class FrameRing:
 
     def _check_stacks(self, observation: Array, next_observation: Array, after_end: Array) -> Array:
         """Which steps open an episode. After a lost life the stack runs on, and needs no opening."""
-        if not np.array_equal(observation[:, :, 1:], next_observation[:, :, :-1], equal_nan=False):
+        if not np.array_equal(observation[:, :, 1:], next_observation[:, :, :-1]):
             raise ConfigurationError(
                 f"Observations are not a sliding stack of {self._stack} frames along their first "
-                "axis. Store them whole, with frame_stack=1."
+                "axis. If the env under FrameStackObservation reuses its array, make it return a copy."
             )
         opens = after_end.copy()
         if self._rows_written:

@@ -116,7 +116,9 @@ class OnlineDataModule(StreamDataModule):
         self.n_step = require_count("n_step", n_step)
         self.val_episodes = require_count("val_episodes", val_episodes)
         self.test_episodes = require_count("test_episodes", test_episodes)
-        self.max_eval_episode_steps = require_count("max_eval_episode_steps", max_eval_episode_steps)
+        self.max_eval_episode_steps = require_count(
+            "max_eval_episode_steps", max_eval_episode_steps
+        )
         self._collector_class = _checked_collector(collector)
         self._own_buffer = replay_buffer
         self._buffer_dir = None if buffer_dir is None else Path(buffer_dir).expanduser()
@@ -217,12 +219,18 @@ class OnlineDataModule(StreamDataModule):
         self._uniform = Uniform(self.num_actions)
         self._scoreboard = Scoreboard(self.num_envs)
         self._replay = self._new_replay()
-        row_bytes = self.num_envs * math.prod(self.observation_shape) * self.spaces.observation_dtype.itemsize
+        row_bytes = (
+            self.num_envs
+            * math.prod(self.observation_shape)
+            * self.spaces.observation_dtype.itemsize
+        )
         self._rows_per_piece = min(1024, max(1, _BYTES_PER_PIECE // row_bytes))
         self._pins_memory = self.trainer.strategy.root_device.type == "cuda"
 
     def _new_replay(self) -> Replay:
-        device = self.trainer.strategy.root_device if self._buffer_on_device else torch.device("cpu")
+        device = (
+            self.trainer.strategy.root_device if self._buffer_on_device else torch.device("cpu")
+        )
         if self._own_buffer is None:
             size = self.buffer_size
             require_room_for_replay(
@@ -364,9 +372,10 @@ class OnlineDataModule(StreamDataModule):
 
     def train_dataloader(self) -> Any:
         if self._batches and self._pace.fill_steps_left and self._batches_left():
-            announce(self.trainer, 
+            announce(
+                self.trainer,
                 "The checkpoint holds no replay and no env state, so the policy first refills the "
-                "buffer. For an exact resume, use the last.ckpt of the RunCheckpoints callback."
+                "buffer. For an exact resume, use the last.ckpt of the RunCheckpoints callback.",
             )
         return super().train_dataloader()
 
@@ -389,9 +398,10 @@ class OnlineDataModule(StreamDataModule):
             self._replay.take_share([replays[rank]], 0, 1)
         else:
             self._replay.take_share(replays, rank, ranks)
-            announce(self.trainer, 
+            announce(
+                self.trainer,
                 f"The run was saved on {len(states)} rank(s) and resumes on {ranks}. The replay is "
-                "shared out anew, the envs start new episodes, and the random streams differ."
+                "shared out anew, the envs start new episodes, and the random streams differ.",
             )
         (starved,) = sum_over_ranks(self.trainer, [len(self.replay_buffer) == 0])
         self._pace.fill_steps_left = self.n_step if starved else 0

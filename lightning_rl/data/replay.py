@@ -174,7 +174,9 @@ def require_room_for_replay(
     frame = math.prod(spaces.observation_shape) * np.dtype(spaces.observation_dtype).itemsize
     needed = buffer_size * (frame // frame_stack + BOOKKEEPING_BYTES_PER_STEP)
     if directory is not None:
-        existing = next(path for path in (directory, *directory.absolute().parents) if path.exists())
+        existing = next(
+            path for path in (directory, *directory.absolute().parents) if path.exists()
+        )
         free, place, mend = shutil.disk_usage(existing).free, f" in {directory}", "free some disk"
     elif device.type == "cuda":
         free, place = torch.cuda.mem_get_info(device)[0], f" on {device}"

@@ -54,6 +54,7 @@ class StockCollection:
             trust_policy=True,
             **options,
         )
+        self._actor.rng = None  # The constructor has drawn from it, in a trial call.
         self._batches = iter(self.collector)
 
     def collect(self, vector_steps: int, policy: Policy | None = None) -> Steps:
@@ -82,7 +83,7 @@ class _Actor(nn.Module):
         self.network = getattr(policies[0], "network", None)
         self.choice = nn.Buffer(torch.tensor(0))
         self.epsilon = nn.Buffer(torch.tensor(0.0, dtype=torch.float64))
-        self._rng: np.random.Generator | None = None
+        self.rng: np.random.Generator | None = None
 
     def follow(self, choice: int, policy: Any) -> None:
         self.choice.fill_(choice)
@@ -95,10 +96,10 @@ class _Actor(nn.Module):
         policy: Any = self.policies[int(self.choice)]
         if hasattr(policy, "epsilon") and multiprocessing.parent_process() is not None:
             policy.epsilon = float(self.epsilon)
-        if self._rng is None:
-            self._rng = np.random.default_rng(int(state["policy_seed"][0]))
+        if self.rng is None:
+            self.rng = np.random.default_rng(int(state["policy_seed"][0]))
         mask = state["action_mask"].numpy() if "action_mask" in state else None
-        action = policy(state["observation"].numpy(), self._rng, mask)
+        action = policy(state["observation"].numpy(), self.rng, mask)
         return state.set("action", torch.from_numpy(action))
 
 
@@ -152,7 +153,9 @@ class _AsTorchRLEnv(EnvBase):  # type: ignore[misc]
 
     def _set_seed(self, seed: int | None) -> None:
         if seed is not None:
-            self._envs.reset({i: derive_seed(seed, Stream.ENV, i, 0) for i in range(len(self._policy_seed))})
+            self._envs.reset(
+                {i: derive_seed(seed, Stream.ENV, i, 0) for i in range(len(self._policy_seed))}
+            )
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         self._envs.close()

@@ -75,7 +75,9 @@ class StepStorage(Storage):  # type: ignore[misc]
         before, start, count = self.transitions_written, 0, len(steps.reward)
         while start < count:
             room = self._rows - self._steps_written // self.num_envs % self._rows
-            self._write(steps if count <= room and not start else steps.between(start, start + room))
+            self._write(
+                steps if count <= room and not start else steps.between(start, start + room)
+            )
             start += room
         after = self.transitions_written
         return np.arange(max(before, after - self.max_size), after) % int(self.max_size)
@@ -171,7 +173,9 @@ class StepStorage(Storage):  # type: ignore[misc]
     @property
     def layout(self) -> dict[str, int]:
         """The arguments that must be equal for one storage to load another's state."""
-        return {name: getattr(self, name) for name in ("max_size", "num_envs", "n_step", "frame_stack")}
+        return {
+            name: getattr(self, name) for name in ("max_size", "num_envs", "n_step", "frame_stack")
+        }
 
     def state_dict(self) -> dict[str, Any]:
         """The filled part only, as views: nothing large is copied."""

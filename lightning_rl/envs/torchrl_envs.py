@@ -59,11 +59,13 @@ class TorchRLEnvs(Envs):
         after = stepped["next"]
         reward, terminated, done = (
             after[key].reshape(-1).cpu().numpy().copy()
-            for key in (self._env.reward_key[1:], "terminated", "done")
+            for key in (self._env.reward_key, "terminated", "done")
         )
         observation, mask = self._read(after)
         self._move_to(following)
-        return Outcome(observation, reward.astype(float), terminated, done & ~terminated, None, mask)
+        return Outcome(
+            observation, reward.astype(float), terminated, done & ~terminated, None, mask
+        )
 
     def _move_to(self, state: TensorDictBase) -> None:
         self._state = state

@@ -85,7 +85,11 @@ class GymEnvs(Envs):
     def step(self, actions: Array) -> Outcome:
         count, encode = self.num_envs, self.spaces.encode
         observation = np.empty(self._shape, self.spaces.observation_dtype)
-        reward, terminated, truncated = np.empty(count), np.zeros(count, bool), np.zeros(count, bool)
+        reward, terminated, truncated = (
+            np.empty(count),
+            np.zeros(count, bool),
+            np.zeros(count, bool),
+        )
         mask = None if self.action_mask is None else np.ones_like(self.action_mask)
         ended: dict[int, None] = {}
         for index, action in enumerate(self._env_actions(actions)):

@@ -1,7 +1,7 @@
 """What both modules do alike: take batches in, watch the loss, save and load."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,7 +10,13 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from lightning_rl import checkpoints, lightning_internals
-from lightning_rl.errors import CheckpointError, ConfigurationError, NonFiniteError, require_count
+from lightning_rl.errors import (
+    CheckpointError,
+    ConfigurationError,
+    LightningRLError,
+    NonFiniteError,
+    require_count,
+)
 from lightning_rl.metrics import sum_over_ranks
 from lightning_rl.networks.inference import Inference, first_weight
 from lightning_rl.spaces import Spaces
@@ -37,6 +43,18 @@ def as_transition(batch: Any, dtype: torch.dtype) -> Transition:
         and (column.dtype != wanted or column.ndim != 1)
     }
     return batch._replace(**mended) if mended else batch  # type: ignore[no-any-return]
+
+
+def build(argument: str, factory: Callable[..., Any], *inputs: Any) -> Any:
+    """Call the user's factory, and blame the right argument if it refuses its settings."""
+    try:
+        return factory(*inputs)
+    except LightningRLError:
+        raise
+    except (ValueError, TypeError) as error:
+        raise ConfigurationError(
+            f"The {argument} cannot be built: {error}. Mend its settings."
+        ) from error
 
 
 def output_shape(network: nn.Module, observation_shape: Sequence[int]) -> tuple[int, ...]:

@@ -41,10 +41,14 @@ class LowOverheadModule(LightningModule):
         if not gradient_clip_val:
             return
         if not self.device.type == "cpu" or gradient_clip_algorithm == GradClipAlgorithmType.VALUE:
-            super().configure_gradient_clipping(optimizer, gradient_clip_val, gradient_clip_algorithm)
+            super().configure_gradient_clipping(
+                optimizer, gradient_clip_val, gradient_clip_algorithm
+            )
             return
         # On a CPU the norm can be read for free, and most gradients then need no scaling.
-        gradients = [w.grad for g in optimizer.param_groups for w in g["params"] if w.grad is not None]
+        gradients = [
+            w.grad for g in optimizer.param_groups for w in g["params"] if w.grad is not None
+        ]
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))).item()
         if (scale := gradient_clip_val / (norm + 1e-6)) < 1:
             torch._foreach_mul_(gradients, scale)

@@ -100,7 +100,7 @@ class DQN(LowOverheadModule):
     def _build_network(self, network: Any) -> nn.Module:
         if not isinstance(network, nn.Module):
             factory = specs.factory_of(network, nn.Module, "network")
-            network = factory(self.observation_shape, self.num_actions)
+            network = _common.build("network", factory, self.observation_shape, self.num_actions)
         shape = _common.output_shape(network, self.observation_shape)
         if shape != (2, self.num_actions):
             raise ConfigurationError(
@@ -161,7 +161,7 @@ class DQN(LowOverheadModule):
         log_scalars(self.trainer, {"train/loss": loss, "train/q": q, "train/epsilon": self.epsilon})
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        optimizer = self._make_optimizer(self.network.parameters())
+        optimizer = _common.build("optimizer", self._make_optimizer, self.network.parameters())
         if isinstance(optimizer, torch.optim.Adam) and self.device.type in ("cpu", "cuda"):
             # Set on the groups: Lightning refuses to clip for an optimiser built with `fused=True`.
             for group in optimizer.param_groups:
@@ -169,7 +169,7 @@ class DQN(LowOverheadModule):
                     group["fused"] = not group["differentiable"]
         if self._make_scheduler is None:
             return optimizer  # type: ignore[no-any-return]
-        scheduler = self._make_scheduler(optimizer)
+        scheduler = _common.build("lr_scheduler", self._make_scheduler, optimizer)
         schedule = {"scheduler": scheduler, "interval": "step"}
         if isinstance(scheduler, ReduceLROnPlateau):
             # A plateau is judged on fresh values only; the loss is fresh once a logging step.
@@ -211,7 +211,10 @@ class DQN(LowOverheadModule):
         if isinstance(batch, Episodes):
             local = [len(batch.score), batch.score.sum().item(), batch.length.sum().item()]
             episodes, score, length = sum_over_ranks(self.trainer, local)
-            means = {f"{stage}/return": score / episodes, f"{stage}/episode_length": length / episodes}
+            means = {
+                f"{stage}/return": score / episodes,
+                f"{stage}/episode_length": length / episodes,
+            }
             self.log_dict(means, batch_size=1, sync_dist=True)
         else:
             values, loss = self._values_and_loss(_common.as_transition(batch, self.dtype))  # type: ignore[arg-type]
@@ -220,7 +223,10 @@ class DQN(LowOverheadModule):
     def predict_step(self, batch: Tensor, batch_idx: int = 0) -> dict[str, Tensor]:
         """Q-values and the env's greedy actions for a batch of encoded observations."""
         q = self(batch)
-        return {"q_values": q, "actions": q.argmax(-1) + (self.spaces.action_start if self.spaces else 0)}
+        return {
+            "q_values": q,
+            "actions": q.argmax(-1) + (self.spaces.action_start if self.spaces else 0),
+        }
 
     # Saving and loading
 

@@ -63,7 +63,9 @@ class Inference:
             part.training = False
         try:
             with torch.no_grad():
-                return run_network(self.network, observations, dtype or first_weight(self.network).dtype)
+                return run_network(
+                    self.network, observations, dtype or first_weight(self.network).dtype
+                )
         finally:
             for part in training:
                 part.training = True

@@ -1,0 +1,32 @@
+# Swings the Acrobot up, in a few minutes on one core.
+threads: 1
+model:
+  class_path: lightning_rl.DQN
+  init_args:
+    network:
+      class_path: lightning_rl.networks.MLP
+      init_args: {hidden_sizes: [128, 128], layer_norm: true}
+    gamma: 0.99
+    target_rule: double
+    optimizer:
+      class_path: torch.optim.Adam
+      init_args: {lr: 1.0e-3}
+    lr_scheduler:
+      class_path: lightning_rl.schedules.LinearDecay
+data:
+  class_path: lightning_rl.OnlineDataModule
+  init_args:
+    env: Acrobot-v1
+    total_env_steps: 100_000
+    num_envs: 4
+    batch_size: 128
+    env_steps_per_collect: 12
+    updates_per_collect: 1
+    n_step: 5
+    val_episodes: 20
+target_update:
+  every_n_updates: 50
+epsilon:
+  start: 1.0
+  end: 0.02
+  env_steps: 20_000

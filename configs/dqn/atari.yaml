@@ -1,0 +1,42 @@
+# The standard recipe for any game, such as --data.env ALE/Seaquest-v5: sticky actions, no
+# knowledge of lives, the three-convolution network, and 200 million frames. It wants a GPU.
+model:
+  class_path: lightning_rl.DQN
+  init_args:
+    network:
+      class_path: lightning_rl.networks.ConvNet
+    gamma: 0.99
+    target_rule: double
+    optimizer:
+      class_path: torch.optim.Adam
+      init_args: {lr: 6.25e-5, eps: 1.5e-4}
+data:
+  class_path: lightning_rl.OnlineDataModule
+  init_args:
+    env: ALE/Pong-v5
+    atari:
+      sticky_action_probability: 0.25
+      frame_skip: 4
+      max_pool: true
+      screen_size: 84
+      frame_stack: 4
+      max_noop_frames: 0
+      fire_on_reset: false
+      terminal_on_life_loss: false
+      full_action_space: false
+      max_game_frames: 108_000
+    clip_rewards: true
+    total_env_steps: 50_000_000
+    num_envs: 4
+    batch_size: 32
+    buffer_size: 1_000_000 # 7.1 GB
+    warmup_env_steps: 20_000
+    env_steps_per_collect: 4
+    updates_per_collect: 1
+    n_step: 1
+target_update:
+  every_n_updates: 2_000
+epsilon:
+  start: 1.0
+  end: 0.01
+  env_steps: 250_000

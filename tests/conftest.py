@@ -1,0 +1,23 @@
+import os
+
+import lightning as L
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+# Test processes share the cores, and so do the processes they start.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test starts seeded, on one thread, in a folder of its own."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", os.path.dirname(os.path.dirname(__file__)))
+    torch.set_num_threads(1)
+    L.seed_everything(0, verbose=False)
+    monkeypatch.delenv("PL_GLOBAL_SEED")
+    yield
+    os.environ.pop("PL_GLOBAL_SEED", None)

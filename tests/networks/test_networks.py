@@ -1,0 +1,89 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from lightning_rl import DQN
+from lightning_rl.errors import ConfigurationError
+from lightning_rl.networks import MLP, ConvNet
+from lightning_rl.networks.inference import Inference
+
+
+def test_the_default_image_network_is_the_three_convolution_one():
+    network = DQN((4, 84, 84), 6).network
+    assert sum(weight.numel() for weight in network.parameters()) == 1_687_206
+
+
+@pytest.mark.parametrize("shape", [(), (7,), (3, 5), (2, 3, 3), (4, 10, 10), (1, 40, 50)])
+def test_every_observation_shape_has_a_default_network(shape):
+    shape = shape or (1,)
+    assert DQN(shape, 3)(torch.zeros(2, *shape, dtype=torch.uint8)).shape == (2, 3)
+
+
+def test_convnet_equals_a_literal_one_and_leaves_its_input_alone():
+    network = ConvNet(
+        (2, 9, 11), 3, channels=[5], kernel_sizes=[3], strides=[2], hidden_sizes=[],
+        pixel_offset=87, pixel_scale=64,
+    )  # fmt: skip
+    pixels = torch.randint(256, (4, 2, 9, 11)).float()
+    before = pixels.clone()
+    convolution = network.convolutions[0]
+    features = F.conv2d((pixels - 87) / 64, convolution.weight, convolution.bias, 2).relu()
+    expected = network.head(features.movedim(1, -1).reshape(4, -1))
+    torch.testing.assert_close(network(pixels), expected)
+    torch.testing.assert_close(network(pixels.byte()), expected)
+    assert torch.equal(pixels, before)
+
+
+@pytest.mark.parametrize("layer_norm", [False, True])
+def test_acting_in_numpy_follows_every_change_of_the_weights(layer_norm):
+    inference = Inference(MLP((2, 3), 4, layer_norm=layer_norm))
+    observations = np.random.default_rng(0).normal(size=(5, 2, 3)).astype(np.float32)
+
+    def check(inference):
+        with torch.no_grad():
+            for weight in inference.network.parameters():
+                weight.add_(0.1 * torch.randn_like(weight))
+        expected = inference(torch.from_numpy(observations)).numpy()
+        np.testing.assert_allclose(inference.from_numpy(observations), expected, atol=1e-4)
+
+    check(inference)
+    check(inference)
+    check(copy.deepcopy(inference))
+    inference.network.load_state_dict(
+        MLP((2, 3), 4, layer_norm=layer_norm).state_dict(), assign=True
+    )
+    check(inference)
+    inference.network.double()
+    check(inference)
+
+
+def test_acting_uses_eval_mode_and_restores_train_mode():
+    network = nn.Sequential(nn.BatchNorm1d(2), nn.Dropout(0.9))
+    q = Inference(network).from_numpy(np.ones((1, 2), np.float32))
+    np.testing.assert_allclose(q, 1, atol=1e-4)
+    assert network[0].num_batches_tracked == 0
+    assert all(part.training for part in network.modules())
+
+
+def test_the_head_stays_float32_under_mixed_precision():
+    with torch.autocast("cpu", torch.bfloat16):
+        assert MLP((4,), 2)(torch.zeros(1, 4)).dtype == torch.float32
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: ConvNet((4,), 2), "Use lightning_rl.networks.MLP"),
+        (lambda: ConvNet((4, 10, 10), 2), "too small"),
+        (lambda: ConvNet((4, 84, 84), 2, channels=[8]), "one entry for each"),
+        (lambda: MLP((4,), 2, hidden_sizes=[0]), "hidden_sizes"),
+        (lambda: MLP((4,), 2, hidden_sizes=[10**7, 10**7]), "Make it narrower"),
+    ],
+)
+def test_impossible_networks_are_refused(build, message):
+    with pytest.raises(ConfigurationError, match=message):
+        build()
