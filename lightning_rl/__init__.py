@@ -6,32 +6,45 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lightning_rl.callbacks import (
         EnvStepProgressBar,
+        EpisodeLimit,
         EpsilonDecay,
+        OuterLoopDiagnostics,
         RunCheckpoints,
         TargetUpdate,
+        TheoremEpsilon,
     )
-    from lightning_rl.data import OnlineDataModule
-    from lightning_rl.modules import DQN
+    from lightning_rl.data import OnlineDataModule, ProcessDataModule
+    from lightning_rl.modules import DQN, NeuralTD
     from lightning_rl.types import Transition
 
 __all__ = [
     "DQN",
     "EnvStepProgressBar",
+    "EpisodeLimit",
     "EpsilonDecay",
+    "NeuralTD",
     "OnlineDataModule",
+    "OuterLoopDiagnostics",
+    "ProcessDataModule",
     "RunCheckpoints",
     "TargetUpdate",
+    "TheoremEpsilon",
     "Transition",
 ]
 
 # Imported on first use, so that running a trained module needs neither TorchRL nor Gymnasium.
 _HOMES = {
     "DQN": "modules",
-    "EnvStepProgressBar": "callbacks",
-    "EpsilonDecay": "callbacks",
+    "NeuralTD": "modules",
     "OnlineDataModule": "data",
+    "ProcessDataModule": "data",
+    "EnvStepProgressBar": "callbacks",
+    "EpisodeLimit": "callbacks",
+    "EpsilonDecay": "callbacks",
+    "OuterLoopDiagnostics": "callbacks",
     "RunCheckpoints": "callbacks",
     "TargetUpdate": "callbacks",
+    "TheoremEpsilon": "callbacks",
     "Transition": "types",
 }
 

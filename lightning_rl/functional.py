@@ -1,5 +1,6 @@
 """Learning rules as pure tensor functions. Equation numbers are those of Zhang et al."""
 
+import math
 from collections.abc import Callable, Iterable
 
 import torch
@@ -60,6 +61,13 @@ def double_target(
     return td_target(batch.reward, discount, selector_q, evaluator_q, batch.next_action_mask)
 
 
+def reversed_double_target(
+    batch: Transition, discount: Tensor, online: QFunction, frozen: QFunction
+) -> Tensor:
+    """Double DQN as Section 5 prints it: the frozen network selects, the online one evaluates."""
+    return double_target(batch, discount, online=frozen, frozen=online)
+
+
 def squared_loss(value: Tensor, target: Tensor) -> Tensor:
     """½·(value − target)² for each sample. With the ½, the gradient of its mean is eq. 7."""
     return 0.5 * F.mse_loss(value, target, reduction="none")
@@ -85,3 +93,20 @@ def move_towards(followers: Iterable[Tensor], leaders: Iterable[Tensor], weight:
             follower.copy_(leader)
         else:
             follower.lerp_(leader, weight)
+
+
+def project_onto_ball(displacement: Tensor, radius: float) -> Tensor:
+    """Cai et al.'s projection: W − W(0) is shrunk as a whole to Frobenius norm `radius`."""
+    return displacement * (radius / displacement.norm()).clamp(max=1)
+
+
+def project_each_unit(displacement: Tensor, radius: float) -> Tensor:
+    """The max-norm projection: each of the m rows of W − W(0) is shrunk to norm `radius` / √m."""
+    reach = radius / math.sqrt(len(displacement))
+    return displacement * (reach / displacement.norm(dim=1, keepdim=True)).clamp(max=1)
+
+
+def drift(displacement: Tensor) -> Tensor:
+    """√m times the longest row of W − W(0): what Theorem 4 of Cayci et al. bounds by λ."""
+    longest: Tensor = displacement.norm(dim=1).max()
+    return math.sqrt(len(displacement)) * longest

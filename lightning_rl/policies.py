@@ -19,6 +19,9 @@ class Uniform:
         draws = rng.random((len(observations), self.num_actions))
         return (draws if action_mask is None else draws + action_mask).argmax(axis=1)
 
+    def probabilities(self, observations: Array) -> Array:
+        return np.full((len(observations), self.num_actions), 1 / self.num_actions)
+
 
 class EpsilonGreedy:
     """Takes a uniform action with probability `epsilon`, else the one with the highest Q-value.
@@ -49,3 +52,41 @@ class EpsilonGreedy:
     def greedy(self, observations: Array, action_mask: Array | None = None) -> Array:
         q = self._q_values.from_numpy(observations)
         return (q if action_mask is None else np.where(action_mask, q, -np.inf)).argmax(axis=1)
+
+    def probabilities(self, observations: Array) -> Array:
+        greedy = np.eye(self._uniform.num_actions)[self.greedy(observations)]
+        return (1 - self.epsilon) * greedy + self.epsilon * self._uniform.probabilities(
+            observations
+        )  # type: ignore[no-any-return]
+
+
+class UniformInBox:
+    """Draws continuous actions uniformly between two bounds."""
+
+    def __init__(self, low: Array, high: Array) -> None:
+        self.low, self.high = low, high
+
+    def __call__(
+        self, observations: Array, rng: np.random.Generator, action_mask: Array | None = None
+    ) -> Array:
+        shape = (len(observations), *self.low.shape)
+        return rng.uniform(self.low, self.high, shape).astype(np.float32)
+
+
+class TablePolicy:
+    """Looks up the action probabilities `(S, A)` of each of finitely many observations."""
+
+    def __init__(self, observations: Array, probabilities: Array) -> None:
+        self._states = {row.tobytes(): state for state, row in enumerate(observations)}
+        self._probabilities = probabilities
+
+    def __call__(
+        self, observations: Array, rng: np.random.Generator, action_mask: Array | None = None
+    ) -> Array:
+        chances = self.probabilities(observations)
+        cumulative = (chances if action_mask is None else chances * action_mask).cumsum(axis=1)
+        draws = rng.random((len(observations), 1)) * cumulative[:, -1:]
+        return (cumulative > draws).argmax(axis=1)  # type: ignore[no-any-return]
+
+    def probabilities(self, observations: Array) -> Array:
+        return self._probabilities[[self._states[row.tobytes()] for row in observations]]

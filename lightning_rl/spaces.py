@@ -44,6 +44,14 @@ class Spaces:
                 "its observation_space describe them."
             ) from error
 
+    def decode(self, code: Array) -> Any:
+        """The env's observation for one encoded observation."""
+        return _decode(self._observation, code)
+
+    def observation_bounds(self) -> Array:
+        """The least and the greatest value of each encoded coordinate, shaped `(2, size)`."""
+        return _bounds(self._observation)
+
 
 def _shape(space: Description) -> tuple[int, ...]:
     match space["type"]:
@@ -52,10 +60,8 @@ def _shape(space: Description) -> tuple[int, ...]:
             return (shape[2], *shape[:2]) if space.get("channels_last") else shape
         case "Discrete":
             return (space["n"],)
-        case "MultiDiscrete":
-            return (sum(space["n"]),)
         case _:
-            return (sum(math.prod(_shape(part)) for _, part in space["parts"]),)
+            return (sum(_part_sizes(space)),)
 
 
 def _encode(space: Description, value: Any) -> Array:
@@ -84,3 +90,38 @@ def _one_hot(value: float, size: int, start: int) -> Array:
     code = np.zeros(size, dtype=np.float32)
     code[int(value) - start] = 1
     return code
+
+
+def _part_sizes(space: Description) -> list[int]:
+    if space["type"] == "MultiDiscrete":
+        return list(space["n"])
+    return [math.prod(_shape(part)) for _, part in space["parts"]]
+
+
+def _decode(space: Description, code: Array) -> Any:
+    if space["type"] == "Box":
+        box = code.reshape(_shape(space))
+        return (
+            (box.transpose(1, 2, 0) if space.get("channels_last") else box)
+            .reshape(space["shape"])
+            .copy()
+        )
+    if space["type"] == "Discrete":
+        return int(code.argmax()) + space["start"]
+    pieces = np.split(code, np.cumsum(_part_sizes(space))[:-1])
+    if space["type"] == "MultiDiscrete":
+        return np.array([piece.argmax() for piece in pieces]) + space["start"]
+    parts = {
+        key: _decode(part, piece) for (key, part), piece in zip(space["parts"], pieces, strict=True)
+    }
+    return parts if space["type"] == "Dict" else tuple(parts.values())
+
+
+def _bounds(space: Description) -> Array:
+    size = math.prod(_shape(space))
+    if "parts" in space:
+        return np.hstack([_bounds(part) for _, part in space["parts"]])
+    if space["type"] != "Box":
+        return np.repeat([[-1.0], [1.0]], size, axis=1)  # A one-hot code needs no centring.
+    ends = (space.get("low", -np.inf), space.get("high", np.inf))
+    return np.array([np.broadcast_to(np.ravel(end), size) for end in ends], dtype=float)

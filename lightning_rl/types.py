@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
@@ -49,6 +50,19 @@ class Episodes(NamedTuple):
     score: Tensor
     """The sum of the env's own rewards: no clipping, no discount."""
     length: Tensor
+
+
+class KnownValues(NamedTuple):
+    """States whose true values are known, for judging a learned value function."""
+
+    observation: Tensor
+    value: Tensor
+    weight: Tensor
+    """Each state's share of the stationary law; they sum to 1."""
+
+    @classmethod
+    def from_arrays(cls, observation: Array, value: Array, weight: Array) -> "KnownValues":
+        return cls(*(torch.tensor(a, dtype=torch.float32) for a in (observation, value, weight)))
 
 
 class Policy(Protocol):

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import lightning as L
 import pytest
@@ -9,6 +10,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # Test processes share the cores, and so do the processes they start.
 os.environ["OMP_NUM_THREADS"] = "1"
+if sys.platform == "linux":
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 
 @pytest.fixture(autouse=True)

@@ -88,9 +88,9 @@ def read_scalars(folder):
     }
 
 
-def run_python(*args, **options):
+def run_python(*args, status=0):
     result = subprocess.run(
-        [sys.executable, *map(str, args)], capture_output=True, text=True, timeout=400, **options
+        [sys.executable, *map(str, args)], capture_output=True, text=True, timeout=400
     )
-    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.returncode == status, result.stdout + result.stderr
     return result

@@ -24,7 +24,12 @@ def target(rule, batch, gamma, online, frozen):
 
 
 @pytest.mark.parametrize(
-    ("rule", "expected"), [(functional.max_target, 2.0), (functional.double_target, 1.5)]
+    ("rule", "expected"),
+    [
+        (functional.max_target, 2.0),
+        (functional.double_target, 1.5),
+        (functional.reversed_double_target, 2.5),
+    ],
 )
 def test_each_rule_selects_and_evaluates_with_the_right_network(rule, expected):
     assert target(rule, one_transition(), 0.5, online=[5.0, 3.0], frozen=[1.0, 2.0]) == expected

@@ -6,7 +6,7 @@ model:
     network:
       class_path: lightning_rl.networks.MLP
       init_args: {hidden_sizes: [128, 128], layer_norm: true}
-    gamma: 0.99
+    gamma: 0.995
     target_rule: double
     optimizer:
       class_path: torch.optim.Adam
@@ -18,9 +18,11 @@ data:
   init_args:
     env: CartPole-v1
     total_env_steps: 50_000
+    num_envs: 2
     batch_size: 128
-    env_steps_per_collect: 8
+    env_steps_per_collect: 6
     updates_per_collect: 1
+    warmup_env_steps: 800
     n_step: 5
 target_update:
   every_n_updates: 50

@@ -1,14 +1,20 @@
 """When things happen: the target update, the ε schedule, saving, and the progress bar."""
 
+from lightning_rl.callbacks.diagnostics import OuterLoopDiagnostics
+from lightning_rl.callbacks.episode_limit import EpisodeLimit
 from lightning_rl.callbacks.epsilon_decay import EpsilonDecay, EpsilonSchedule
 from lightning_rl.callbacks.progress import EnvStepProgressBar
 from lightning_rl.callbacks.run_checkpoints import RunCheckpoints
 from lightning_rl.callbacks.target_update import TargetUpdate
+from lightning_rl.callbacks.theorem_epsilon import TheoremEpsilon
 
 __all__ = [
     "EnvStepProgressBar",
+    "EpisodeLimit",
     "EpsilonDecay",
     "EpsilonSchedule",
+    "OuterLoopDiagnostics",
     "RunCheckpoints",
     "TargetUpdate",
+    "TheoremEpsilon",
 ]

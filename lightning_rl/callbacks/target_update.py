@@ -15,11 +15,16 @@ class TargetUpdate(Callback):
     Args:
         every_n_updates: Updates in one outer loop.
         tau: How far the target moves: 1 is a hard copy, less is a Polyak update.
+        reset_optimizer: Whether each outer loop starts with the optimiser's momentum cleared, as in
+            Algorithm 1 of Zhang et al.
     """
 
-    def __init__(self, every_n_updates: int, tau: float = 1.0) -> None:
+    def __init__(
+        self, every_n_updates: int, tau: float = 1.0, *, reset_optimizer: bool = False
+    ) -> None:
         self.every_n_updates = require_count("every_n_updates", every_n_updates)
         self.tau = require_between("tau", tau, 0, 1, ends="(]")
+        self.reset_optimizer = reset_optimizer
         self._refreshed_in_loop = 0
 
     def outer_loops(self, trainer: Trainer) -> int:
@@ -31,8 +36,8 @@ class TargetUpdate(Callback):
             hasattr(pl_module, "network") and hasattr(pl_module, "target_network")
         ):
             raise ConfigurationError(
-                f"TargetUpdate copies `network` to `target_network`, and {type(pl_module).__name__} "
-                "lacks one of them. Add both attributes, or remove the callback."
+                "TargetUpdate copies `network` to `target_network`, and "
+                f"{type(pl_module).__name__} lacks one of them. Add both attributes, or remove the callback."
             )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -47,6 +52,9 @@ class TargetUpdate(Callback):
         online, target = module.network, module.target_network
         move_towards(target.parameters(), online.parameters(), self.tau)
         move_towards(target.buffers(), online.buffers(), self.tau)
+        if self.reset_optimizer:
+            for optimizer in trainer.optimizers:
+                optimizer.state.clear()
 
 
 def require_target_update(trainer: Trainer) -> TargetUpdate:

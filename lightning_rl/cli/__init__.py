@@ -21,24 +21,34 @@ _EXPECTED_WARNINGS = (
 
 def main(args: Sequence[str] | None = None) -> None:
     """Run one command. A mistake that the user can mend exits with a message and status 2."""
-    from lightning_rl.cli.trainer_cli import TrainerCLI
-
     # As `python train.py` does, so that a config can name the user's own modules.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
-    _quieten_libraries()
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             for message in _EXPECTED_WARNINGS:
                 warnings.filterwarnings("ignore", message=message)
-            TrainerCLI(list(sys.argv[1:] if args is None else args))
+            _dispatch(list(sys.argv[1:] if args is None else args))
     except Exception as error:
         mendable = _mendable_cause(error)
         if mendable is None:
             raise
         print(f"error: {mendable}", file=sys.stderr)
         raise SystemExit(2) from None
+
+
+def _dispatch(args: list[str]) -> None:
+    from lightning_rl.cli.bounds import run_bounds
+    from lightning_rl.cli.parser import Parser, with_plain_counts
+    from lightning_rl.cli.trainer_cli import TrainerCLI
+
+    _quieten_libraries()  # After the imports, which set the levels themselves.
+    args = with_plain_counts(args)
+    if args[:1] == ["bounds"]:
+        run_bounds(args[1:], Parser)
+    else:
+        TrainerCLI(args)
 
 
 def _mendable_cause(error: BaseException | None) -> Exception | None:

@@ -13,7 +13,6 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 
-import lightning_rl.data
 from lightning_rl import checkpoints
 from lightning_rl.callbacks import (
     EnvStepProgressBar,
@@ -23,7 +22,7 @@ from lightning_rl.callbacks import (
     TargetUpdate,
 )
 from lightning_rl.cli import run_folder
-from lightning_rl.cli.parser import ConfigAction, Parser, with_plain_counts
+from lightning_rl.cli.parser import ConfigAction, Parser
 from lightning_rl.cli.predict import write_predictions
 from lightning_rl.errors import CheckpointError, ConfigurationError, require_count
 from lightning_rl.modules import load_any_module
@@ -35,21 +34,27 @@ _TRAINER_DEFAULTS = {
     "num_sanity_val_steps": 0,
     "enable_model_summary": False,
 }
+_DESCRIPTION = (
+    "Value-based reinforcement learning. Beside the commands below, `bounds` evaluates the papers' "
+    "theorems."
+)
 _SECONDS_BETWEEN_EVENT_FLUSHES = 10
 
 
 class TrainerCLI(LightningCLI):
     """Lightning's CLI, with the shapes taken from the data and one folder for each run."""
 
-    def __init__(self, args: list[str], *, folder: Path | None = None) -> None:
-        args = _with_saved_config(with_plain_counts(args))
+    def __init__(
+        self,
+        args: list[str],
+    ) -> None:
+        args = _with_saved_config(args)
         self._name = _run_name(args)
-        self._folder = folder
         self._new_folder: Path | None = None
         super().__init__(
             args=args,
             parser_class=Parser,
-            parser_kwargs={"prog": "lightning-rl", "description": lightning_rl.__doc__},
+            parser_kwargs={"prog": "lightning-rl", "description": _DESCRIPTION},
             trainer_defaults=_TRAINER_DEFAULTS,
             save_config_callback=None,
             auto_configure_optimizers=False,
@@ -181,9 +186,7 @@ class TrainerCLI(LightningCLI):
             )
             return Trainer(**{**options, **quiet, "callbacks": callbacks})
 
-        folder = self._folder = self._choose_folder(
-            Path(options["default_root_dir"] or ".").expanduser()
-        )
+        folder = self._choose_folder(Path(options["default_root_dir"] or ".").expanduser())
         text = self._parser(self.subcommand).dump(self._repeatable_settings(), skip_none=False)
         callbacks.append(run_folder.SaveConfig(folder, text))
         if self.subcommand == "fit" and options["enable_checkpointing"] is not False:
@@ -203,12 +206,9 @@ class TrainerCLI(LightningCLI):
         return settings
 
     def _choose_folder(self, root: Path) -> Path:
-        if self._folder is not None:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            return self._folder
-        if self.subcommand == "fit" and self._saved is not None:
-            if "side_files" in self._saved[checkpoints.SECTION]:
-                return Path(self.settings.ckpt_path).parent
+        is_last = self._saved is not None and "side_files" in self._saved[checkpoints.SECTION]
+        if self.subcommand == "fit" and is_last:
+            return Path(self.settings.ckpt_path).parent
         if rank_zero_only.rank != 0:  # type: ignore[attr-defined]
             return root  # Rank 0 sends the real folder once the ranks have met.
         suffix = "" if self.subcommand == "fit" else f"-{self.subcommand}"

@@ -19,6 +19,7 @@ class Scoreboard:
     def __init__(self, num_envs: int) -> None:
         self._score, self._length = np.zeros(num_envs), np.zeros(num_envs, np.int64)
         self._finished = [0.0, 0.0, 0.0]
+        self.scores: list[float] = []
 
     def add(self, steps: Steps) -> None:
         ended = steps.terminated | steps.truncated
@@ -27,6 +28,7 @@ class Scoreboard:
             self._score += steps.reward[start:stop].sum(axis=0)
             self._length += stop - start
             for env in ended[stop - 1].nonzero()[0].tolist():
+                self.scores.append(float(self._score[env]))
                 self._finished[0] += 1
                 self._finished[1] += float(self._score[env])
                 self._finished[2] += int(self._length[env])
@@ -42,11 +44,13 @@ class Scoreboard:
 
     def state_dict(self) -> dict[str, Any]:
         running = {"score": self._score.tolist(), "length": self._length.tolist()}
-        return {**running, "finished": list(self._finished)}
+        scores = torch.tensor(self.scores, dtype=torch.float64)
+        return {**running, "finished": list(self._finished), "scores": scores}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._score[:], self._length[:] = state["score"], state["length"]
-        self._finished = list(state["finished"])
+    def load_state_dict(self, state: dict[str, Any], *, episodes_go_on: bool) -> None:
+        if episodes_go_on:
+            self._score[:], self._length[:] = state["score"], state["length"]
+        self._finished, self.scores = list(state["finished"]), state["scores"].tolist()
 
 
 def play_episodes(

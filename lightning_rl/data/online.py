@@ -12,24 +12,26 @@ from torchrl.collectors import BaseCollector, Collector, MultiSyncCollector
 from torchrl.data import ReplayBuffer
 
 from lightning_rl.data.collector import LeanCollector
-from lightning_rl.data.episodes import Scoreboard, play_episodes
+from lightning_rl.data.episodes import Scoreboard
+from lightning_rl.data.evaluation import Evaluator
+from lightning_rl.data.fixed_policies import fixed_policy
 from lightning_rl.data.pace import Pace
+from lightning_rl.data.policy_values import horizon
 from lightning_rl.data.replay import Replay, require_room_for_replay
 from lightning_rl.data.stock_collectors import StockCollection
 from lightning_rl.data.storage import StepStorage
 from lightning_rl.data.stream import OneBatch, StreamDataModule
 from lightning_rl.envs.atari import AtariOptions
 from lightning_rl.envs.source import EnvSource, Wrapper
-from lightning_rl.envs.vector import Envs
-from lightning_rl.errors import ConfigurationError, require_count
+from lightning_rl.errors import ConfigurationError, require_between, require_count
 from lightning_rl.metrics import announce, sum_over_ranks
 from lightning_rl.policies import Uniform
 from lightning_rl.seeds import Stream, derive_seed
-from lightning_rl.types import Agent, Episodes, Policy, Transition
+from lightning_rl.specs import plain_or_named
+from lightning_rl.theory.truth import Solution
+from lightning_rl.types import Agent, Episodes, KnownValues, Policy, Transition
 
 _MOST_ENVS = 65_536
-_MOST_EVAL_ENVS = 10
-_TRIAL_EPISODE_STEPS = 10
 # Steps are stored in pieces of about this size, so that a long warm-up needs no more memory.
 _BYTES_PER_PIECE = 4_000_000
 
@@ -52,6 +54,10 @@ class OnlineDataModule(StreamDataModule):
         updates_per_collect: Updates after each collection.
         n_step: Env steps whose rewards a transition sums before it bootstraps.
         seed: Seeds the envs, exploration and sampling. By default PyTorch's global seed.
+        policy: A fixed policy to evaluate, in place of the module's own: `uniform`, `optimal` (on an
+            env with a transition table), a DQN or the path of its checkpoint, or a function (or its
+            dotted path) from the env's observation to the env's action.
+        policy_epsilon: How often a DQN or `optimal` given as `policy` acts at random instead.
         env_kwargs: Keyword arguments for the env.
         wrappers: Applied to each env, innermost first: callables, dotted paths, or
             `{class_path, init_args}`.
@@ -66,10 +72,12 @@ class OnlineDataModule(StreamDataModule):
         val_episodes: Episodes in each validation, over all ranks.
         test_episodes: Episodes in a test, over all ranks.
         max_eval_episode_steps: Env steps after which an evaluation episode is stopped.
+        probe_states: With `policy`, the states of those episodes that get a Monte Carlo value.
+        rollouts_per_probe: The rollouts whose mean return is such a value.
     """
 
     _fixed_on_resume = (
-        *("env", "env_kwargs", "wrappers", "atari", "clip_rewards"),
+        *("env", "env_kwargs", "wrappers", "atari", "clip_rewards", "policy", "policy_epsilon"),
         *("num_envs", "n_step", "warmup_env_steps", "replay_buffer"),
     )
 
@@ -86,6 +94,8 @@ class OnlineDataModule(StreamDataModule):
         updates_per_collect: int = 1,
         n_step: int = 1,
         seed: int | None = None,
+        policy: str | Path | Callable[..., Any] | None = None,
+        policy_epsilon: float = 0.0,
         env_kwargs: dict[str, Any] | None = None,
         wrappers: Sequence[Wrapper] = (),
         atari: AtariOptions | None = None,
@@ -97,6 +107,8 @@ class OnlineDataModule(StreamDataModule):
         val_episodes: int = 10,
         test_episodes: int = 20,
         max_eval_episode_steps: int = 27_000,
+        probe_states: int = 50,
+        rollouts_per_probe: int = 10,
     ) -> None:
         super().__init__(total_env_steps, seed)
         self.num_envs = require_count("num_envs", num_envs)
@@ -114,11 +126,10 @@ class OnlineDataModule(StreamDataModule):
             warmup_env_steps = require_count("warmup_env_steps", warmup_env_steps, minimum=0)
         self._warmup_env_steps = warmup_env_steps
         self.n_step = require_count("n_step", n_step)
-        self.val_episodes = require_count("val_episodes", val_episodes)
-        self.test_episodes = require_count("test_episodes", test_episodes)
-        self.max_eval_episode_steps = require_count(
-            "max_eval_episode_steps", max_eval_episode_steps
-        )
+        self._policy = policy
+        self._policy_epsilon = require_between("policy_epsilon", policy_epsilon, 0, 1)
+        if policy is None and policy_epsilon:
+            raise ConfigurationError("policy_epsilon needs a policy. For a DQN, use EpsilonDecay.")
         self._collector_class = _checked_collector(collector)
         self._own_buffer = replay_buffer
         self._buffer_dir = None if buffer_dir is None else Path(buffer_dir).expanduser()
@@ -136,14 +147,21 @@ class OnlineDataModule(StreamDataModule):
                 raise ConfigurationError(
                     f"The TorchRL env is a batch of {probe.num_envs}. Set num_envs to that."
                 )
-        if self.spaces.num_actions is None:
+        if self.spaces.num_actions is None and policy is None:
             raise ConfigurationError(
                 f"{self._source.name} has {self.spaces.description['action']['type']} actions, "
                 "and Q-learning needs a Discrete space, not a continuous or compound one. Add the "
                 "wrapper gymnasium.wrappers.DiscretizeAction, or choose another env."
             )
         self._collection: LeanCollector | StockCollection | None = None
-        self._eval_envs: Envs | None = None
+        self._evaluator = Evaluator(
+            self._source,
+            val_episodes=val_episodes,
+            test_episodes=test_episodes,
+            max_eval_episode_steps=max_eval_episode_steps,
+            probe_states=probe_states,
+            rollouts_per_probe=rollouts_per_probe,
+        )
         self._record_hyperparameters(
             env=self._source.name,
             num_envs=self.num_envs,
@@ -154,6 +172,8 @@ class OnlineDataModule(StreamDataModule):
             updates_per_collect=self.updates_per_collect,
             n_step=self.n_step,
             clip_rewards=self.clip_rewards,
+            policy=plain_or_named(str(policy) if isinstance(policy, Path) else policy),
+            policy_epsilon=self._policy_epsilon,
             replay_buffer=None if replay_buffer is None else type(replay_buffer).__name__,
             **self._source.settings,
         )
@@ -182,18 +202,39 @@ class OnlineDataModule(StreamDataModule):
     def policy_starts_at(self) -> int:
         return self.env_steps + self._pace.warmup_steps_left * self._env_steps_per_row
 
+    @property
+    def episode_scores(self) -> list[float]:
+        """The score of each training episode that this rank has finished."""
+        return self._scoreboard.scores
+
+    def solution(self) -> Solution | None:
+        """The env's exact Q* under the module's γ, if the env has a transition table."""
+        return self._source.solution(self._gamma)
+
+    def realised_returns(self, count: int = 256) -> Transition | None:
+        """Recent steps whose `reward` is the whole discounted return that followed, if any."""
+        steps = horizon(self._gamma, self._evaluator.max_eval_episode_steps)
+        return self._replay.storage.realised_returns(steps, count)
+
     # Setting up
 
     def setup(self, stage: str) -> None:
-        module = self.trainer.lightning_module
-        if not isinstance(module, Agent):
+        module: Any = self.trainer.lightning_module
+        if not (isinstance(module, Agent) if self._policy is None else hasattr(module, "gamma")):
             raise ConfigurationError(
-                f"{type(module).__name__} cannot act: it needs the attributes gamma, "
-                "behaviour_policy and greedy_policy. See lightning_rl.types.Agent."
+                f"{type(module).__name__} cannot act. To evaluate a policy, give the datamodule "
+                "policy=; to learn one, give the module gamma, behaviour_policy and greedy_policy."
             )
-        self._agent: Agent = module
+        self._gamma: float = module.gamma
+        if self._policy is None:
+            self._behaviour: Policy = module.behaviour_policy
+            self._warmup_policy: Policy = Uniform(self.num_actions)
+        else:
+            self._behaviour = self._warmup_policy = fixed_policy(
+                self._policy, self._policy_epsilon, self._source, self.spaces, self._gamma
+            )
         if hasattr(module, "set_spaces"):
-            module.set_spaces(self.spaces.description)  # type: ignore[operator]
+            module.set_spaces(self.spaces.description)
         super().setup(stage)
 
     def _start_run(self) -> None:
@@ -216,7 +257,6 @@ class OnlineDataModule(StreamDataModule):
                 f"n_step={self.n_step}. Raise the budget or shorten the warm-up."
             )
         self._collection = None
-        self._uniform = Uniform(self.num_actions)
         self._scoreboard = Scoreboard(self.num_envs)
         self._replay = self._new_replay()
         row_bytes = (
@@ -247,7 +287,7 @@ class OnlineDataModule(StreamDataModule):
             size,
             num_envs=self.num_envs,
             n_step=self.n_step,
-            gamma=self._agent.gamma,
+            gamma=self._gamma,
             frame_stack=self._frame_stack,
             directory=self._buffer_dir,
             device=device,
@@ -260,7 +300,7 @@ class OnlineDataModule(StreamDataModule):
     def _open_collection(self, seed: int | None = None) -> LeanCollector | StockCollection:
         """Built on first use, since in `setup` the module is not yet on its device."""
         if self._collection is None:
-            policy = self._agent.behaviour_policy
+            policy = self._behaviour
             self._collection_seed = seed = self._rank_seed() if seed is None else seed
             if self._collector_class is None:
                 envs = self._source.make(self.num_envs)
@@ -273,7 +313,7 @@ class OnlineDataModule(StreamDataModule):
                 self._collection = StockCollection(
                     self._collector_class,
                     self._source,
-                    [policy, self._uniform],
+                    [policy, self._warmup_policy],
                     num_envs=self.num_envs,
                     vector_steps_per_batch=rows,
                     seed=seed,
@@ -283,9 +323,7 @@ class OnlineDataModule(StreamDataModule):
     def _close(self) -> None:
         if self._collection is not None:
             self._collection.shutdown()
-        if self._eval_envs is not None:
-            self._eval_envs.close()
-            self._eval_envs = None
+        self._evaluator.close()
 
     # Training
 
@@ -299,7 +337,7 @@ class OnlineDataModule(StreamDataModule):
     def _next_batch(self) -> Transition:
         pace = self._pace
         if pace.warmup_steps_left or pace.fill_steps_left:
-            self._collect(pace.warmup_steps_left, self._uniform)
+            self._collect(pace.warmup_steps_left, self._warmup_policy)
             self._collect(pace.fill_steps_left)
             pace.warmup_steps_left = pace.fill_steps_left = 0
         if pace.updates_left_in_round == 0:
@@ -332,23 +370,19 @@ class OnlineDataModule(StreamDataModule):
     # Evaluating
 
     def val_dataloader(self) -> Any:
-        return OneBatch(lambda: self._evaluate(Stream.VALIDATION, self.val_episodes))
+        return OneBatch(self._evaluate)
 
-    def test_dataloader(self) -> Any:
-        return OneBatch(lambda: self._evaluate(Stream.TEST, self.test_episodes))
+    test_dataloader = val_dataloader
 
-    def _evaluate(self, stream: Stream, episodes: int) -> Episodes:
-        trainer = self.trainer
-        mine = range(trainer.global_rank, episodes, trainer.world_size)
-        if self._eval_envs is None:
-            self._eval_envs = self._source.make(max(1, min(len(mine), _MOST_EVAL_ENVS)))
-        is_trial = trainer.sanity_checking or bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
-        return play_episodes(
-            self._eval_envs,
-            self._agent.greedy_policy,
-            [derive_seed(self.seed, stream, episode) for episode in mine],
-            max_steps=_TRIAL_EPISODE_STEPS if is_trial else self.max_eval_episode_steps,
-            warn_if_cut=not is_trial,
+    def _evaluate(self) -> Episodes | KnownValues:
+        if isinstance(module := self.trainer.lightning_module, Agent):
+            return self._evaluator.play(self.trainer, module.greedy_policy, self.seed)
+        return self._evaluator.values(
+            self.trainer,
+            self._behaviour,
+            self.seed,
+            gamma=self._gamma,
+            clip_rewards=self.clip_rewards,
         )
 
     # Resuming
@@ -405,14 +439,16 @@ class OnlineDataModule(StreamDataModule):
             )
         (starved,) = sum_over_ranks(self.trainer, [len(self.replay_buffer) == 0])
         self._pace.fill_steps_left = self.n_step if starved else 0
-        if not (same_ranks and self._restore_envs(states[rank])):
+        restored = same_ranks and self._restore_envs(states[rank])
+        if not restored:
             self._replay.storage.interrupt()
+        if rank < len(states):
+            self._scoreboard.load_state_dict(states[rank]["scoreboard"], episodes_go_on=restored)
 
     def _restore_envs(self, state: dict[str, Any]) -> bool:
         if state["collector"] is None or self._collector_class is not None:
             reason = "TorchRL's own collectors keep no env state"
         elif self._open_collection(seed=state["seed"]).load_state_dict(state["collector"]):  # type: ignore[union-attr]
-            self._scoreboard.load_state_dict(state["scoreboard"])
             return True
         else:
             reason = "the same seed and actions led to another observation"

@@ -52,8 +52,7 @@ class StepStorage(Storage):  # type: ignore[misc]
         self.num_envs, self.n_step, self.frame_stack = num_envs, n_step, frame_stack
         self._directory = None if directory is None else Path(directory)
         self._device = torch.device(device)
-        self._powers = gamma ** np.arange(n_step + 1.0)
-        self._ahead = np.arange(n_step)[:, None] * num_envs
+        self.gamma = gamma
         # Beyond the transitions: the steps that the newest await, and the frames the oldest need.
         self._rows = -(-max_size // num_envs) + (n_step - 1) + frame_stack
         self._size = self._rows * num_envs
@@ -131,20 +130,38 @@ class StepStorage(Storage):  # type: ignore[misc]
             return Transition(*(None if column is None else column[0] for column in batch))  # type: ignore[arg-type]
         if len(index) and not 0 <= index.min() <= index.max() < len(self):
             raise IndexError(f"The storage holds transitions 0 to {len(self) - 1}.")
-        newest, columns = self.transitions_written - 1, self._columns
+        newest = self.transitions_written - 1
         first = (newest - (newest - index) % self.max_size) % self._size
+        return self._transitions(first, self.n_step, index)
 
-        if self.n_step == 1:
-            last, reward, discount = first, columns["reward"][first], self._powers[1]
+    def realised_returns(self, horizon: int, count: int) -> Transition | None:
+        """Of the latest `count` steps that are `horizon` steps old, those with a whole return.
+
+        `reward` is then that return, discounted. Steps whose episode was cut off are left out.
+        """
+        stop = self._steps_written - (horizon - 1) * self.num_envs
+        numbers = np.arange(max(stop - count, self.transitions_written - len(self)), stop)
+        first = numbers % self._size
+        if len(first):
+            discount = self._transitions(first, horizon, first).discount
+            assert discount is not None
+            first = first[discount.cpu().numpy() <= np.float32(self.gamma**horizon) * (1 + 1e-5)]
+        return self._transitions(first, horizon, first) if len(first) else None
+
+    def _transitions(self, first: Array, n_step: int, index: Array) -> Transition:
+        columns = self._columns
+        if n_step == 1:
+            last, reward, discount = first, columns["reward"][first], np.array(self.gamma)
         else:
-            window = (first + self._ahead) % self._size
+            ahead = np.arange(n_step)[:, None]
+            window = (first + ahead * self.num_envs) % self._size
             counts = np.ones(window.shape, bool)
             np.logical_and.accumulate(~columns["ended"][window[:-1]], out=counts[1:])
-            length = counts.sum(axis=0)
+            length, powers = counts.sum(axis=0), self.gamma ** np.arange(n_step + 1.0)
             # Not a matrix product: BLAS would make the sum's last bit depend on the batch.
-            terms = np.where(counts, columns["reward"][window], 0) * self._powers[:-1, None]
+            terms = np.where(counts, columns["reward"][window], 0) * powers[:-1, None]
             last = (first + (length - 1) * self.num_envs) % self._size
-            reward, discount = terms.sum(axis=0).astype(np.float32), self._powers[length]
+            reward, discount = terms.sum(axis=0).astype(np.float32), powers[length]
 
         terminated, mask = columns["terminated"][last], columns.get("next_action_mask")
         observation, next_observation = self._frames.observations(first, last)

@@ -30,6 +30,10 @@ class StreamDataModule(LightningDataModule):
         self.env_steps = 0
         self._batches = 0
 
+    def __str__(self) -> str:
+        # Lightning's version iterates the loaders, which would spend the budget.
+        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in self.hparams.items())})"
+
     # For subclasses
 
     def _start_run(self) -> None:
@@ -80,6 +84,14 @@ class StreamDataModule(LightningDataModule):
         if stage == "fit":
             self.env_steps = self._batches = 0
             self._start_run()
+            if (ranks := self.trainer.world_size) > 1:
+                totals = ", ".join(
+                    f"{name} {self.hparams[name] * ranks:,}"
+                    for name in ("num_envs", "batch_size", "buffer_size")
+                    if self.hparams.get(name)
+                )
+                budget = f"They share the budget of {self.total_env_steps:,} env steps."
+                announce(self.trainer, f"Totals over {ranks} ranks: {totals}. {budget}")
 
     def train_dataloader(self) -> Any:
         return _TrainingBatches(self)

@@ -1,6 +1,23 @@
-"""Building environments, and stepping several at once."""
+"""Building environments, and problems with exact answers.
+
+Importing this registers `lightning_rl/Teacher-v0` and `lightning_rl/Chain-v0` with Gymnasium.
+"""
 
 from lightning_rl.envs.atari import AtariOptions
 from lightning_rl.envs.describe import describe_spaces
+from lightning_rl.envs.processes import FiniteProcess, Process, RandomWalk, Ring, Sphere
+from lightning_rl.envs.solvable import Chain, Teacher
+from lightning_rl.envs.tabular import TabularMDP
 
-__all__ = ["AtariOptions", "describe_spaces"]
+__all__ = [
+    "AtariOptions",
+    "Chain",
+    "FiniteProcess",
+    "Process",
+    "RandomWalk",
+    "Ring",
+    "Sphere",
+    "TabularMDP",
+    "Teacher",
+    "describe_spaces",
+]

@@ -23,6 +23,7 @@ def _observation(space: Space[Any]) -> dict[str, Any]:
                 "shape": shape,
                 "stored_as": "uint8" if is_pixels else "float32",
                 "channels_last": len(shape) == 3 and _has_channels_last(*shape),
+                **_bounds(space),
             }
         case spaces.Discrete():
             return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
@@ -38,6 +39,14 @@ def _observation(space: Space[Any]) -> dict[str, Any]:
         f"Observations in {space} have no fixed shape. Wrap the env so that it gives a Box, "
         "Discrete, MultiDiscrete or MultiBinary, or a Tuple or Dict of those."
     )
+
+
+def _bounds(space: spaces.Box | spaces.MultiBinary) -> dict[str, Any]:
+    if isinstance(space, spaces.MultiBinary):
+        return {"low": 0.0, "high": 1.0}
+    if len(space.shape) >= 3:  # One pair for a whole image.
+        return {"low": float(space.low.min()), "high": float(space.high.max())}
+    return {"low": space.low.ravel().tolist(), "high": space.high.ravel().tolist()}
 
 
 def _has_channels_last(first: int, middle: int, last: int) -> bool:

@@ -6,18 +6,27 @@ import importlib.util
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from functools import cached_property
 from typing import Any
 
 import gymnasium as gym
 from torchrl.envs import EnvBase
 
 from lightning_rl.envs.atari import AtariEnvs, AtariOptions
+from lightning_rl.envs.tabular import TabularMDP
 from lightning_rl.envs.torchrl_envs import TorchRLEnvs
 from lightning_rl.envs.vector import Envs, GymEnvs, old_api_error
 from lightning_rl.errors import ConfigurationError, suggestion
 from lightning_rl.specs import import_object, plain_or_named
+from lightning_rl.theory.truth import Solution
 
 Wrapper = str | dict[str, Any] | Callable[[Any], Any]
+_TRANSPARENT_WRAPPERS = (
+    gym.wrappers.TimeLimit,
+    gym.wrappers.OrderEnforcing,
+    gym.wrappers.PassiveEnvChecker,
+)
 _ATARI_ID = re.compile(r"ALE/.*|.*NoFrameskip-v\d")
 
 
@@ -62,6 +71,32 @@ class EnvSource:
             "wrappers": plain_or_named(self._wrappers),
             "atari": dataclasses.asdict(self._atari) if self.is_atari else None,
         }
+
+    @cached_property
+    def table(self) -> TabularMDP | None:
+        """The env's transition table, unless it has none or a wrapper may have changed the task."""
+        if self.is_atari:
+            return None
+        with closing(env := self.make_one()):
+            while type(env) in _TRANSPARENT_WRAPPERS:
+                env = env.env
+            is_bare = isinstance(env, gym.Env) and env is env.unwrapped
+            return TabularMDP.from_env(env) if is_bare else None
+
+    def solution(self, gamma: float) -> Solution | None:
+        """Q*, and W* if the env names one, where the env has a transition table."""
+        if (mdp := self.table) is None:
+            return None
+        with closing(self.make_one()) as env:
+            weights = getattr(env.unwrapped, "optimal_weights", None)
+            built_for = getattr(env.unwrapped, "gamma", gamma)
+        if weights is not None and built_for != gamma:
+            raise ConfigurationError(
+                f"{self.name} was built for gamma={built_for}, but the model has {gamma}. Give the "
+                "env the same in env_kwargs."
+            )
+        live = mdp.reachable()
+        return Solution(mdp.observations[live], mdp.optimal_q(gamma)[live], weights)
 
     def make(self, num_envs: int) -> Envs:
         """`num_envs` new envs. A TorchRL env that is batched already keeps its own number."""

@@ -1,5 +1,6 @@
 """Several envs stepped as one, behind one interface for Gymnasium, ale-py and TorchRL."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -51,6 +52,12 @@ class Envs(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def lift_time_limit(self) -> None:  # noqa: B027
+        """Let episodes run on past the limit, as far as the envs allow."""
+
+    def branch(self, seeds: Sequence[int]) -> None:  # noqa: B027
+        """Give each env new chance from here on without changing its state, if the envs allow."""
 
 
 class GymEnvs(Envs):
@@ -127,6 +134,17 @@ class GymEnvs(Envs):
             )
         masks[index] = True if mask is None else np.ravel(mask)
         return masks
+
+    def lift_time_limit(self) -> None:
+        for env in self.envs:
+            while isinstance(env, gym.Wrapper):
+                if isinstance(env, gym.wrappers.TimeLimit):
+                    env._max_episode_steps = sys.maxsize
+                env = env.env
+
+    def branch(self, seeds: Sequence[int]) -> None:
+        for env, seed in zip(self.envs, seeds, strict=True):
+            env.unwrapped.np_random = np.random.default_rng(seed)
 
     def close(self) -> None:
         for env in self.envs:

@@ -7,14 +7,15 @@ from lightning.pytorch import LightningModule
 from lightning_rl import checkpoints
 from lightning_rl.errors import CheckpointError
 from lightning_rl.modules.dqn import DQN
+from lightning_rl.modules.neural_td import NeuralTD
 
-__all__ = ["DQN", "load_any_module"]
+__all__ = ["DQN", "NeuralTD", "load_any_module"]
 
 
 def load_any_module(path: str | Path) -> LightningModule:
     """Load a checkpoint into whichever of this package's modules wrote it."""
     written_by = checkpoints.check_format(checkpoints.read_file(path)).get("module")
-    for module in (DQN,):
+    for module in (DQN, NeuralTD):
         if written_by == f"{module.__module__}.{module.__qualname__}":
             return module.load_from_checkpoint(path)
     raise CheckpointError(f"{path} holds a {written_by}. Load it in Python, with that class.")

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from lightning_rl import checkpoints, lightning_internals
+from lightning_rl import checkpoints, lightning_internals, specs
 from lightning_rl.errors import (
     CheckpointError,
     ConfigurationError,
@@ -55,6 +55,15 @@ def build(argument: str, factory: Callable[..., Any], *inputs: Any) -> Any:
         raise ConfigurationError(
             f"The {argument} cannot be built: {error}. Mend its settings."
         ) from error
+
+
+def module_from(argument: str, given: Any, *inputs: Any) -> nn.Module:
+    """`given` if it is a module already, else what this factory or spec builds from `inputs`."""
+    if not isinstance(given, nn.Module):
+        given = build(argument, specs.factory_of(given, nn.Module, argument), *inputs)
+    if not isinstance(given, nn.Module):
+        raise ConfigurationError(f"{argument} must give a torch.nn.Module, but gives {given!r}.")
+    return given
 
 
 def output_shape(network: nn.Module, observation_shape: Sequence[int]) -> tuple[int, ...]:
@@ -157,15 +166,26 @@ def saved_spaces(checkpoint: dict[str, Any], module: LightningModule) -> Spaces 
 
 
 def load_module(
-    cls: type[ModuleT], path: Any, map_location: Any, strict: bool | None, overrides: dict[str, Any]
+    cls: type[ModuleT],
+    checkpoint_path: Any,
+    map_location: Any = None,
+    *,
+    strict: bool | None = None,
+    weights_only: bool | None = True,
+    **overrides: Any,
 ) -> ModuleT:
-    """Rebuild a module from plain data alone, whichever route wrote the checkpoint."""
-    checkpoint = checkpoints.read_file(path)
+    """Rebuild the module, on the CPU by default. Keywords replace saved arguments.
+
+    Pickled objects are never loaded, whatever `weights_only` says.
+    """
+    checkpoint = checkpoints.read_file(checkpoint_path)
     written_by = checkpoints.check_format(checkpoint)["module"]
     family = [f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__]
     if written_by.startswith("lightning_rl.") and written_by not in family:
         name = written_by.rpartition(".")[2]
-        raise CheckpointError(f"{path} holds a {name}. Load it with {name}.load_from_checkpoint.")
+        raise CheckpointError(
+            f"{checkpoint_path} holds a {name}. Load it with {name}.load_from_checkpoint."
+        )
     module = cls(**{**checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY], **overrides})
     module.strict_loading = strict is not False
     weights = checkpoint["state_dict"].values()

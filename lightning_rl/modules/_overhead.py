@@ -40,7 +40,7 @@ class LowOverheadModule(LightningModule):
     ) -> None:
         if not gradient_clip_val:
             return
-        if not self.device.type == "cpu" or gradient_clip_algorithm == GradClipAlgorithmType.VALUE:
+        if self.device.type != "cpu" or gradient_clip_algorithm == GradClipAlgorithmType.VALUE:
             super().configure_gradient_clipping(
                 optimizer, gradient_clip_val, gradient_clip_algorithm
             )

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -26,7 +26,11 @@ from lightning_rl.schedules import LinearDecay
 from lightning_rl.spaces import Description, Spaces
 from lightning_rl.types import Array, Episodes, Transition
 
-_TARGET_RULES = {"max": functional.max_target, "double": functional.double_target}
+_TARGET_RULES = {
+    "max": functional.max_target,
+    "double": functional.double_target,
+    "reversed_double": functional.reversed_double_target,
+}
 _LOSSES = {"huber": functional.huber_loss, "squared": functional.squared_loss}
 _EPSILON_WITHOUT_SCHEDULE = 0.05
 
@@ -40,11 +44,15 @@ class DQN(LowOverheadModule):
         network: A factory called with `observation_shape` and `num_actions`, or a ready module.
             By default an `MLP`, or a `ConvNet` for images.
         gamma: The discount per env step.
-        target_rule: `max` is plain DQN. With `double` the online network picks the next action.
+        target_rule: `max` is plain DQN. With `double` the online network picks the next action;
+            with `reversed_double`, as Zhang et al. print the rule, it values it.
         loss: `huber`, or `squared`, which is half the squared error.
         optimizer: Builds the optimiser from the parameters. By default Adam, with a step size
             that falls from 2e-3 (2.5e-4 for images) to 0 over the run.
         lr_scheduler: Builds a scheduler from the optimiser. It is stepped after each update.
+        act_with: Whose greedy action the behaviour policy takes: the `online` network's, or the
+            `target` network's as in Algorithm 1 of Zhang et al. Evaluation is of the online one.
+        compile_update: Whether to compute the loss through `torch.compile`.
     """
 
     def __init__(
@@ -54,10 +62,12 @@ class DQN(LowOverheadModule):
         *,
         network: Callable[[Sequence[int], int], nn.Module] | nn.Module | None = None,
         gamma: float = 0.99,
-        target_rule: Literal["max", "double"] = "double",
+        target_rule: Literal["max", "double", "reversed_double"] = "double",
         loss: Literal["huber", "squared"] = "huber",
         optimizer: Callable[[Iterable[Any]], Optimizer] | None = None,
         lr_scheduler: Callable[[Optimizer], LRScheduler] | None = None,
+        act_with: Literal["online", "target"] = "online",
+        compile_update: bool = False,
     ) -> None:
         super().__init__()
         self.observation_shape = _common.require_shape(observation_shape)
@@ -78,9 +88,13 @@ class DQN(LowOverheadModule):
         self.target_network = copy.deepcopy(self.network).requires_grad_(False).eval()
         self._online, self._frozen = Inference(self.network), Inference(self.target_network)
         self.greedy_policy = EpsilonGreedy(self.network, self.num_actions)
+        actors = {"online": self.network, "target": self.target_network}
         self.behaviour_policy = EpsilonGreedy(
-            self.network, self.num_actions, _EPSILON_WITHOUT_SCHEDULE
+            actors[require_choice("act_with", act_with, actors)],
+            self.num_actions,
+            _EPSILON_WITHOUT_SCHEDULE,
         )
+        self.compile_update = compile_update
         self.spaces: Spaces | None = None
         self._loss_watch = _common.LossWatch(
             "Lower the optimiser's step size, or set the trainer's gradient_clip_val."
@@ -93,14 +107,13 @@ class DQN(LowOverheadModule):
             gamma=self.gamma,
             target_rule=target_rule,
             loss=loss,
+            act_with=act_with,
             optimizer=specs.describe(optimizer, Optimizer),
             lr_scheduler=lr_scheduler and specs.describe(lr_scheduler, LRScheduler),
         )
 
     def _build_network(self, network: Any) -> nn.Module:
-        if not isinstance(network, nn.Module):
-            factory = specs.factory_of(network, nn.Module, "network")
-            network = _common.build("network", factory, self.observation_shape, self.num_actions)
+        network = _common.module_from("network", network, self.observation_shape, self.num_actions)
         shape = _common.output_shape(network, self.observation_shape)
         if shape != (2, self.num_actions):
             raise ConfigurationError(
@@ -149,7 +162,8 @@ class DQN(LowOverheadModule):
         return values, functional.weighted_mean(self._loss(values, targets), batch.weight)
 
     def training_step(self, batch: Transition, batch_idx: int) -> Tensor:
-        values, loss = self._values_and_loss(_common.as_transition(batch, self.dtype))  # type: ignore[arg-type]
+        compute = _compiled_update() if self.compile_update else DQN._values_and_loss
+        values, loss = compute(self, _common.as_transition(batch, self.dtype))  # type: ignore[arg-type]
         self._loss_watch.add(loss)
         if is_logging_update(self.trainer):
             self._log_training(values)
@@ -250,18 +264,10 @@ class DQN(LowOverheadModule):
         saved = _common.saved_spaces(checkpoint, self)
         self.spaces = self.spaces or saved
 
-    @classmethod
-    def load_from_checkpoint(  # type: ignore[override]
-        cls,
-        checkpoint_path: Any,
-        map_location: Any = None,
-        *,
-        strict: bool | None = None,
-        weights_only: bool | None = True,
-        **overrides: Any,
-    ) -> Self:
-        """Rebuild the module, on the CPU by default. Keywords replace saved arguments.
+    load_from_checkpoint = classmethod(_common.load_module)  # type: ignore[assignment]
 
-        Pickled objects are never loaded, whatever `weights_only` says.
-        """
-        return _common.load_module(cls, checkpoint_path, map_location, strict, overrides)
+
+@cache
+def _compiled_update() -> Callable[[DQN, Transition], tuple[Tensor, Tensor]]:
+    """Kept outside the module, which so stays fit to copy and pickle."""
+    return torch.compile(DQN._values_and_loss)

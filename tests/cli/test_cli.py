@@ -23,7 +23,7 @@ def weights(folder):
 @pytest.mark.parametrize("name", [name for name in shipped_configs() if name.startswith("dqn/")])
 def test_every_shipped_dqn_config_runs(name):
     small = {"total_env_steps": 160, "warmup_env_steps": 96, "buffer_size": 1000}
-    small |= {"max_eval_episode_steps": 5, "val_episodes": 1}
+    small |= {"max_eval_episode_steps": 5, "val_episodes": 1, "updates_per_collect": 1}
     main(
         [
             "fit",
@@ -32,6 +32,7 @@ def test_every_shipped_dqn_config_runs(name):
             "-c",
             json.dumps({"data": {"init_args": small}}),
             "--trainer.val_check_interval=1.0",
+            "--target_update.every_n_updates=1",
         ]
     )
     (run,) = Path("runs").iterdir()

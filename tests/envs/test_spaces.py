@@ -30,6 +30,7 @@ def test_encoding_agrees_with_gymnasium_flatten(space):
         encoded = translator(space).encode(observation)
         assert (encoded.shape, encoded.dtype) == (translator(space).observation_shape, np.float32)
         np.testing.assert_allclose(encoded, spaces.flatten(space, observation), rtol=1e-6)
+        assert np.array_equal(translator(space).encode(translator(space).decode(encoded)), encoded)
 
 
 @pytest.mark.parametrize(

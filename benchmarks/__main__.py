@@ -1,0 +1,86 @@
+"""Runs the benchmarks and prints their medians. Use a quiet machine."""
+
+import argparse
+import contextlib
+import io
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import warnings
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+os.environ["OMP_NUM_THREADS"] = "1"  # Read when PyTorch and NumPy load.
+
+import lightning as L
+
+from benchmarks import contenders
+from benchmarks.workloads import WORKLOADS
+
+
+def race(name: str, repeats: int) -> str:
+    """The contenders take turns, so that a busy moment spoils one ratio and not one contender."""
+    runs = []
+    for seed in range(repeats):
+        L.seed_everything(seed)
+        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+            entrants = (contenders.lightning_rl, contenders.stable_baselines3, contenders.bare_loop)
+            runs.append([entrant(WORKLOADS[name], Path(folder)) for entrant in entrants])
+    ours, theirs, bare = map(median, zip(*runs, strict=True))
+    ratios = sorted(run[0] / run[1] for run in runs)
+    return (
+        f"{median(ratios):.2f} × SB3 ({ratios[0]:.2f} to {ratios[-1]:.2f}); bare loop "
+        f"{median(run[2] / run[1] for run in runs):.2f} ×; "
+        f"env steps/s: ours {ours:,.0f}, SB3 {theirs:,.0f}, bare loop {bare:,.0f}"
+    )
+
+
+def cost(name: str, size: int) -> float:
+    command = [sys.executable, "-m", "benchmarks.costs", name, str(size)]
+    output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    return float(output.rpartition("result ")[2].split()[0])
+
+
+def memory(repeats: int) -> str:
+    growth = cost("peak_bytes_with_replay", 200_000) - cost("peak_bytes_with_replay", 20_000)
+    return f"{growth / 180_000:,.0f} bytes for each stored Atari step"
+
+
+def saving(repeats: int) -> str:
+    return f"{cost('peak_growth_when_saving', 100_000):.1%} more peak memory to save 100,000 steps"
+
+
+def big_replay(repeats: int) -> str:
+    return f"{cost('update_time_ratio', 1_000_000):.3f} × the update time at a tenth of 1,000,000 steps"
+
+
+def two_ranks(repeats: int) -> str:
+    speed = partial(cost, "pong_samples_per_second")
+    return f"{median(speed(2) / speed(1) for _ in range(repeats)):.2f} × one rank's Pong samples/s"
+
+
+def neural_td(repeats: int) -> str:
+    return f"{cost('td_speedup', 256):.1f} × the samples/s of a plain autograd loop"
+
+
+def main() -> None:
+    benchmarks = {name: partial(race, name) for name in WORKLOADS}
+    for benchmark in (memory, saving, big_replay, two_ranks, neural_td):
+        benchmarks[benchmark.__name__.replace("_", "-")] = partial(benchmark)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(benchmarks)}; by default all")
+    parser.add_argument("--repeats", type=int, default=5, help="turns for each timed contender")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(benchmarks):
+        parser.error(f"there is no benchmark {', '.join(unknown)}")
+    logging.disable(logging.INFO)
+    warnings.simplefilter("ignore")
+    for name in options.names or benchmarks:
+        print(f"{name:<15} {benchmarks[name](options.repeats)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""The quantities of Zhang et al.'s analysis, measured at the end of each outer loop."""
+
+import copy
+from typing import Any, cast
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from lightning_rl import functional
+from lightning_rl.callbacks._measure import errors_of, solution_of
+from lightning_rl.callbacks.target_update import require_target_update
+from lightning_rl.metrics import log_scalars
+from lightning_rl.networks.inference import Inference
+from lightning_rl.types import HasTargetNetwork
+
+
+class OuterLoopDiagnostics(Callback):
+    """Logs under `outer_loop/` how the frozen weights changed, and how far they are from Q*.
+
+    On any env: `weight_movement`, `action_churn`, `predicted_q` and `realised_return`. Where the
+    env has a transition table: `q_error`, `suboptimal_share` and `contraction`, and with a known W*
+    also `weight_error`.
+    """
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._clock = require_target_update(trainer)
+        self._outer_loop = self._clock.outer_loops(trainer)
+        self._previous = copy.deepcopy(cast(HasTargetNetwork, pl_module).target_network)
+        self._solution = solution_of(trainer)
+        if self._solution is not None and trainer.global_step == 0:
+            _log(trainer, errors_of(self._previous, self._solution))
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._clock.outer_loops(trainer) == self._outer_loop:
+            return
+        self._outer_loop = self._clock.outer_loops(trainer)
+        network, previous = cast(HasTargetNetwork, pl_module).network, self._previous
+        pairs = zip(network.parameters(), previous.parameters(), strict=True)
+        moves = torch.stack([(new.detach() - old).norm() for new, old in pairs])
+        now, before = (Inference(each)(batch[0]).argmax(dim=1) for each in (network, previous))
+        scalars = {
+            "index": self._outer_loop,
+            "weight_movement": moves.norm().item(),
+            "action_churn": (now != before).float().mean().item(),
+            **self._against_returns(trainer, pl_module),
+        }
+        if self._solution is not None:
+            scalars |= errors_of(network, self._solution)
+            if error_before := errors_of(previous, self._solution)["q_error"]:
+                scalars["contraction"] = scalars["q_error"] / error_before
+        _log(trainer, scalars)
+        previous.load_state_dict(network.state_dict())
+
+    def _against_returns(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, float]:
+        data: Any = getattr(trainer, "datamodule", None)
+        steps = data.realised_returns() if hasattr(data, "realised_returns") else None
+        if steps is None:
+            return {}
+        network = cast(HasTargetNetwork, pl_module).network
+        q = Inference(network)(steps.observation.to(pl_module.device))
+        predicted = functional.action_value(q, steps.action.to(pl_module.device))
+        return {
+            "predicted_q": predicted.mean().item(),
+            "realised_return": steps.reward.mean().item(),
+        }
+
+
+def _log(trainer: Trainer, scalars: dict[str, float]) -> None:
+    log_scalars(trainer, {f"outer_loop/{name}": value for name, value in scalars.items()})

@@ -1,0 +1,54 @@
+"""The stopping rule of Zhang et al.'s experiments."""
+
+from typing import Any
+
+import numpy as np
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from lightning_rl.errors import ConfigurationError, require_count
+from lightning_rl.metrics import announce, sum_over_ranks
+
+
+class EpisodeLimit(Callback):
+    """Stops after so many training episodes, or once their running mean score stops improving.
+
+    Episodes are counted on each rank, and the first rank to meet the rule stops all.
+
+    Args:
+        max_episodes: Training episodes after which to stop.
+        window_episodes: Episodes in the running mean.
+        patience_episodes: Episodes without a new best mean after which to stop. By default never.
+    """
+
+    def __init__(
+        self, max_episodes: int, *, window_episodes: int = 20, patience_episodes: int | None = None
+    ) -> None:
+        self.max_episodes = require_count("max_episodes", max_episodes)
+        self.window_episodes = require_count("window_episodes", window_episodes)
+        if patience_episodes is not None:
+            patience_episodes = require_count("patience_episodes", patience_episodes)
+        self.patience_episodes = patience_episodes
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._data: Any = getattr(trainer, "datamodule", None)
+        self._episodes_seen = 0
+        if stage == "fit" and not hasattr(self._data, "episode_scores"):
+            raise ConfigurationError("EpisodeLimit counts an OnlineDataModule's episodes. Use one.")
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
+        scores = self._data.episode_scores
+        reason = self._reason(scores) if len(scores) > self._episodes_seen else None
+        self._episodes_seen = len(scores)
+        if sum_over_ranks(trainer, [reason is not None])[0]:
+            announce(trainer, f"\nStopping: {reason or 'another rank has met the episode limit'}.")
+            trainer.should_stop = True
+
+    def _reason(self, scores: list[float]) -> str | None:
+        if len(scores) >= self.max_episodes:
+            return f"{len(scores)} episodes are over"
+        if self.patience_episodes is None or len(scores) < self.window_episodes:
+            return None
+        means = np.convolve(scores, np.ones(self.window_episodes), "valid")
+        if len(means) - 1 - means.argmax() >= self.patience_episodes:
+            return f"the mean score has not improved for {self.patience_episodes} episodes"
+        return None

@@ -1,0 +1,106 @@
+"""The datamodule for Markov reward processes."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from lightning_rl.data.stream import OneBatch, StreamDataModule
+from lightning_rl.envs.processes import Process
+from lightning_rl.errors import ConfigurationError, require_choice, require_count
+from lightning_rl.metrics import announce
+from lightning_rl.seeds import Stream, derive_seed
+from lightning_rl.types import KnownValues, Transition
+
+
+class ProcessDataModule(StreamDataModule):
+    """Fresh samples of a process whose values are known, each used once.
+
+    Args:
+        process: `Sphere`, `Ring`, `RandomWalk`, a `FiniteProcess`, or a `Process` of your own.
+        total_env_steps: The budget in samples, over all ranks.
+        batch_size: Samples in each batch, on each rank.
+        sampling: `iid` draws each state from the stationary law; `markov` follows one trajectory.
+        seed: Seeds the samples. By default PyTorch's global seed.
+    """
+
+    _fixed_on_resume = ("process", "sampling")
+
+    def __init__(
+        self,
+        process: Process,
+        *,
+        total_env_steps: int,
+        batch_size: int = 1,
+        sampling: Literal["iid", "markov"] = "iid",
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(total_env_steps, seed)
+        if not isinstance(process, Process):
+            raise ConfigurationError(f"process must be a Process, such as Ring(), not {process!r}.")
+        self.process = process
+        self.batch_size = require_count("batch_size", batch_size)
+        self.sampling = require_choice("sampling", sampling, ("iid", "markov"))
+        example = process.features(process.draw_states(1, np.random.default_rng(0)))
+        self.observation_shape: tuple[int, ...] = example.shape[1:]
+        self._record_hyperparameters(
+            process=type(process).__name__, batch_size=self.batch_size, sampling=sampling
+        )
+
+    def setup(self, stage: str) -> None:
+        module: Any = self.trainer.lightning_module
+        self._gamma: float = module.gamma
+        if hasattr(module, "set_spaces"):
+            box = {"type": "Box", "shape": list(self.observation_shape), "stored_as": "float32"}
+            module.set_spaces({"observation": box, "action": {}})
+        states, values, shares = self.process.solution(self._gamma)
+        self._known = KnownValues.from_arrays(self.process.features(states), values, shares)
+        super().setup(stage)
+
+    def _start_run(self) -> None:
+        self._rng = np.random.default_rng(derive_seed(self._rank_seed(), Stream.SAMPLES))
+        self._state = self.process.draw_states(1, self._rng)[0]
+
+    def _samples_left(self) -> int:
+        return max(0, -((self.env_steps - self.total_env_steps) // self.trainer.world_size))
+
+    def _batches_left(self) -> int:
+        return -(-self._samples_left() // self.batch_size)
+
+    def _next_batch(self) -> Transition:
+        process, count = self.process, min(self.batch_size, self._samples_left())
+        if self.sampling == "markov":
+            states, successors, self._state = process.walk(self._state, count, self._rng)
+        else:
+            states = process.draw_states(count, self._rng)
+            successors = process.step(states, self._rng)
+        self.env_steps += count * self.trainer.world_size
+        return Transition(
+            torch.tensor(process.features(states), dtype=torch.float32),
+            torch.zeros(count, dtype=torch.int64),
+            torch.tensor(process.rewards(states, successors, self._gamma), dtype=torch.float32),
+            torch.tensor(process.features(successors), dtype=torch.float32),
+            torch.from_numpy(process.is_terminal(successors)),
+        )
+
+    def val_dataloader(self) -> Any:
+        return OneBatch(lambda: self._known)
+
+    test_dataloader = val_dataloader
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        if self._is_resuming():
+            self._start_run()  # New samples, not the run's first again.
+
+    def rank_state(self) -> dict[str, Any]:
+        return {"rng": self._rng.bit_generator.state, "state": np.asarray(self._state).tolist()}
+
+    def load_rank_states(self, states: Sequence[dict[str, Any]]) -> None:
+        if len(states) != (ranks := self.trainer.world_size):
+            change = f"The run was saved on {len(states)} rank(s) and resumes on {ranks}."
+            announce(self.trainer, f"{change} The random streams differ from here.")
+            return
+        self._rng.bit_generator.state = states[self.trainer.global_rank]["rng"]
+        self._state = np.array(states[self.trainer.global_rank]["state"])

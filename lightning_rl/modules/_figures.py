@@ -1,0 +1,22 @@
+"""Pictures for TensorBoard."""
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
+from torch import Tensor
+
+
+def log_value_figure(trainer: Trainer, tag: str, true: Tensor, learned: Tensor) -> None:
+    """Learned against true values. A perfect fit lies on the diagonal."""
+    boards = [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
+    if not (boards and trainer.is_global_zero):
+        return
+    from matplotlib.figure import Figure  # Not at the top: acting must not need matplotlib.
+
+    figure = Figure(figsize=(4, 4), layout="constrained")
+    axes = figure.subplots()
+    axes.axline((float(true.mean()),) * 2, slope=1, color="0.6", linewidth=1)  # type: ignore[arg-type]
+    axes.plot(true.cpu(), learned.cpu(), ".", markersize=8 if len(true) < 100 else 2)
+    axes.set(xlabel="true value", ylabel="learned value")
+    step = getattr(getattr(trainer, "datamodule", None), "env_steps", trainer.global_step)
+    for board in boards:
+        board.experiment.add_figure(tag, figure, step, close=False)

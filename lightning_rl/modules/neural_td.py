@@ -1,0 +1,311 @@
+"""Projection-free neural TD learning (Cayci et al.)."""
+
+import copy
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Self
+
+import torch
+from torch import Tensor, nn
+
+from lightning_rl import functional, specs
+from lightning_rl.errors import (
+    ConfigurationError,
+    require_between,
+    require_choice,
+    require_positive,
+)
+from lightning_rl.metrics import is_logging_update, log_scalars
+from lightning_rl.modules import _common
+from lightning_rl.modules._figures import log_value_figure
+from lightning_rl.modules._overhead import LowOverheadModule
+from lightning_rl.modules._sequential import run_single_sample_updates
+from lightning_rl.networks import TwoLayerReLU, UnitBall
+from lightning_rl.networks.inference import Inference, run_network
+from lightning_rl.spaces import Description, Spaces
+from lightning_rl.types import Array, KnownValues, Transition
+
+_PROJECTIONS = {"ball": functional.project_onto_ball, "per_unit": functional.project_each_unit}
+_NORM_TOLERANCE = 1e-4
+
+
+class NeuralTD(LowOverheadModule):
+    """Evaluates a policy by semi-gradient TD steps. Its output is the network at the mean weights.
+
+    Args:
+        observation_shape: The shape of one encoded observation. The CLI takes it from the data.
+        width: Units in the paper's two-layer ReLU network; an even number.
+        gamma: The discount per env step.
+        step_size: The constant step size α.
+        sequential: Whether a batch is a run of single-sample updates, which is Algorithm 1 exactly,
+            and not one mini-batch update. For the paper's network, on one device.
+        features: Builds a fixed feature map from `observation_shape`, such as `UnitBall`. Without
+            one, the observations are the features.
+        network: Your own value network, or its factory of the features' shape.
+        projection: After each step, hold the weights near their start: in one `ball`, or in a ball
+            `per_unit`. The paper's point is that neither is needed.
+        radius: The size of the projection: the ball's radius, or the most drift for a unit.
+    """
+
+    def __init__(
+        self,
+        observation_shape: Sequence[int],
+        *,
+        width: int = 256,
+        gamma: float = 0.99,
+        step_size: float = 0.5,
+        sequential: bool = False,
+        features: Callable[[Sequence[int]], nn.Module] | nn.Module | None = None,
+        network: Callable[[Sequence[int]], nn.Module] | nn.Module | None = None,
+        projection: Literal["ball", "per_unit"] | None = None,
+        radius: float | None = None,
+    ) -> None:
+        super().__init__()
+        self.observation_shape = _common.require_shape(observation_shape)
+        self.gamma = require_between("gamma", gamma, 0, 1)
+        self.step_size = require_positive("step_size", step_size)
+        self.sequential = bool(sequential)
+        self.automatic_optimization = not sequential
+        if (projection is None) != (radius is None):
+            raise ConfigurationError("projection and radius go together. Give both or neither.")
+        self.projection = projection and require_choice("projection", projection, _PROJECTIONS)
+        self.radius = None if radius is None else require_positive("radius", radius)
+
+        self.features = _common.module_from(
+            "features", features or nn.Identity(), self.observation_shape
+        )
+        self.features.requires_grad_(False)
+        feature_shape = _common.output_shape(self.features, self.observation_shape)[1:]
+        self.network = self._build_network(network, feature_shape, width)
+        self.averaged_network = copy.deepcopy(self.network).requires_grad_(False).eval()
+        self.initial_weights = nn.Buffer(self._weights().detach().clone())
+        self.steps_taken = 0
+        """TD steps so far. The averaged network is the mean of one more iterate than that."""
+        self.spaces: Spaces | None = None
+        self._current = Inference(self.network)
+        self._loss_watch = _common.LossWatch(
+            f"TD has diverged: lower step_size from {step_size:g}."
+        )
+        self._largest_norm: Tensor | None = None
+        self._watches_norms = network is None
+        _common.record_hyperparameters(
+            self,
+            observation_shape=self.observation_shape,
+            width=int(width),
+            gamma=self.gamma,
+            step_size=self.step_size,
+            sequential=self.sequential,
+            features=None if features is None else specs.describe(features, nn.Module),
+            network=None if network is None else specs.describe(network, nn.Module),
+            projection=self.projection,
+            radius=self.radius,
+        )
+
+    def _build_network(self, network: Any, feature_shape: Sequence[int], width: int) -> nn.Module:
+        if network is None:
+            return TwoLayerReLU(feature_shape, width=width)
+        built = _common.module_from("network", network, feature_shape)
+        if (shape := _common.output_shape(built, feature_shape)) not in ((2,), (2, 1)):
+            raise ConfigurationError(
+                f"The network's output for a batch of 2 is shaped {shape}. Give it one output."
+            )
+        if (self.sequential or self.projection == "per_unit") and type(built) is not TwoLayerReLU:
+            raise ConfigurationError(
+                "sequential=True and projection='per_unit' are for the paper's network. With your "
+                "own, take single-sample updates through a batch size of 1, and project on a 'ball'."
+            )
+        return built
+
+    # Using the network
+
+    def forward(self, observations: Tensor) -> Tensor:
+        """The averaged iterate's values `(B,)` for a batch of encoded observations."""
+        return self._values(self.averaged_network, self._featurise(observations))
+
+    def encode(self, observation: Any) -> Array:
+        """One observation, as the env returned it, as a batch of one for the network."""
+        return _common.encode(self.spaces, observation, self.observation_shape)
+
+    def value(self, observation: Any) -> float:
+        """The value of one observation, as the env returned it."""
+        with torch.no_grad():
+            return float(self(torch.from_numpy(self.encode(observation)).to(self.device)))
+
+    def drift(self) -> float:
+        """maxᵢ √m·‖Wᵢ − Wᵢ(0)‖; for a network of your own, ‖W − W(0)‖."""
+        return float(functional.drift(self._displacement(self._weights().detach())))
+
+    def _featurise(self, observations: Tensor) -> Tensor:
+        return run_network(self.features, observations, self.initial_weights.dtype)
+
+    def _values(self, network: nn.Module, features: Tensor) -> Tensor:
+        return run_network(network, features, self.initial_weights.dtype).reshape(-1)
+
+    def _weights(self) -> Tensor:
+        return torch.cat([weight.reshape(-1) for weight in self.network.parameters()])
+
+    def _displacement(self, weights: Tensor) -> Tensor:
+        """W − W(0), a row for each unit of the paper's network and a single row otherwise."""
+        rows = len(self.network.signs) if isinstance(self.network, TwoLayerReLU) else 1
+        return weights.reshape(rows, -1) - self.initial_weights.to(weights).view(rows, -1)
+
+    def _projected(self, weights: Tensor) -> Tensor:
+        assert self.projection is not None and self.radius is not None
+        displacement = _PROJECTIONS[self.projection](self._displacement(weights), self.radius)
+        return self.initial_weights.to(weights).view(weights.shape) + displacement.view(
+            weights.shape
+        )
+
+    # Learning
+
+    def training_step(self, batch: Transition, batch_idx: int) -> Tensor:
+        batch = _common.as_transition(batch, self.initial_weights.dtype)
+        x, next_x = self._featurise(batch.observation), self._featurise(batch.next_observation)
+        discount = functional.bootstrap_discount(batch, self.gamma)
+        if self.sequential:
+            loss = self._update_sample_by_sample(x, next_x, batch, discount)
+        else:
+            # No gradient flows through the target: that makes it the semi-gradient of eq. 7.
+            targets = batch.reward + discount * self._current(next_x).reshape(-1)
+            losses = functional.squared_loss(self._values(self.network, x), targets)
+            loss = functional.weighted_mean(losses, batch.weight)
+        self._watch(loss, x)
+        if self.sequential:
+            self.optimizers().step()  # type: ignore[union-attr]  # Only advances Lightning's clock.
+        return loss
+
+    def _update_sample_by_sample(
+        self, x: Tensor, next_x: Tensor, batch: Transition, discount: Tensor
+    ) -> Tensor:
+        assert isinstance(self.network, TwoLayerReLU)
+        weight = torch.ones_like(discount) if batch.weight is None else batch.weight
+        mean_iterate, errors = run_single_sample_updates(
+            self.network,
+            *(x, next_x, batch.reward, discount),
+            step_sizes=self.step_size * weight.cpu().double(),
+            project=self._projected if self.projection else None,
+        )
+        self.steps_taken += len(errors)
+        share = len(errors) / (self.steps_taken + 1)
+        functional.move_towards(self.averaged_network.parameters(), [mean_iterate], share)
+        return errors.square().mean() / 2
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        """Step, project, and average: all before any callback can save or validate."""
+        super().optimizer_step(*args, **kwargs)
+        weights = list(self.network.parameters())
+        if self.projection:
+            parts = self._projected(self._weights().detach()).split([w.numel() for w in weights])
+            projected = (part.view(w.shape) for part, w in zip(parts, weights, strict=True))
+            functional.move_towards(weights, projected, 1)
+        self.steps_taken += 1
+        averaged = self.averaged_network
+        functional.move_towards(averaged.parameters(), weights, 1 / (self.steps_taken + 1))
+        functional.move_towards(averaged.buffers(), self.network.buffers(), 1)
+
+    def _watch(self, loss: Tensor, features: Tensor) -> None:
+        self._loss_watch.add(loss)
+        if self._watches_norms:
+            norm = features.flatten(1).norm(dim=1).max()
+            self._largest_norm = (
+                norm if self._largest_norm is None else norm.max(self._largest_norm)
+            )
+        if is_logging_update(self.trainer):
+            self._warn_of_large_features()
+            mean_loss = self._loss_watch.take_mean(self, latest_update=self.global_step + 1)
+            scalars = {"train/td_error": (2 * mean_loss) ** 0.5, "train/drift": self.drift()}
+            log_scalars(self.trainer, scalars)
+
+    def _warn_of_large_features(self) -> None:
+        norm, self._largest_norm = self._largest_norm, None
+        if norm is not None and norm > 1 + _NORM_TOLERANCE:
+            self._watches_norms = False
+            warnings.warn(
+                f"A feature vector has norm {norm:.3g}, outside the unit ball that the step size "
+                "and the theory assume. Pass features=lightning_rl.networks.UnitBall.",
+                stacklevel=2,
+            )
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD(self.network.parameters(), lr=self.step_size)
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit" and self.sequential and self.trainer.world_size > 1:
+            raise ConfigurationError(
+                "sequential=True takes one sample after another, so it runs on one device. Set it "
+                "to false, which makes each batch a mini-batch, or use one device."
+            )
+
+    def on_fit_start(self) -> None:
+        # Lightning warns of submodules in eval mode, just before `on_train_start` restores it.
+        self.averaged_network.train()
+
+    def on_train_start(self) -> None:
+        self.train()
+
+    def on_train_end(self) -> None:
+        self._warn_of_large_features()
+        self._loss_watch.check_before_saving(self)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.averaged_network.eval()
+        return self
+
+    # Evaluating
+
+    def validation_step(self, batch: KnownValues | Transition, batch_idx: int) -> None:
+        self._evaluate("val", batch)
+
+    def test_step(self, batch: KnownValues | Transition, batch_idx: int) -> None:
+        self._evaluate("test", batch)
+
+    def _evaluate(self, stage: str, batch: KnownValues | Transition) -> None:
+        if not isinstance(batch, KnownValues):
+            batch = _common.as_transition(batch, self.initial_weights.dtype)
+            future = functional.bootstrap_discount(batch, self.gamma) * self(batch.next_observation)
+            loss = functional.squared_loss(self(batch.observation), batch.reward + future).mean()
+            self.log(f"{stage}/loss", loss, batch_size=len(future), sync_dist=True)
+            return
+        learned, true, share = self(batch.observation), batch.value, batch.weight
+        squared_error = (share * (learned - true).square()).sum()
+        variance = (share * (true - (share * true).sum()).square()).sum()
+        scalars = {f"{stage}/error": squared_error.sqrt()}
+        if variance > 0:
+            scalars[f"{stage}/explained_variance"] = 1 - squared_error / variance
+        self.log_dict(scalars, batch_size=1, sync_dist=True)
+        if not self.trainer.sanity_checking:
+            log_value_figure(self.trainer, f"{stage}/values", true, learned)
+
+    def predict_step(self, batch: Tensor, batch_idx: int = 0) -> dict[str, Tensor]:
+        return {"values": self(batch)}
+
+    # Saving and loading
+
+    def set_spaces(self, description: Description) -> None:
+        """Learn how to translate the env's observations. The datamodule calls this."""
+        spaces = Spaces(description)
+        if spaces.observation_shape != self.observation_shape:
+            raise ConfigurationError(
+                f"The data has observations shaped {spaces.observation_shape}, but the model was "
+                f"built for {self.observation_shape}. Build it as NeuralTD(data.observation_shape)."
+            )
+        if isinstance(self.features, UnitBall) and self.steps_taken == 0:
+            self.features.adapt(spaces)
+        self.spaces = spaces
+
+    def get_extra_state(self) -> dict[str, int]:
+        return {"steps_taken": self.steps_taken}
+
+    def set_extra_state(self, state: dict[str, int]) -> None:
+        self.steps_taken = state["steps_taken"]
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._loss_watch.check_before_saving(self)
+        _common.stamp(checkpoint, self, self.spaces)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        saved = _common.saved_spaces(checkpoint, self)
+        self.spaces = self.spaces or saved
+
+    load_from_checkpoint = classmethod(_common.load_module)  # type: ignore[assignment]

@@ -1,0 +1,105 @@
+"""The GPU path. What can be checked without a GPU is checked on the `meta` device and the CPU."""
+
+import copy
+
+import pytest
+import torch
+
+from lightning_rl import (
+    DQN,
+    NeuralTD,
+    OnlineDataModule,
+    ProcessDataModule,
+    RunCheckpoints,
+    Transition,
+)
+from lightning_rl.envs import Ring
+from tests.helpers import AfterUpdate, fit, make_trainer, run_python
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
+
+
+def test_an_update_stays_on_its_device_and_reads_nothing_back():
+    """A meta tensor has no data, so any synchronisation with the host would raise."""
+    model = DQN((4, 84, 84), 6).to("meta")
+    model.trainer = make_trainer()
+    frames, flags = torch.zeros(8, 4, 84, 84, dtype=torch.uint8), torch.zeros(8, dtype=torch.bool)
+    batch = Transition(
+        frames, flags.long(), flags.float(), frames, flags, None, torch.ones(8, 6).bool()
+    )
+    batch = model._apply_batch_transfer_handler(batch)
+    assert (batch.observation.device.type, batch.observation.dtype) == ("meta", torch.uint8)
+
+    optimizer = model.configure_optimizers()["optimizer"]
+    model.training_step(batch, 0).backward()
+    optimizer.step()
+    assert all(weight.grad.is_meta for weight in model.network.parameters())
+
+
+def trained(model, **options):
+    data = OnlineDataModule("CartPole-v1", total_env_steps=120, warmup_env_steps=96, seed=0)
+    return fit(data, model=model, **options).cpu().state_dict()
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, lr=0.01)
+
+
+def test_a_compiled_update_is_one_graph_and_gives_the_same_weights():
+    eager = DQN((4,), 2, optimizer=sgd)
+    compiled = copy.deepcopy(eager)
+    compiled.compile_update = True
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    torch.testing.assert_close(trained(compiled), trained(eager))
+    assert (counters["stats"]["unique_graphs"], len(counters["graph_break"])) == (1, 0)
+
+
+@needs_gpu
+def test_the_gpu_learns_what_the_cpu_does():
+    model = DQN((4,), 2, optimizer=sgd)
+    on_gpu = trained(copy.deepcopy(model), accelerator="cuda", devices=1)
+    torch.testing.assert_close(on_gpu, trained(model), atol=1e-4, rtol=1e-3)
+
+
+@needs_gpu
+@pytest.mark.parametrize("buffer_on_device", [False, True])
+def test_atari_trains_and_resumes_on_the_gpu(buffer_on_device):
+    watch = AfterUpdate(
+        lambda _, __, batch: (batch.observation.device.type, batch.observation.dtype)
+    )
+    for budget, last in [(200, None), (240, "run/last.ckpt")]:
+        data = OnlineDataModule(
+            "ALE/Pong-v5",
+            total_env_steps=budget,
+            buffer_size=500,
+            buffer_on_device=buffer_on_device,
+        )
+        fit(
+            data,
+            watch,
+            RunCheckpoints("run"),
+            accelerator="cuda",
+            devices=1,
+            precision="bf16-mixed",
+            ckpt_path=last,
+        )
+    assert set(watch.seen) == {("cuda", torch.uint8)}
+    assert len(data.replay_buffer) == 241 - data.n_step
+
+
+@needs_gpu
+@pytest.mark.parametrize("sequential", [False, True])
+def test_neural_td_runs_on_the_gpu(sequential):
+    trainer = make_trainer(accelerator="cuda", devices=1, val_check_interval=1.0)
+    data = ProcessDataModule(Ring(), total_env_steps=8000, batch_size=4)
+    trainer.fit(NeuralTD((3,), gamma=0.5, sequential=sequential), data)
+    assert trainer.callback_metrics["val/error"] < 0.05
+
+
+@needs_two_gpus
+def test_two_gpus_train_together():
+    flags = ["--data.total_env_steps=2000", "--trainer.devices=2", "--trainer.accelerator=cuda"]
+    result = run_python("-m", "lightning_rl", "fit", "--config=dqn/cartpole", *flags)
+    assert "Best val/return" in result.stdout

@@ -1,0 +1,191 @@
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from lightning_rl import OnlineDataModule, TargetUpdate, Transition
+from lightning_rl.cli import main
+from tests.helpers import assert_same, make_trainer, run_python
+from tests.two_ranks import new_dqn, new_td
+
+CARTPOLE = ["-c", "dqn/cartpole", "--data.total_env_steps=2800", "--data.val_episodes=3"]
+RING = [
+    "-c",
+    "td/ring",
+    "--model.sequential=false",
+    "--data.batch_size=8",
+    "--data.sampling=markov",
+]
+RING += ["--data.total_env_steps=4000", "--trainer.val_check_interval=0.25"]
+
+
+def start(*arguments):
+    return subprocess.Popen(
+        [sys.executable, *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+
+
+def fit_on_two(*arguments):
+    return start(
+        "-m",
+        "lightning_rl",
+        "fit",
+        *arguments,
+        "-c",
+        "trainer/ddp",
+        "--trainer.devices=2",
+        "--trainer.accelerator=cpu",
+    )
+
+
+def finish(process, status=0):
+    """Returns once every process that holds the output has ended."""
+    output, _ = process.communicate(timeout=400)
+    assert status is None or process.returncode == status, output
+    return output
+
+
+def wait_for(pattern, process):
+    while not list(Path().glob(pattern)):
+        assert process.poll() is None, process.stdout.read()
+        time.sleep(0.01)
+
+
+def joined(*batches):
+    return Transition(
+        *(None if parts[0] is None else torch.cat(parts) for parts in zip(*batches, strict=True))
+    )
+
+
+def test_two_ranks_on_one_machine_and_as_two_torchrun_nodes():
+    run_python("-m", "tests.two_ranks", 1)
+    ranks = [torch.load(f"rank{rank}.pt") for rank in range(2)]
+    first, second = (rank["cartpole"] for rank in ranks)
+
+    assert len(torch.cat([first["trajectories"], second["trajectories"]]).unique(dim=0)) == 4
+    assert_same(first["weights"], second["weights"])
+    assert first["clocks"] == second["clocks"] == [400, 20, 0.5]
+    assert [rank["uneven"] for rank in ranks] == [3, 3]
+
+    alone = new_dqn()
+    batch = joined(first["first_update"][0], second["first_update"][0])
+    make_trainer(TargetUpdate(10), max_epochs=1).fit(alone, iter([batch]))
+    torch.testing.assert_close(alone.network.layers[0].weight, first["first_update"][1])
+
+    alone.load_state_dict(first["weights"])
+    data = OnlineDataModule("CartPole-v1", total_env_steps=9, seed=0, val_episodes=3)
+    (scores,) = make_trainer(limit_val_batches=1.0).validate(alone, data, verbose=False)
+    assert scores["val/return"] == pytest.approx(first["val/return"].item())
+
+    td = new_td()
+    batches = map(joined, *(rank["td"]["batches"] for rank in ranks))
+    make_trainer(max_epochs=1).fit(td, batches)
+    assert_same(*(rank["td"]["weights"] for rank in ranks))
+    torch.testing.assert_close(td.state_dict(), ranks[0]["td"]["weights"])
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    for rank in range(2):
+        os.remove(f"rank{rank}.pt")
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    for node in [
+        start(*torchrun, f"--node-rank={n}", "-m", "tests.two_ranks", "2") for n in range(2)
+    ]:
+        finish(node)
+    assert_same([torch.load(f"rank{rank}.pt") for rank in range(2)], ranks)
+
+
+@pytest.mark.parametrize(
+    ("settings", "signalled_rank"), [(CARTPOLE, 0), (RING, 1)], ids=["dqn", "td"]
+)
+def test_sigterm_to_one_rank_stops_both_and_the_run_ends_bit_identical(settings, signalled_rank):
+    assert "2 ranks" in finish(fit_on_two(*settings, "--trainer.default_root_dir=straight"))
+    process = fit_on_two(*settings)
+    wait_for("runs/*/best.ckpt", process)
+    leader = psutil.Process(process.pid)
+    [leader, *leader.children()][signalled_rank].terminate()
+    assert finish(process, 143).count("lightning-rl fit --config") == 1
+
+    (straight,), (resumed,) = Path("straight").iterdir(), Path("runs").iterdir()
+    assert (
+        torch.load(resumed / "last.ckpt")["global_step"]
+        < torch.load(straight / "last.ckpt")["global_step"]
+    )
+    finish(start("-m", "lightning_rl", "fit", f"--ckpt_path={resumed / 'last.ckpt'}"))
+    for name in ("last.ckpt", "best.ckpt"):
+        assert_same(*(torch.load(run / name)["state_dict"] for run in (straight, resumed)))
+
+
+def stored_steps(run):
+    states = [
+        torch.load(path)["data"]["replay"]["storage"] for path in sorted(run.glob("state-*/*"))
+    ]
+    return [state["steps_written"] for state in states]
+
+
+def test_another_number_of_ranks_keeps_the_clocks_and_the_replay(capsys):
+    run, resume = Path("runs/cartpole-0"), "--ckpt_path=runs/cartpole-0/last.ckpt"
+    main(["fit", *CARTPOLE, "--data.total_env_steps=1700", "--trainer.val_check_interval=1.0"])
+    output = finish(
+        fit_on_two("-c", str(run / "config.yaml"), resume, "--data.total_env_steps=1820")
+    )
+    assert "saved on 1 rank(s) and resumes on 2" in output
+    assert stored_steps(run) == [910, 910]
+    main(
+        [
+            "fit",
+            resume,
+            "--trainer.devices=1",
+            "--trainer.strategy=auto",
+            "--data.total_env_steps=1880",
+        ]
+    )
+    assert "saved on 2 rank(s) and resumes on 1" in capsys.readouterr().out
+    assert stored_steps(run) == [1880]
+    assert torch.load(run / "last.ckpt")["global_step"] == 150 + 10 + 10
+
+
+def breaks_on_rank_1():
+    from tests.toy_envs import BreaksAt
+
+    return BreaksAt(450 if os.environ.get("LOCAL_RANK") == "1" else -1, "raise")
+
+
+def test_a_rank_that_raises_ends_the_job_with_its_error():
+    process = fit_on_two(*CARTPOLE, f"--data.env={__name__}.breaks_on_rank_1")
+    assert "the simulator lost its licence" in finish(process, status=None)
+    assert process.returncode != 0
+
+
+@pytest.mark.parametrize("victim", ["worker", "trainer"])
+def test_a_killed_process_leaves_none_behind(victim):
+    workers = [
+        "--data.collector=torchrl.collectors.MultiSyncCollector",
+        "--checkpoints.every_n_updates=1",
+    ]
+    process = start(
+        "-m", "lightning_rl", "fit", "-c", "dqn/cartpole", "--data.warmup_env_steps=12", *workers
+    )
+    wait_for("runs/*/last.ckpt", process)
+    children = psutil.Process(process.pid).children(recursive=True)
+    worker = next(child for child in children if "spawn_main" in " ".join(child.cmdline()))
+    (worker if victim == "worker" else process).kill()
+    output, _ = process.communicate(timeout=60)
+    assert process.returncode != 0
+    assert victim == "trainer" or "worker" in output.splitlines()[-1]
+    for child in psutil.wait_procs(children, timeout=5)[1]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            assert child.status() == psutil.STATUS_ZOMBIE
