@@ -54,7 +54,13 @@ def saving(repeats: int) -> str:
 
 
 def big_replay(repeats: int) -> str:
-    return f"{cost('update_time_ratio', 1_000_000):.3f} × the update time at a tenth of 1,000,000 steps"
+    ratio = cost("update_time_ratio", 1_000_000)
+    return f"{ratio:.3f} × the time of an update, with 1,000,000 steps stored against 100,000"
+
+
+def priorities(repeats: int) -> str:
+    seconds = cost("priority_seconds", 1_000_000)
+    return f"{seconds * 1e3:.2f} ms to sample 32 of 1,000,000 and update their priorities"
 
 
 def two_ranks(repeats: int) -> str:
@@ -68,7 +74,7 @@ def neural_td(repeats: int) -> str:
 
 def main() -> None:
     benchmarks = {name: partial(race, name) for name in WORKLOADS}
-    for benchmark in (memory, saving, big_replay, two_ranks, neural_td):
+    for benchmark in (memory, saving, big_replay, priorities, two_ranks, neural_td):
         benchmarks[benchmark.__name__.replace("_", "-")] = partial(benchmark)
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(benchmarks)}; by default all")

@@ -18,7 +18,7 @@ import torch
 
 from benchmarks.workloads import WORKLOADS
 from lightning_rl import DQN, NeuralTD, ProcessDataModule, checkpoints
-from lightning_rl.data import LeanCollector, StepStorage
+from lightning_rl.data import LeanCollector, PrioritySampler, StepStorage
 from lightning_rl.data.replay import Replay
 from lightning_rl.envs import Sphere
 from lightning_rl.envs.source import EnvSource
@@ -70,6 +70,19 @@ def update_time_ratio(size: int) -> float:
         return time.perf_counter() - start
 
     return median(seconds(replays[0]) / seconds(replays[1]) for _ in range(60))
+
+
+def priority_seconds(size: int) -> float:
+    sampler, rng = PrioritySampler(), np.random.default_rng(0)
+    sampler.extend(torch.arange(size))
+    sampler.update_priority(np.arange(size), rng.exponential(size=size))
+
+    def seconds(errors: torch.Tensor) -> float:
+        start = time.perf_counter()
+        sampler.update_priority(sampler.sample(None, 32)[0], errors)
+        return time.perf_counter() - start
+
+    return median(map(seconds, torch.rand(2000, 32)))
 
 
 def pong_samples_per_second(ranks: int) -> float:
@@ -127,6 +140,7 @@ _COSTS: list[Callable[[int], float]] = [
     peak_bytes_with_replay,
     peak_growth_when_saving,
     update_time_ratio,
+    priority_seconds,
     pong_samples_per_second,
     td_speedup,
 ]

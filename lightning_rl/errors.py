@@ -1,6 +1,7 @@
 """The errors that a user can mend, and the argument checks that raise them."""
 
 import difflib
+import importlib.util
 import math
 from collections.abc import Iterable
 from numbers import Real
@@ -59,6 +60,15 @@ def require_choice(name: str, value: object, choices: Iterable[str]) -> str:
             f"{suggestion(str(value), choices)}"
         )
     return str(value)
+
+
+def require_extra(extra: str, module: str, purpose: str) -> None:
+    """Name the extra that brings `module`, if that is not installed."""
+    if importlib.util.find_spec(module) is None:
+        raise ConfigurationError(
+            f"{purpose} needs {module}. Install the {extra} extra: pip install '.[{extra}]' in "
+            "the checkout of lightning_rl."
+        )
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -68,6 +68,55 @@ def reversed_double_target(
     return double_target(batch, discount, online=frozen, frozen=online)
 
 
+def munchausen_bonus(q: Tensor, action: Tensor, temperature: float, floor: float) -> Tensor:
+    """τ·ln π(a|s) of the softmax policy, no lower than `floor` (Vieillard et al. 2020, eq. 2)."""
+    return (temperature * action_value((q / temperature).log_softmax(-1), action)).clamp(min=floor)
+
+
+def soft_policy(q: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    """The softmax policy `(B, A)`, and τ times its entropy `(B,)`."""
+    log_policy = (q / temperature).log_softmax(-1)
+    policy = log_policy.exp()
+    return policy, -temperature * (policy * log_policy).sum(-1)
+
+
+def dueling(value: Tensor, advantage: Tensor) -> Tensor:
+    """Q = V + A − mean A (Wang et al. 2016, eq. 9). Dimension 1 counts the actions."""
+    return advantage + (value - advantage.mean(dim=1, keepdim=True))
+
+
+def project_onto_support(atoms: Tensor, mass: Tensor, support: Tensor) -> Tensor:
+    """Share the mass of each atom `(B, J)` between its neighbours in an even `support` `(K,)`.
+
+    This is eq. 7 of Bellemare et al. 2017. The upper neighbour is the next point and not the
+    ceiling, so an atom that falls exactly on a point keeps its mass.
+    """
+    last = len(support) - 1
+    place = ((atoms - support[0]) * (last / (support[-1] - support[0]))).clamp(0, last)
+    lower = place.nan_to_num().floor().clamp(max=last - 1)
+    upper_mass, index = mass * (place - lower), lower.long()
+    projected = mass.new_zeros(len(mass), last + 1).scatter_add(1, index, mass - upper_mass)
+    return projected.scatter_add(1, index + 1, upper_mass)
+
+
+def categorical_loss(logits: Tensor, target: Tensor) -> Tensor:
+    """The Kullback-Leibler divergence of each row's softmax from the `target` probabilities."""
+    return F.kl_div(logits.log_softmax(-1), target, reduction="none").sum(-1)
+
+
+def quantile_loss(quantiles: Tensor, samples: Tensor, kappa: float) -> Tensor:
+    """Quantile regression of `(B, K)` on `(B, J)` (Dabney et al. 2018, eq. 10), per sample.
+
+    Errors below `kappa` count by their square; at 0 the loss is exactly that of quantiles.
+    """
+    count = quantiles.shape[1]
+    levels = (torch.arange(count, device=quantiles.device, dtype=quantiles.dtype) + 0.5) / count
+    guess, truth = torch.broadcast_tensors(quantiles[:, :, None], samples[:, None, :])
+    distance = F.smooth_l1_loss(guess, truth, reduction="none", beta=kappa)
+    weight = torch.where(truth < guess, 1 - levels[:, None], levels[:, None])
+    return (weight * distance).mean(2).sum(1)
+
+
 def squared_loss(value: Tensor, target: Tensor) -> Tensor:
     """½·(value − target)² for each sample. With the ½, the gradient of its mean is eq. 7."""
     return 0.5 * F.mse_loss(value, target, reduction="none")

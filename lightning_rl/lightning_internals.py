@@ -28,7 +28,7 @@ def is_accumulating(trainer: Trainer) -> bool:
 def record_hyperparameters(owner: HyperparametersMixin, plain_values: dict[str, Any]) -> None:
     """Like `save_hyperparameters`, but of plain descriptions and not of the arguments given."""
     owner._set_hparams(plain_values)
-    owner._hparams_initial = dict(plain_values)
+    owner._hparams_initial = dict(plain_values)  # type: ignore[attr-defined]
     owner._log_hyperparams = True
 
 

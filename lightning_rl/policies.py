@@ -4,6 +4,7 @@ import numpy as np
 from torch import nn
 
 from lightning_rl.networks.inference import Inference
+from lightning_rl.networks.noisy import Noise
 from lightning_rl.types import Array
 
 
@@ -26,10 +27,14 @@ class Uniform:
 class EpsilonGreedy:
     """Takes a uniform action with probability `epsilon`, else the one with the highest Q-value.
 
-    Each env of a batch tosses its own coin.
+    Each env of a batch tosses its own coin. With `noisy`, it also draws its own noise for the
+    network's noisy layers.
     """
 
-    def __init__(self, network: nn.Module, num_actions: int, epsilon: float = 0.0) -> None:
+    def __init__(
+        self, network: nn.Module, num_actions: int, epsilon: float = 0.0, *, noisy: bool = False
+    ) -> None:
+        self._noise = Noise(network) if noisy else None
         self.network = network
         self.epsilon = epsilon
         self._q_values = Inference(network)
@@ -37,6 +42,14 @@ class EpsilonGreedy:
 
     def __call__(
         self, observations: Array, rng: np.random.Generator, action_mask: Array | None = None
+    ) -> Array:
+        if self._noise is None:
+            return self._choose(observations, rng, action_mask)
+        with self._noise(rng):
+            return self._choose(observations, rng, action_mask)
+
+    def _choose(
+        self, observations: Array, rng: np.random.Generator, action_mask: Array | None
     ) -> Array:
         if self.epsilon == 0:
             return self.greedy(observations, action_mask)
@@ -55,9 +68,7 @@ class EpsilonGreedy:
 
     def probabilities(self, observations: Array) -> Array:
         greedy = np.eye(self._uniform.num_actions)[self.greedy(observations)]
-        return (1 - self.epsilon) * greedy + self.epsilon * self._uniform.probabilities(
-            observations
-        )  # type: ignore[no-any-return]
+        return (1 - self.epsilon) * greedy + self.epsilon / self._uniform.num_actions
 
 
 class UniformInBox:
@@ -86,7 +97,7 @@ class TablePolicy:
         chances = self.probabilities(observations)
         cumulative = (chances if action_mask is None else chances * action_mask).cumsum(axis=1)
         draws = rng.random((len(observations), 1)) * cumulative[:, -1:]
-        return (cumulative > draws).argmax(axis=1)  # type: ignore[no-any-return]
+        return (cumulative > draws).argmax(axis=1)
 
     def probabilities(self, observations: Array) -> Array:
         return self._probabilities[[self._states[row.tobytes()] for row in observations]]

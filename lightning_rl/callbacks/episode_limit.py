@@ -35,7 +35,7 @@ class EpisodeLimit(Callback):
         if stage == "fit" and not hasattr(self._data, "episode_scores"):
             raise ConfigurationError("EpisodeLimit counts an OnlineDataModule's episodes. Use one.")
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         scores = self._data.episode_scores
         reason = self._reason(scores) if len(scores) > self._episodes_seen else None
         self._episodes_seen = len(scores)

@@ -30,7 +30,7 @@ class EpsilonSchedule(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         cast(Any, pl_module).behaviour_policy.epsilon = self.epsilon(trainer)
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         cast(Any, pl_module).behaviour_policy.epsilon = self.epsilon(trainer)
 
 

@@ -41,7 +41,7 @@ class EnvStepProgressBar(ProgressBar):
                 smoothing=0.05,
             )
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if self._bar is not None and self._bar.update(self._clock.env_steps - self._bar.n):
             self._show_scores(trainer)
 
@@ -51,13 +51,14 @@ class EnvStepProgressBar(ProgressBar):
             scores = {name: f"{metrics[name]:.4g}" for name in _SHOWN if name in metrics}
             self._bar.set_postfix(scores, refresh=False)
 
-    def on_train_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
+    def on_train_end(self, trainer: Trainer, *_: Any) -> None:
         self._show_scores(trainer)
         if self._bar is not None:
             self._bar.close()
             self._bar = None
 
-    on_exception = on_train_end
+    def on_exception(self, trainer: Trainer, *_: Any) -> None:
+        self.on_train_end(trainer)
 
     def print(self, *args: Any, sep: str = " ", **kwargs: Any) -> None:
         tqdm.write(sep.join(map(str, args)), **kwargs)

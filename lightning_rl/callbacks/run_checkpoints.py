@@ -87,7 +87,7 @@ class RunCheckpoints(Checkpoint):
         self._saved_at_time, self._saved_at_update = time.monotonic(), trainer.global_step
         self._signals.listen()
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         # A resumed run goes on with the next batch, so a validation that is due comes first.
         if not lightning_internals.validation_is_due(trainer):
             self._between_updates(trainer)

@@ -37,13 +37,13 @@ class TargetUpdate(Callback):
         ):
             raise ConfigurationError(
                 "TargetUpdate copies `network` to `target_network`, and "
-                f"{type(pl_module).__name__} lacks one of them. Add both attributes, or remove the callback."
+                f"{type(pl_module).__name__} lacks one of them. Add both, or remove the callback."
             )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._refreshed_in_loop = self.outer_loops(trainer)
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         # Compared with the clock, as under gradient accumulation not every batch is an update.
         if (outer_loops := self.outer_loops(trainer)) == self._refreshed_in_loop:
             return

@@ -13,7 +13,7 @@ _SCIENTIFIC = re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$")
 
 
 def shipped_configs() -> dict[str, Path]:
-    """Each shipped config by its name. A wheel has them inside the package, a checkout beside it."""
+    """Each shipped config by name. A wheel has them inside the package, a checkout beside it."""
     root = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
     return {p.relative_to(root).with_suffix("").as_posix(): p for p in sorted(root.rglob("*.yaml"))}
 
@@ -63,9 +63,10 @@ def scientific_number(text: str) -> int | float | None:
 class _Loader(yaml.SafeLoader):
     """Reads `1e5` as a number, and refuses a key given twice where YAML would take the last."""
 
-    def construct_scientific_or(self, node: yaml.ScalarNode, otherwise: Any) -> Any:
-        number = scientific_number(node.value) if node.style is None else None
-        return otherwise(self, node) if number is None else number
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        is_unquoted = isinstance(node, yaml.ScalarNode) and node.style is None
+        number = scientific_number(node.value) if is_unquoted else None
+        return super().construct_object(node, deep) if number is None else number
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         lines: dict[str, int] = {}
@@ -79,12 +80,3 @@ class _Loader(yaml.SafeLoader):
                     )
                 lines[key.value] = line
         return super().construct_mapping(node, deep)
-
-
-for _tag in ("tag:yaml.org,2002:str", "tag:yaml.org,2002:float"):
-    _Loader.add_constructor(
-        _tag,
-        lambda loader, node: loader.construct_scientific_or(
-            node, yaml.SafeLoader.yaml_constructors[node.tag]
-        ),
-    )

@@ -14,7 +14,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 
 import lightning_rl
-from lightning_rl import envs, networks, schedules
+from lightning_rl import data, distributions, envs, networks, q_learning, schedules
 from lightning_rl.cli.config_files import find_config, read_config, scientific_number
 from lightning_rl.errors import ConfigurationError, suggestion
 
@@ -57,9 +57,10 @@ class Parser(LightningArgumentParser):
                 yield from action.dest.split(".")
                 if isinstance(action.choices, dict):
                     parsers += action.choices.values()
-        modules = (lightning_rl, envs, networks)
+        modules = (lightning_rl, data, distributions, envs, networks)
         parts = [getattr(module, name) for module in modules for name in module.__all__]
-        for part in (*parts, schedules.LinearDecay, Trainer, torch.optim.Adam, torch.optim.SGD):
+        parts += [schedules.LinearDecay, q_learning.Munchausen]
+        for part in (*parts, Trainer, torch.optim.Adam, torch.optim.SGD):
             yield from inspect.signature(part).parameters
 
 

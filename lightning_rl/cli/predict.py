@@ -22,7 +22,9 @@ def write_predictions(trainer: Trainer, model: Any, observations: str, output: s
         for start in range(0, len(rows), _BATCH_SIZE)
     )
     outputs: Any = trainer.predict(model, batches)
-    arrays = {name: torch.cat([batch[name] for batch in outputs]).numpy() for name in outputs[0]}
+    arrays: dict[str, Any] = {
+        name: torch.cat([batch[name] for batch in outputs]).numpy() for name in outputs[0]
+    }
     path = Path(output).expanduser()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

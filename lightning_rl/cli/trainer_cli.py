@@ -117,7 +117,7 @@ class TrainerCLI(LightningCLI):
 
     @property
     def settings(self) -> Namespace:
-        return self.config[self.config.subcommand]  # type: ignore[no-any-return]
+        return self.config[self.config.subcommand]
 
     def _parse_ckpt_path(self) -> None:
         """Unlike Lightning's, this never lets saved arguments beat flags: conflicts are refused."""

@@ -24,7 +24,7 @@ class Scoreboard:
     def add(self, steps: Steps) -> None:
         ended = steps.terminated | steps.truncated
         count, start = len(ended), 0
-        for stop in (ended.any(axis=1).nonzero()[0] + 1).tolist():
+        for stop in (np.flatnonzero(ended.any(axis=1)) + 1).tolist():
             self._score += steps.reward[start:stop].sum(axis=0)
             self._length += stop - start
             for env in ended[stop - 1].nonzero()[0].tolist():

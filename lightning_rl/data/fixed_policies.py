@@ -35,7 +35,7 @@ def fixed_policy(
     if isinstance(choice, str) and choice == "uniform":
         return _uniform(spaces)
     function = _imported(choice) if isinstance(choice, str | Path) else choice
-    return function if _takes_rng(function) else OneAtATime(function, spaces)  # type: ignore[no-any-return]
+    return function if _takes_rng(function) else OneAtATime(function, spaces)
 
 
 class OneAtATime:

@@ -68,11 +68,11 @@ class FrameRing:
         self._frames[place] = torch.from_numpy(newest)
 
     def _check_stacks(self, observation: Array, next_observation: Array, after_end: Array) -> Array:
-        """Which steps open an episode. After a lost life the stack runs on, and needs no opening."""
+        """Which steps open an episode. After a lost life the stack runs on, and needs none."""
         if not np.array_equal(observation[:, :, 1:], next_observation[:, :, :-1]):
             raise ConfigurationError(
                 f"Observations are not a sliding stack of {self._stack} frames along their first "
-                "axis. If the env under FrameStackObservation reuses its array, make it return a copy."
+                "axis. If the env under FrameStackObservation reuses its array, return a copy."
             )
         opens = after_end.copy()
         if self._rows_written:

@@ -7,33 +7,28 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-import torch
-from torchrl.collectors import BaseCollector, Collector, MultiSyncCollector
+from torchrl.collectors import BaseCollector
 from torchrl.data import ReplayBuffer
+from torchrl.data.replay_buffers import Sampler
 
 from lightning_rl.data.collector import LeanCollector
-from lightning_rl.data.episodes import Scoreboard
 from lightning_rl.data.evaluation import Evaluator
+from lightning_rl.data.experience import Experience, Recipe
 from lightning_rl.data.fixed_policies import fixed_policy
 from lightning_rl.data.pace import Pace
 from lightning_rl.data.policy_values import horizon
-from lightning_rl.data.replay import Replay, require_room_for_replay
-from lightning_rl.data.stock_collectors import StockCollection
-from lightning_rl.data.storage import StepStorage
+from lightning_rl.data.priorities import PrioritySampler
 from lightning_rl.data.stream import OneBatch, StreamDataModule
 from lightning_rl.envs.atari import AtariOptions
 from lightning_rl.envs.source import EnvSource, Wrapper
 from lightning_rl.errors import ConfigurationError, require_between, require_count
 from lightning_rl.metrics import announce, sum_over_ranks
 from lightning_rl.policies import Uniform
-from lightning_rl.seeds import Stream, derive_seed
 from lightning_rl.specs import plain_or_named
 from lightning_rl.theory.truth import Solution
 from lightning_rl.types import Agent, Episodes, KnownValues, Policy, Transition
 
 _MOST_ENVS = 65_536
-# Steps are stored in pieces of about this size, so that a long warm-up needs no more memory.
-_BYTES_PER_PIECE = 4_000_000
 
 
 class OnlineDataModule(StreamDataModule):
@@ -54,9 +49,9 @@ class OnlineDataModule(StreamDataModule):
         updates_per_collect: Updates after each collection.
         n_step: Env steps whose rewards a transition sums before it bootstraps.
         seed: Seeds the envs, exploration and sampling. By default PyTorch's global seed.
-        policy: A fixed policy to evaluate, in place of the module's own: `uniform`, `optimal` (on an
-            env with a transition table), a DQN or the path of its checkpoint, or a function (or its
-            dotted path) from the env's observation to the env's action.
+        policy: A fixed policy to evaluate, in place of the module's own: `uniform`, `optimal` (on
+            an env with a transition table), a DQN or the path of its checkpoint, or a function (or
+            its dotted path) from the env's observation to the env's action.
         policy_epsilon: How often a DQN or `optimal` given as `policy` acts at random instead.
         env_kwargs: Keyword arguments for the env.
         wrappers: Applied to each env, innermost first: callables, dotted paths, or
@@ -66,6 +61,7 @@ class OnlineDataModule(StreamDataModule):
             By default only for an Atari id.
         collector: `torchrl.collectors.Collector`, or `MultiSyncCollector` for a process per env.
             By default the faster `LeanCollector`.
+        sampler: A TorchRL sampler, such as `lightning_rl.data.PrioritySampler`. By default uniform.
         replay_buffer: A buffer of your own, in place of the one that the `buffer_` options size.
         buffer_dir: A folder in which to keep the buffer's frames memory-mapped, not in RAM.
         buffer_on_device: Whether to keep the buffer's frames on the training device.
@@ -78,7 +74,7 @@ class OnlineDataModule(StreamDataModule):
 
     _fixed_on_resume = (
         *("env", "env_kwargs", "wrappers", "atari", "clip_rewards", "policy", "policy_epsilon"),
-        *("num_envs", "n_step", "warmup_env_steps", "replay_buffer"),
+        *("num_envs", "n_step", "warmup_env_steps", "sampler", "replay_buffer"),
     )
 
     def __init__(
@@ -101,6 +97,7 @@ class OnlineDataModule(StreamDataModule):
         atari: AtariOptions | None = None,
         clip_rewards: bool | None = None,
         collector: type[BaseCollector] | None = None,
+        sampler: Sampler | None = None,
         replay_buffer: ReplayBuffer | None = None,
         buffer_dir: str | Path | None = None,
         buffer_on_device: bool = False,
@@ -114,7 +111,7 @@ class OnlineDataModule(StreamDataModule):
         self.num_envs = require_count("num_envs", num_envs)
         if self.num_envs > min(_MOST_ENVS, self.total_env_steps):
             raise ConfigurationError(
-                f"num_envs={num_envs} is more than {_MOST_ENVS:,} or than total_env_steps. Lower it."
+                f"num_envs={num_envs} is above {_MOST_ENVS:,} or above total_env_steps. Lower it."
             )
         self.env_steps_per_collect = require_count("env_steps_per_collect", env_steps_per_collect)
         self.updates_per_collect = require_count("updates_per_collect", updates_per_collect)
@@ -130,19 +127,10 @@ class OnlineDataModule(StreamDataModule):
         self._policy_epsilon = require_between("policy_epsilon", policy_epsilon, 0, 1)
         if policy is None and policy_epsilon:
             raise ConfigurationError("policy_epsilon needs a policy. For a DQN, use EpsilonDecay.")
-        self._collector_class = _checked_collector(collector)
-        self._own_buffer = replay_buffer
-        self._buffer_dir = None if buffer_dir is None else Path(buffer_dir).expanduser()
-        self._buffer_on_device = buffer_on_device
-        if (replay_buffer is not None) + (buffer_dir is not None) + buffer_on_device > 1:
-            raise ConfigurationError(
-                "replay_buffer, buffer_dir and buffer_on_device each place the buffer. Keep one."
-            )
-
         self._source = EnvSource(env, env_kwargs, wrappers, atari)
         self.clip_rewards = self._source.is_atari if clip_rewards is None else clip_rewards
         with closing(self._source.make(1)) as probe:
-            self.spaces, self._frame_stack = probe.spaces, probe.frame_stack
+            self.spaces, frame_stack = probe.spaces, probe.frame_stack
             if probe.num_envs not in (1, self.num_envs):
                 raise ConfigurationError(
                     f"The TorchRL env is a batch of {probe.num_envs}. Set num_envs to that."
@@ -153,7 +141,21 @@ class OnlineDataModule(StreamDataModule):
                 "and Q-learning needs a Discrete space, not a continuous or compound one. Add the "
                 "wrapper gymnasium.wrappers.DiscretizeAction, or choose another env."
             )
-        self._collection: LeanCollector | StockCollection | None = None
+        self._recipe = Recipe(
+            self._source,
+            self.spaces,
+            frame_stack,
+            num_envs=self.num_envs,
+            batch_size=self.batch_size,
+            buffer_size=self.buffer_size,
+            n_step=self.n_step,
+            clip_rewards=self.clip_rewards,
+            collector=collector or LeanCollector,
+            sampler=sampler,
+            replay_buffer=replay_buffer,
+            buffer_dir=None if buffer_dir is None else Path(buffer_dir).expanduser(),
+            buffer_on_device=buffer_on_device,
+        )
         self._evaluator = Evaluator(
             self._source,
             val_episodes=val_episodes,
@@ -174,6 +176,9 @@ class OnlineDataModule(StreamDataModule):
             clip_rewards=self.clip_rewards,
             policy=plain_or_named(str(policy) if isinstance(policy, Path) else policy),
             policy_epsilon=self._policy_epsilon,
+            sampler=sampler.settings
+            if isinstance(sampler, PrioritySampler)
+            else plain_or_named(sampler),
             replay_buffer=None if replay_buffer is None else type(replay_buffer).__name__,
             **self._source.settings,
         )
@@ -190,13 +195,13 @@ class OnlineDataModule(StreamDataModule):
     @property
     def replay_buffer(self) -> ReplayBuffer:
         """The buffer of the latest fit."""
-        return self._replay.buffer
+        return self._experience.replay.buffer
 
     @property
     def collector(self) -> BaseCollector:
         """The collector of the latest fit."""
-        collection = self._open_collection()
-        return collection.collector if isinstance(collection, StockCollection) else collection
+        collection = self._experience.collection
+        return getattr(collection, "collector", collection)
 
     @property
     def policy_starts_at(self) -> int:
@@ -205,7 +210,7 @@ class OnlineDataModule(StreamDataModule):
     @property
     def episode_scores(self) -> list[float]:
         """The score of each training episode that this rank has finished."""
-        return self._scoreboard.scores
+        return self._experience.scoreboard.scores
 
     def solution(self) -> Solution | None:
         """The env's exact Q* under the module's γ, if the env has a transition table."""
@@ -214,7 +219,7 @@ class OnlineDataModule(StreamDataModule):
     def realised_returns(self, count: int = 256) -> Transition | None:
         """Recent steps whose `reward` is the whole discounted return that followed, if any."""
         steps = horizon(self._gamma, self._evaluator.max_eval_episode_steps)
-        return self._replay.storage.realised_returns(steps, count)
+        return self._experience.replay.storage.realised_returns(steps, count)
 
     # Setting up
 
@@ -256,73 +261,15 @@ class OnlineDataModule(StreamDataModule):
                 f"warmup_env_steps={warmup} on each of {self.trainer.world_size} rank(s) and "
                 f"n_step={self.n_step}. Raise the budget or shorten the warm-up."
             )
-        self._collection = None
-        self._scoreboard = Scoreboard(self.num_envs)
-        self._replay = self._new_replay()
-        row_bytes = (
-            self.num_envs
-            * math.prod(self.observation_shape)
-            * self.spaces.observation_dtype.itemsize
+        policies = [self._behaviour, self._warmup_policy]
+        self._experience = Experience(
+            self._recipe, self.trainer, policies, self._gamma, self._rank_seed()
         )
-        self._rows_per_piece = min(1024, max(1, _BYTES_PER_PIECE // row_bytes))
         self._pins_memory = self.trainer.strategy.root_device.type == "cuda"
 
-    def _new_replay(self) -> Replay:
-        device = (
-            self.trainer.strategy.root_device if self._buffer_on_device else torch.device("cpu")
-        )
-        if self._own_buffer is None:
-            size = self.buffer_size
-            require_room_for_replay(
-                size,
-                self.spaces,
-                self._frame_stack,
-                directory=self._buffer_dir,
-                device=device,
-                ranks_on_node=self.trainer.num_devices,
-            )
-        else:
-            size = 64 * self.num_envs  # Steps only pass through, to become transitions.
-        storage = StepStorage(
-            size,
-            num_envs=self.num_envs,
-            n_step=self.n_step,
-            gamma=self._gamma,
-            frame_stack=self._frame_stack,
-            directory=self._buffer_dir,
-            device=device,
-        )
-        seed = derive_seed(self._rank_seed(), Stream.REPLAY)
-        return Replay(
-            storage, self._own_buffer, batch_size=self.batch_size, spaces=self.spaces, seed=seed
-        )
-
-    def _open_collection(self, seed: int | None = None) -> LeanCollector | StockCollection:
-        """Built on first use, since in `setup` the module is not yet on its device."""
-        if self._collection is None:
-            policy = self._behaviour
-            self._collection_seed = seed = self._rank_seed() if seed is None else seed
-            if self._collector_class is None:
-                envs = self._source.make(self.num_envs)
-                self._collection = LeanCollector(
-                    envs, policy, frames_per_batch=self.env_steps_per_collect, seed=seed
-                )
-            else:
-                rows = self._pace.common_divisor(self._rows_left())
-                self._rows_per_piece = rows * max(1, self._rows_per_piece // rows)
-                self._collection = StockCollection(
-                    self._collector_class,
-                    self._source,
-                    [policy, self._warmup_policy],
-                    num_envs=self.num_envs,
-                    vector_steps_per_batch=rows,
-                    seed=seed,
-                )
-        return self._collection
-
     def _close(self) -> None:
-        if self._collection is not None:
-            self._collection.shutdown()
+        if hasattr(self, "_experience"):
+            self._experience.close()
         self._evaluator.close()
 
     # Training
@@ -335,33 +282,32 @@ class OnlineDataModule(StreamDataModule):
         return self._pace.updates_left(self._rows_left())
 
     def _next_batch(self) -> Transition:
-        pace = self._pace
+        pace, experience = self._pace, self._experience
+        experience.settle_priorities()
+        if experience.collection is None:
+            experience.open(self._rank_seed(), pace, self._rows_left())
         if pace.warmup_steps_left or pace.fill_steps_left:
-            self._collect(pace.warmup_steps_left, self._warmup_policy)
+            self._collect(pace.warmup_steps_left, warming_up=True)
             self._collect(pace.fill_steps_left)
             pace.warmup_steps_left = pace.fill_steps_left = 0
         if pace.updates_left_in_round == 0:
             self._collect(pace.start_round(self._rows_left()))
-        batch = self._replay.next_batch(batches_left_in_round=pace.updates_left_in_round)
+        batch = experience.next_batch(
+            pace.updates_left_in_round, progress=self.env_steps / self.total_env_steps
+        )
         pace.updates_left_in_round -= 1
         return _pinned(batch) if self._pins_memory else batch
 
-    def _collect(self, rows: int, policy: Policy | None = None) -> None:
-        collection = self._open_collection()
-        while rows > 0:
-            piece = min(rows, self._rows_per_piece)
-            steps = collection.collect(piece, policy)
-            steps.require_finite(
-                env_steps_before=self.env_steps, env_steps_per_row=self._env_steps_per_row
-            )
-            self._scoreboard.add(steps)
-            self._replay.add(steps.for_learning(clip_rewards=self.clip_rewards))
-            self.env_steps += piece * self._env_steps_per_row
-            rows -= piece
+    def _collect(self, rows: int, *, warming_up: bool = False) -> None:
+        self.env_steps += self._experience.collect(
+            rows, env_steps_before=self.env_steps, warming_up=warming_up
+        )
 
     def _scalars(self) -> dict[str, float]:
-        episodes, score, length = sum_over_ranks(self.trainer, self._scoreboard.take_totals())
-        scalars = {"train/buffer_fill": self._replay.fill}
+        episodes, score, length = sum_over_ranks(
+            self.trainer, self._experience.scoreboard.take_totals()
+        )
+        scalars = {"train/buffer_fill": self._experience.replay.fill}
         if episodes:
             scalars |= {"train/return": score / episodes, "train/episode_length": length / episodes}
             self.trainer.progress_bar_metrics["train/return"] = score / episodes
@@ -414,60 +360,12 @@ class OnlineDataModule(StreamDataModule):
         return super().train_dataloader()
 
     def rank_state(self) -> dict[str, Any]:
-        collection = self._collection
-        return {
-            "replay": self._replay.state_dict(),
-            "scoreboard": self._scoreboard.state_dict(),
-            "collector": collection.state_dict() if isinstance(collection, LeanCollector) else None,
-            "seed": self._collection_seed,
-        }
+        return self._experience.state_dict()
 
     def load_rank_states(self, states: Sequence[dict[str, Any]]) -> None:
-        rank, ranks = self.trainer.global_rank, self.trainer.world_size
-        same_ranks = len(states) == ranks
-        replays = [state["replay"] for state in states]
-        if same_ranks and self._replay.fits_exactly(replays[rank]):
-            self._replay.load_state_dict(replays[rank])
-        elif same_ranks:
-            self._replay.take_share([replays[rank]], 0, 1)
-        else:
-            self._replay.take_share(replays, rank, ranks)
-            announce(
-                self.trainer,
-                f"The run was saved on {len(states)} rank(s) and resumes on {ranks}. The replay is "
-                "shared out anew, the envs start new episodes, and the random streams differ.",
-            )
+        self._experience.restore(states, self._pace)
         (starved,) = sum_over_ranks(self.trainer, [len(self.replay_buffer) == 0])
         self._pace.fill_steps_left = self.n_step if starved else 0
-        restored = same_ranks and self._restore_envs(states[rank])
-        if not restored:
-            self._replay.storage.interrupt()
-        if rank < len(states):
-            self._scoreboard.load_state_dict(states[rank]["scoreboard"], episodes_go_on=restored)
-
-    def _restore_envs(self, state: dict[str, Any]) -> bool:
-        if state["collector"] is None or self._collector_class is not None:
-            reason = "TorchRL's own collectors keep no env state"
-        elif self._open_collection(seed=state["seed"]).load_state_dict(state["collector"]):  # type: ignore[union-attr]
-            return True
-        else:
-            reason = "the same seed and actions led to another observation"
-        print(
-            f"The envs of rank {self.trainer.global_rank} cannot be restored: {reason}. They start "
-            "new episodes; the weights, clocks, ε and replay are as saved."
-        )
-        return False
-
-
-def _checked_collector(collector: type[BaseCollector] | None) -> type[BaseCollector] | None:
-    if collector is None or collector is LeanCollector:
-        return None
-    if not (isinstance(collector, type) and issubclass(collector, Collector | MultiSyncCollector)):
-        raise ConfigurationError(
-            f"collector must be the class Collector or MultiSyncCollector of torchrl.collectors, "
-            f"or a subclass, but is {collector!r}. Replay needs each env's steps in order."
-        )
-    return collector
 
 
 def _pinned(batch: Transition) -> Transition:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 from torchrl.data import ReplayBuffer
+from torchrl.data.replay_buffers import Sampler
 
 from lightning_rl.data.steps import Steps
 from lightning_rl.data.storage import BOOKKEEPING_BYTES_PER_STEP, StepStorage, StepWriter
@@ -31,6 +32,7 @@ class Replay:
         storage: Forms the transitions. It is the buffer's storage unless `own_buffer` is given.
         own_buffer: The user's buffer, which is extended with whole transitions as flat TensorDicts.
         batch_size: Transitions in a batch; `None` makes each batch the whole buffer.
+        sampler: Draws from `storage`. By default uniformly.
     """
 
     def __init__(
@@ -41,11 +43,16 @@ class Replay:
         batch_size: int | None,
         spaces: Spaces,
         seed: int,
+        sampler: Sampler | None = None,
     ) -> None:
         self.storage, self._batch_size = storage, batch_size
         self._is_own = own_buffer is not None
         if own_buffer is None:
-            self.buffer = ReplayBuffer(storage=storage, writer=StepWriter(), collate_fn=_as_is)
+            if sampler is not None:
+                sampler._empty()  # It may have served an earlier fit.
+            self.buffer = ReplayBuffer(
+                storage=storage, sampler=sampler, writer=StepWriter(), collate_fn=_as_is
+            )
         else:
             self.buffer = own_buffer
         device = getattr(self.buffer.storage, "device", None)
@@ -54,7 +61,9 @@ class Replay:
         self._drawn: deque[Transition] = deque()
         observation_bytes = math.prod(spaces.observation_shape) * spaces.observation_dtype.itemsize
         batch_bytes = 2 * observation_bytes * (batch_size or 1)
-        self._most_batches = max(1, _BYTES_PER_SAMPLE_CALL // batch_bytes)
+        # Another sampler may shape a batch as a whole, or learn from the one before.
+        is_uniform = own_buffer is None and sampler is None
+        self._most_batches = max(1, _BYTES_PER_SAMPLE_CALL // batch_bytes) if is_uniform else 1
 
     def add(self, steps: Steps) -> None:
         if not self._is_own:
@@ -79,8 +88,7 @@ class Replay:
         return self._drawn.popleft()
 
     def _draw(self, batch_size: int, batches: int) -> None:
-        # The user's sampler may shape a batch as a whole, so it is asked for one at a time.
-        batches = 1 if self._is_own else min(batches, self._most_batches)
+        batches = min(batches, self._most_batches)
         sample = _as_transition(*self.buffer.sample(batches * batch_size, return_info=True))
         if batches == 1:
             self._drawn.append(sample)
@@ -102,7 +110,7 @@ class Replay:
         if self._is_own and len(self.buffer):
             # Not its `state_dict`, which holds the whole capacity and TensorDicts.
             stored = self.buffer.storage[: len(self.buffer)]
-            stored = torch.stack(stored) if isinstance(stored, list) else stored
+            stored = TensorDict.maybe_dense_stack(stored) if isinstance(stored, list) else stored
             state["transitions"] = {
                 name: torch.from_numpy(column.cpu().numpy()) for name, column in stored.items()
             }
@@ -119,6 +127,7 @@ class Replay:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.storage.load_state_dict(state["storage"])
         if self._is_own:
+            self.buffer.empty()
             self._extend_own(state["transitions"])
             self.buffer.writer.load_state_dict(state["writer"])
         self.buffer.sampler.load_state_dict(state["sampler"])
@@ -158,7 +167,7 @@ def _as_transition(sample: Any, info: dict[str, Any]) -> Transition:
             sample = sample._replace(index=torch.as_tensor(info["index"]))
     if (weight := info.get("priority_weight")) is not None:
         sample = sample._replace(weight=torch.as_tensor(weight))
-    return sample  # type: ignore[no-any-return]
+    return sample
 
 
 def require_room_for_replay(

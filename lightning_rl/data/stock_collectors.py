@@ -65,7 +65,7 @@ class StockCollection:
         count = vector_steps // self._vector_steps_per_batch
         # Cloned, as a collector writes each batch over the last.
         batches = [next(self._batches).clone() for _ in range(count)]
-        return Steps.from_tensordict(torch.cat(batches, dim=1))  # type: ignore[arg-type]
+        return Steps.from_tensordict(torch.cat(batches, dim=1))
 
     def shutdown(self) -> None:
         self.collector.shutdown()
@@ -88,7 +88,7 @@ class _Actor(nn.Module):
     def follow(self, choice: int, policy: Any) -> None:
         self.choice.fill_(choice)
         self.epsilon.fill_(getattr(policy, "epsilon", 0.0))
-        network = getattr(policy, "network", self.network)
+        network: Any = getattr(policy, "network", self.network)
         if self.network is not None and network is not self.network:
             self.network.load_state_dict(network.state_dict())
 

@@ -63,7 +63,7 @@ class StreamDataModule(LightningDataModule):
 
     # Lightning's hooks
 
-    @property  # type: ignore[override]
+    @property
     def trainer(self) -> Trainer:
         return self._trainer
 

@@ -54,7 +54,7 @@ def _on_sphere(directions: Array) -> Array:
 
 def _arcsine_value(features: Array) -> Array:
     """A function in the kernel space of the paper's Assumption 2, with ν̄ = 2√2."""
-    return 0.5 + 2 / math.pi * features[:, 0] * np.arcsin(features[:, 0])  # type: ignore[no-any-return]
+    return 0.5 + 2 / math.pi * features[:, 0] * np.arcsin(features[:, 0])
 
 
 class Sphere(Process):
@@ -65,7 +65,7 @@ class Sphere(Process):
 
     def draw_states(self, count: int, rng: np.random.Generator) -> Array:
         directions = rng.normal(size=(count, 3))
-        return directions / np.linalg.norm(directions, axis=1, keepdims=True)  # type: ignore[no-any-return]
+        return directions / np.linalg.norm(directions, axis=1, keepdims=True)
 
     def step(self, states: Array, rng: np.random.Generator) -> Array:
         rotates = rng.random((len(states), 1)) < 0.5
@@ -132,7 +132,7 @@ class FiniteProcess(Process):
         return rng.choice(len(self._law), count, p=self._law)
 
     def step(self, states: Array, rng: np.random.Generator) -> Array:
-        return (self._cumulative[states] <= rng.random((len(states), 1))).sum(axis=1)  # type: ignore[no-any-return]
+        return (self._cumulative[states] <= rng.random((len(states), 1))).sum(axis=1)
 
     def walk(
         self, state: Array, count: int, rng: np.random.Generator
@@ -173,7 +173,7 @@ class Ring(FiniteProcess):
 
     def rewards(self, states: Array, successors: Array, gamma: float) -> Array:
         values = _arcsine_value(self._features)
-        return (values - gamma * self._transitions @ values)[states]  # type: ignore[no-any-return]
+        return (values - gamma * self._transitions @ values)[states]
 
 
 class RandomWalk(FiniteProcess):
@@ -208,4 +208,4 @@ def _probabilities(name: str, array: Array) -> Array:
                 f"{which} sums to {row.sum():.8g} and its least entry is {row.min():g}. "
                 "Probabilities must be non-negative and sum to 1."
             )
-    return array / array.sum(axis=-1, keepdims=True)  # type: ignore[no-any-return]
+    return array / array.sum(axis=-1, keepdims=True)

@@ -12,7 +12,7 @@ from lightning_rl.networks.features import CONSTANT, RADIUS
 from lightning_rl.types import Array
 
 
-class _TableEnv(gym.Env[Any, int]):
+class _TableEnv(gym.Env[Any, Any]):
     """An env that never ends, with its table `P` in the format of Gymnasium's toy-text envs."""
 
     def __init__(self, transitions: Array, rewards: Array, start: Array) -> None:
@@ -76,7 +76,7 @@ class Teacher(_TableEnv):
         self.observation_space = spaces.Box(-1, 1, (actions, 4))
 
     def observe(self, state: int) -> Array:
-        return self._features[state].copy()  # type: ignore[no-any-return]
+        return self._features[state].copy()
 
 
 class Chain(_TableEnv):

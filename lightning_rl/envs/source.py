@@ -17,7 +17,7 @@ from lightning_rl.envs.atari import AtariEnvs, AtariOptions
 from lightning_rl.envs.tabular import TabularMDP
 from lightning_rl.envs.torchrl_envs import TorchRLEnvs
 from lightning_rl.envs.vector import Envs, GymEnvs, old_api_error
-from lightning_rl.errors import ConfigurationError, suggestion
+from lightning_rl.errors import ConfigurationError, require_extra, suggestion
 from lightning_rl.specs import import_object, plain_or_named
 from lightning_rl.theory.truth import Solution
 
@@ -122,6 +122,8 @@ class EnvSource:
         try:
             env = factory(**self._kwargs)
         except gym.error.DependencyNotInstalled as error:
+            if "box2d" in str(error).lower():
+                require_extra("box2d", "Box2D", self.name)
             raise ConfigurationError(f"{self.name} needs another package: {error}") from error
         except TypeError as error:
             if "argument" not in str(error):
@@ -143,9 +145,12 @@ def _factory(name: str) -> Callable[..., Any]:
         except ImportError as error:
             raise _unimportable(module, error) from error
         if env_id not in gym.registry and hasattr(imported, env_id):
-            return getattr(imported, env_id)  # type: ignore[no-any-return]
+            return getattr(imported, env_id)
     elif "." in name and all(word.isidentifier() for word in name.split(".")):
         return _imported(name)
+    if env_id not in gym.registry and env_id.startswith("MinAtar/"):
+        require_extra("minatar", "minatar", env_id)
+        importlib.import_module("minatar.gym").register_envs()
     if env_id not in gym.registry:
         raise ConfigurationError(
             f"There is no env with the id {env_id!r}.{suggestion(env_id, gym.registry)} For an env "
@@ -164,13 +169,10 @@ def _factory(name: str) -> Callable[..., Any]:
 def _atari_game(env_id: str) -> dict[str, Any] | None:
     env_id = env_id.removeprefix("ale_py:")
     if env_id not in gym.registry and ":" not in env_id:
+        if _ATARI_ID.fullmatch(env_id):
+            require_extra("atari", "ale_py", env_id)
         if importlib.util.find_spec("ale_py"):
             importlib.import_module("ale_py")  # Registers the games.
-        elif _ATARI_ID.fullmatch(env_id):
-            raise ConfigurationError(
-                f"{env_id} needs ale-py. Install the atari extra: pip install '.[atari]' in the "
-                "checkout, or pip install ale-py."
-            )
     spec = gym.registry.get(env_id)
     return spec.kwargs if spec and str(spec.entry_point).startswith("ale_py") else None
 
@@ -178,7 +180,7 @@ def _atari_game(env_id: str) -> dict[str, Any] | None:
 def _wrap(env: Any, wrapper: Wrapper) -> Any:
     if callable(wrapper):
         return wrapper(env)
-    spec = {"class_path": wrapper} if isinstance(wrapper, str) else wrapper
+    spec: dict[str, Any] = {"class_path": wrapper} if isinstance(wrapper, str) else wrapper
     if "class_path" not in spec or set(spec) - {"class_path", "init_args"}:
         raise ConfigurationError(f"The wrapper {spec} must have class_path and may have init_args.")
     try:
@@ -189,7 +191,7 @@ def _wrap(env: Any, wrapper: Wrapper) -> Any:
 
 def _imported(path: str) -> Callable[..., Any]:
     try:
-        return import_object(path)  # type: ignore[no-any-return]
+        return import_object(path)
     except (ImportError, AttributeError) as error:
         raise _unimportable(path, error) from error
 

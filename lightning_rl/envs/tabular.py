@@ -64,13 +64,13 @@ class TabularMDP:
 
     def reachable(self) -> Array:
         """Which states an episode can be in."""
-        leads_to, reached = self.transitions.any(axis=1), self.start > 0
+        leads_to, reached = self.transitions.max(axis=1) > 0, self.start > 0
         while not np.array_equal(wider := reached | leads_to[reached].any(axis=0), reached):
             reached = wider
         return reached
 
     def _chain(self, policy: Array) -> Array:
-        return np.einsum("sa,sat->st", policy, self.transitions)  # type: ignore[no-any-return]
+        return np.einsum("sa,sat->st", policy, self.transitions)
 
 
 def discounted_values(chain: Array, rewards: Array, gamma: float) -> Array:
@@ -89,7 +89,7 @@ def stationary_law(chain: Array, start: Array) -> Array:
     for _ in range(40):
         power = power @ power
         power /= power.sum(axis=1, keepdims=True)
-    return start @ power  # type: ignore[no-any-return]
+    return start @ power
 
 
 def _diverges(gamma: float) -> ConfigurationError:

@@ -42,7 +42,7 @@ def as_transition(batch: Any, dtype: torch.dtype) -> Transition:
         if (column := getattr(batch, name)) is not None
         and (column.dtype != wanted or column.ndim != 1)
     }
-    return batch._replace(**mended) if mended else batch  # type: ignore[no-any-return]
+    return batch._replace(**mended) if mended else batch
 
 
 def build(argument: str, factory: Callable[..., Any], *inputs: Any) -> Any:
@@ -167,6 +167,7 @@ def saved_spaces(checkpoint: dict[str, Any], module: LightningModule) -> Spaces 
 
 def load_module(
     cls: type[ModuleT],
+    /,
     checkpoint_path: Any,
     map_location: Any = None,
     *,
@@ -174,10 +175,7 @@ def load_module(
     weights_only: bool | None = True,
     **overrides: Any,
 ) -> ModuleT:
-    """Rebuild the module, on the CPU by default. Keywords replace saved arguments.
-
-    Pickled objects are never loaded, whatever `weights_only` says.
-    """
+    """Pickled objects are never loaded, whatever `weights_only` says."""
     checkpoint = checkpoints.read_file(checkpoint_path)
     written_by = checkpoints.check_format(checkpoint)["module"]
     family = [f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__]

@@ -14,7 +14,7 @@ def log_value_figure(trainer: Trainer, tag: str, true: Tensor, learned: Tensor) 
 
     figure = Figure(figsize=(4, 4), layout="constrained")
     axes = figure.subplots()
-    axes.axline((float(true.mean()),) * 2, slope=1, color="0.6", linewidth=1)  # type: ignore[arg-type]
+    axes.axline((float(true.mean()),) * 2, slope=1, color="0.6", linewidth=1)
     axes.plot(true.cpu(), learned.cpu(), ".", markersize=8 if len(true) < 100 else 2)
     axes.set(xlabel="true value", ylabel="learned value")
     step = getattr(getattr(trainer, "datamodule", None), "env_steps", trainer.global_step)

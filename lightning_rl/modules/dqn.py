@@ -2,9 +2,11 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import asdict
 from functools import cache, partial
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 import numpy as np
 import torch
@@ -13,25 +15,23 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from lightning_rl import functional, specs
+from lightning_rl import specs
 from lightning_rl.callbacks.target_update import require_target_update
+from lightning_rl.distributions import ReturnDistribution
 from lightning_rl.errors import ConfigurationError, require_between, require_choice, require_count
 from lightning_rl.metrics import is_logging_update, log_scalars, sum_over_ranks
 from lightning_rl.modules import _common
 from lightning_rl.modules._overhead import LowOverheadModule
+from lightning_rl.modules._q_network import build_q_network
 from lightning_rl.networks.defaults import default_network
-from lightning_rl.networks.inference import Inference, run_network
+from lightning_rl.networks.inference import run_network
+from lightning_rl.networks.noisy import Noise
 from lightning_rl.policies import EpsilonGreedy
+from lightning_rl.q_learning import Munchausen, QLearning, TargetRule, Update
 from lightning_rl.schedules import LinearDecay
 from lightning_rl.spaces import Description, Spaces
 from lightning_rl.types import Array, Episodes, Transition
 
-_TARGET_RULES = {
-    "max": functional.max_target,
-    "double": functional.double_target,
-    "reversed_double": functional.reversed_double_target,
-}
-_LOSSES = {"huber": functional.huber_loss, "squared": functional.squared_loss}
 _EPSILON_WITHOUT_SCHEDULE = 0.05
 
 
@@ -41,17 +41,23 @@ class DQN(LowOverheadModule):
     Args:
         observation_shape: The shape of one encoded observation. The CLI takes it from the data.
         num_actions: The number of actions. The CLI takes it from the data.
-        network: A factory called with `observation_shape` and `num_actions`, or a ready module.
-            By default an `MLP`, or a `ConvNet` for images.
+        network: A factory called with `observation_shape` and the number of outputs, or a ready
+            module. By default an `MLP`, or a `ConvNet` for images.
         gamma: The discount per env step.
         target_rule: `max` is plain DQN. With `double` the online network picks the next action;
-            with `reversed_double`, as Zhang et al. print the rule, it values it.
+            with `reversed_double`, as Zhang et al. print the rule, it values it. A function of
+            your own is called like `lightning_rl.functional.double_target`.
         loss: `huber`, or `squared`, which is half the squared error.
         optimizer: Builds the optimiser from the parameters. By default Adam, with a step size
             that falls from 2e-3 (2.5e-4 for images) to 0 over the run.
         lr_scheduler: Builds a scheduler from the optimiser. It is stepped after each update.
         act_with: Whose greedy action the behaviour policy takes: the `online` network's, or the
             `target` network's as in Algorithm 1 of Zhang et al. Evaluation is of the online one.
+        dueling: Whether the network learns a state value and an advantage for each action.
+        noisy_std: If given, linear layers explore with learned noise that starts at this size.
+        distribution: Learn the return's distribution: `lightning_rl.distributions.Categorical`,
+            `Quantiles`, or your own. A class, a `partial` of one, or a ready one.
+        munchausen: If given, the settings of Munchausen targets.
         compile_update: Whether to compute the loss through `torch.compile`.
     """
 
@@ -62,19 +68,23 @@ class DQN(LowOverheadModule):
         *,
         network: Callable[[Sequence[int], int], nn.Module] | nn.Module | None = None,
         gamma: float = 0.99,
-        target_rule: Literal["max", "double", "reversed_double"] = "double",
+        target_rule: Literal["max", "double", "reversed_double"] | TargetRule = "double",
         loss: Literal["huber", "squared"] = "huber",
         optimizer: Callable[[Iterable[Any]], Optimizer] | None = None,
         lr_scheduler: Callable[[Optimizer], LRScheduler] | None = None,
         act_with: Literal["online", "target"] = "online",
+        dueling: bool = False,
+        noisy_std: float | None = None,
+        distribution: Callable[[], ReturnDistribution] | ReturnDistribution | None = None,
+        munchausen: Munchausen | None = None,
         compile_update: bool = False,
     ) -> None:
         super().__init__()
         self.observation_shape = _common.require_shape(observation_shape)
         self.num_actions = require_count("num_actions", num_actions)
         self.gamma = require_between("gamma", gamma, 0, 1)
-        self._target_rule = _TARGET_RULES[require_choice("target_rule", target_rule, _TARGET_RULES)]
-        self._loss = _LOSSES[require_choice("loss", loss, _LOSSES)]
+        if isinstance(munchausen, Mapping):
+            munchausen = Munchausen(**munchausen)
         if network is None:
             network = default_network(self.observation_shape)
         if optimizer is None:
@@ -84,15 +94,33 @@ class DQN(LowOverheadModule):
         self._make_optimizer = specs.factory_of(optimizer, Optimizer, "optimizer")
         self._make_scheduler = specs.factory_of(lr_scheduler, LRScheduler, "lr_scheduler")
 
-        self.network = self._build_network(network)
+        self.network = build_q_network(
+            network,
+            self.observation_shape,
+            self.num_actions,
+            dueling=dueling,
+            noisy_std=noisy_std,
+            distribution=distribution,
+        )
         self.target_network = copy.deepcopy(self.network).requires_grad_(False).eval()
-        self._online, self._frozen = Inference(self.network), Inference(self.target_network)
+        self._learning = QLearning(
+            self.network,
+            self.target_network,
+            gamma=self.gamma,
+            target_rule=specs.factory_of(target_rule, Tensor, "target_rule"),
+            loss=loss,
+            munchausen=munchausen,
+        )
+        self._noise = Noise(self.network, self.target_network)
+        self.latest_priorities: Tensor | None = None
+        """How wrong the network was on each sample of the latest batch that had weights."""
         self.greedy_policy = EpsilonGreedy(self.network, self.num_actions)
         actors = {"online": self.network, "target": self.target_network}
         self.behaviour_policy = EpsilonGreedy(
             actors[require_choice("act_with", act_with, actors)],
             self.num_actions,
-            _EPSILON_WITHOUT_SCHEDULE,
+            0.0 if self._noise else _EPSILON_WITHOUT_SCHEDULE,
+            noisy=bool(self._noise),
         )
         self.compile_update = compile_update
         self.spaces: Spaces | None = None
@@ -105,22 +133,18 @@ class DQN(LowOverheadModule):
             num_actions=self.num_actions,
             network=specs.describe(network, nn.Module),
             gamma=self.gamma,
-            target_rule=target_rule,
+            target_rule=target_rule
+            if isinstance(target_rule, str)
+            else specs.describe(target_rule, Tensor),
             loss=loss,
             act_with=act_with,
+            dueling=bool(dueling),
+            noisy_std=None if noisy_std is None else float(noisy_std),
+            distribution=distribution and specs.describe(distribution, ReturnDistribution),
+            munchausen=munchausen and asdict(munchausen),
             optimizer=specs.describe(optimizer, Optimizer),
             lr_scheduler=lr_scheduler and specs.describe(lr_scheduler, LRScheduler),
         )
-
-    def _build_network(self, network: Any) -> nn.Module:
-        network = _common.module_from("network", network, self.observation_shape, self.num_actions)
-        shape = _common.output_shape(network, self.observation_shape)
-        if shape != (2, self.num_actions):
-            raise ConfigurationError(
-                f"The network's output for a batch of 2 is shaped {shape}, but there are "
-                f"{self.num_actions} actions. Give its last layer {self.num_actions} outputs."
-            )
-        return network  # type: ignore[no-any-return]
 
     # Using the network
 
@@ -151,23 +175,20 @@ class DQN(LowOverheadModule):
     # Learning
 
     def targets(self, batch: Transition) -> Tensor:
-        """What Q(s, a) is moved towards, one value a sample. No gradient flows through it."""
-        discount = functional.bootstrap_discount(batch, self.gamma)
-        online, frozen = (partial(q, dtype=self.dtype) for q in (self._online, self._frozen))
-        return self._target_rule(batch, discount, online, frozen)
-
-    def _values_and_loss(self, batch: Transition) -> tuple[Tensor, Tensor]:
-        targets = self.targets(batch)
-        values = functional.action_value(self(batch.observation), batch.action.reshape(-1).long())
-        return values, functional.weighted_mean(self._loss(values, targets), batch.weight)
+        """What the outputs for the actions taken are moved towards, one row a sample."""
+        return self._learning.targets(batch)
 
     def training_step(self, batch: Transition, batch_idx: int) -> Tensor:
-        compute = _compiled_update() if self.compile_update else DQN._values_and_loss
-        values, loss = compute(self, _common.as_transition(batch, self.dtype))  # type: ignore[arg-type]
-        self._loss_watch.add(loss)
+        learn = _compiled_update() if self.compile_update else QLearning.__call__
+        dtype = cast(torch.dtype, self.dtype)
+        with self._noise() if self._noise else nullcontext():
+            update = learn(self._learning, _common.as_transition(batch, dtype), dtype)
+        if update.priority is not None:
+            self.latest_priorities = update.priority
+        self._loss_watch.add(update.loss)
         if is_logging_update(self.trainer):
-            self._log_training(values)
-        return loss
+            self._log_training(update.q)
+        return update.loss
 
     def _log_training(self, values: Tensor) -> None:
         loss = self._loss_watch.take_mean(self, latest_update=self.global_step + 1)
@@ -182,7 +203,7 @@ class DQN(LowOverheadModule):
                 if group["fused"] is None and group["foreach"] is None:
                     group["fused"] = not group["differentiable"]
         if self._make_scheduler is None:
-            return optimizer  # type: ignore[no-any-return]
+            return optimizer
         scheduler = _common.build("lr_scheduler", self._make_scheduler, optimizer)
         schedule = {"scheduler": scheduler, "interval": "step"}
         if isinstance(scheduler, ReduceLROnPlateau):
@@ -231,8 +252,8 @@ class DQN(LowOverheadModule):
             }
             self.log_dict(means, batch_size=1, sync_dist=True)
         else:
-            values, loss = self._values_and_loss(_common.as_transition(batch, self.dtype))  # type: ignore[arg-type]
-            self.log(f"{stage}/loss", loss, batch_size=len(values), sync_dist=True)
+            update = self._learning(_common.as_transition(batch, cast(torch.dtype, self.dtype)))
+            self.log(f"{stage}/loss", update.loss, batch_size=len(update.q), sync_dist=True)
 
     def predict_step(self, batch: Tensor, batch_idx: int = 0) -> dict[str, Tensor]:
         """Q-values and the env's greedy actions for a batch of encoded observations."""
@@ -264,10 +285,13 @@ class DQN(LowOverheadModule):
         saved = _common.saved_spaces(checkpoint, self)
         self.spaces = self.spaces or saved
 
-    load_from_checkpoint = classmethod(_common.load_module)  # type: ignore[assignment]
+    @classmethod
+    def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:
+        """Rebuild the module, on the CPU by default. Keywords replace saved arguments."""
+        return _common.load_module(cls, *args, **kwargs)
 
 
 @cache
-def _compiled_update() -> Callable[[DQN, Transition], tuple[Tensor, Tensor]]:
+def _compiled_update() -> Callable[..., Update]:
     """Kept outside the module, which so stays fit to copy and pickle."""
-    return torch.compile(DQN._values_and_loss)
+    return torch.compile(QLearning.__call__)

@@ -112,7 +112,7 @@ class NeuralTD(LowOverheadModule):
         if (self.sequential or self.projection == "per_unit") and type(built) is not TwoLayerReLU:
             raise ConfigurationError(
                 "sequential=True and projection='per_unit' are for the paper's network. With your "
-                "own, take single-sample updates through a batch size of 1, and project on a 'ball'."
+                "own, take single-sample updates through a batch size of 1, and use the 'ball'."
             )
         return built
 
@@ -308,4 +308,7 @@ class NeuralTD(LowOverheadModule):
         saved = _common.saved_spaces(checkpoint, self)
         self.spaces = self.spaces or saved
 
-    load_from_checkpoint = classmethod(_common.load_module)  # type: ignore[assignment]
+    @classmethod
+    def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:
+        """Rebuild the module, on the CPU by default. Keywords replace saved arguments."""
+        return _common.load_module(cls, *args, **kwargs)

@@ -2,8 +2,21 @@
 
 from lightning_rl.networks.conv import ConvNet
 from lightning_rl.networks.features import UnitBall
+from lightning_rl.networks.heads import Dueling, Expectation
 from lightning_rl.networks.mlp import MLP
+from lightning_rl.networks.noisy import Noise, NoisyLinear, add_noise
 from lightning_rl.networks.state_action import StateActionNetwork
 from lightning_rl.networks.two_layer import TwoLayerReLU
 
-__all__ = ["MLP", "ConvNet", "StateActionNetwork", "TwoLayerReLU", "UnitBall"]
+__all__ = [
+    "MLP",
+    "ConvNet",
+    "Dueling",
+    "Expectation",
+    "Noise",
+    "NoisyLinear",
+    "StateActionNetwork",
+    "TwoLayerReLU",
+    "UnitBall",
+    "add_noise",
+]

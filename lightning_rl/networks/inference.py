@@ -6,8 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rl.networks.conv import ConvNet
+from lightning_rl.networks.heads import Dueling, Expectation
 from lightning_rl.networks.layers import FullPrecisionLinear
 from lightning_rl.networks.mlp import MLP
+from lightning_rl.networks.noisy import NoisyLinear
 from lightning_rl.networks.numpy_mlp import NumPyMLP
 from lightning_rl.types import Array
 
@@ -15,6 +17,9 @@ from lightning_rl.types import Array
 _MODELESS = (
     MLP,
     ConvNet,
+    Dueling,
+    Expectation,
+    NoisyLinear,
     FullPrecisionLinear,
     nn.Sequential,
     nn.Linear,

@@ -49,7 +49,7 @@ class NumPyMLP:
                 x += bias
             else:
                 x -= np.add.reduce(x, 1, keepdims=True) / len(weight)
-                x *= weight / np.sqrt(np.vecdot(x, x, keepdims=True) / len(weight) + epsilon)
+                x *= weight / np.sqrt(np.vecdot(x, x)[:, None] / len(weight) + epsilon)
                 x += bias
         return x
 

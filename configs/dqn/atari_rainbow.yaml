@@ -1,0 +1,46 @@
+# Rainbow with the settings of Hessel et al. 2018, under the protocol of dqn/atari. It wants a GPU.
+model:
+  class_path: lightning_rl.DQN
+  init_args:
+    network:
+      class_path: lightning_rl.networks.ConvNet
+      init_args: {hidden_sizes: [1024]} # As many units as the paper's two streams
+    gamma: 0.99
+    target_rule: double
+    dueling: true
+    noisy_std: 0.5
+    distribution:
+      class_path: lightning_rl.distributions.Categorical
+      init_args: {low: -10, high: 10, num_atoms: 51}
+    optimizer:
+      class_path: torch.optim.Adam
+      init_args: {lr: 6.25e-5, eps: 1.5e-4}
+data:
+  class_path: lightning_rl.OnlineDataModule
+  init_args:
+    env: ALE/Pong-v5
+    atari:
+      sticky_action_probability: 0.25
+      frame_skip: 4
+      max_pool: true
+      screen_size: 84
+      frame_stack: 4
+      max_noop_frames: 0
+      fire_on_reset: false
+      terminal_on_life_loss: false
+      full_action_space: false
+      max_game_frames: 108_000
+    clip_rewards: true
+    total_env_steps: 50_000_000
+    num_envs: 4
+    batch_size: 32
+    buffer_size: 1_000_000 # 7.1 GB
+    warmup_env_steps: 20_000
+    env_steps_per_collect: 4
+    updates_per_collect: 1
+    n_step: 3
+    sampler:
+      class_path: lightning_rl.data.PrioritySampler
+      init_args: {alpha: 0.5, beta_start: 0.4, beta_end: 1.0}
+target_update:
+  every_n_updates: 2_000
