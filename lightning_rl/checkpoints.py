@@ -2,6 +2,8 @@
 
 import os
 import pickle
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -74,12 +76,20 @@ def require_fitting_weights(module: LightningModule, checkpoint: dict[str, Any])
 
 
 def write_file(content: dict[str, Any], path: Path) -> None:
+    write_whole(partial(torch.save, content), path)
+
+
+def write_text(text: str, path: Path) -> None:
+    write_whole(lambda file: file.write(text.encode()), path)
+
+
+def write_whole(write: Callable[[IO[bytes]], object], path: Path) -> None:
     """Write beside `path`, sync, then rename: `path` always holds a whole file, old or new."""
     draft = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("wb") as file:
-            torch.save(content, file)
+            write(file)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
@@ -91,7 +101,8 @@ def write_file(content: dict[str, Any], path: Path) -> None:
         cause = error if isinstance(error, OSError) else error.__context__ or error
         raise CheckpointError(
             f"Cannot write {path}: {getattr(cause, 'strerror', None) or cause}. The previous "
-            "checkpoint is intact. Free some space or mend the permissions, then resume from it."
+            f"{'checkpoint' if path.suffix in ('.ckpt', '.pt') else 'file'} is intact. Free some "
+            "space or mend the permissions, then go on from it."
         ) from error
 
 

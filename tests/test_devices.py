@@ -13,28 +13,43 @@ from lightning_rl import (
     RunCheckpoints,
     Transition,
 )
+from lightning_rl.data import LeanCollector, StepStorage
+from lightning_rl.distributions import Categorical
 from lightning_rl.envs import Ring
+from lightning_rl.envs.source import EnvSource
+from lightning_rl.policies import Uniform
 from tests.helpers import AfterUpdate, fit, make_trainer, run_python
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
 
 
-def test_an_update_stays_on_its_device_and_reads_nothing_back():
+@pytest.mark.parametrize(
+    "parts", [{}, {"dueling": True, "noisy_std": 0.5, "distribution": Categorical}]
+)
+def test_an_update_stays_on_its_device_and_reads_nothing_back(parts):
     """A meta tensor has no data, so any synchronisation with the host would raise."""
-    model = DQN((4, 84, 84), 6).to("meta")
+    model = DQN((4, 84, 84), 6, **parts).to("meta")
     model.trainer = make_trainer()
     frames, flags = torch.zeros(8, 4, 84, 84, dtype=torch.uint8), torch.zeros(8, dtype=torch.bool)
     batch = Transition(
         frames, flags.long(), flags.float(), frames, flags, None, torch.ones(8, 6).bool()
     )
-    batch = model._apply_batch_transfer_handler(batch)
+    batch = model.transfer_batch_to_device(batch, model.device, 0)
     assert (batch.observation.device.type, batch.observation.dtype) == ("meta", torch.uint8)
 
     optimizer = model.configure_optimizers()["optimizer"]
     model.training_step(batch, 0).backward()
     optimizer.step()
     assert all(weight.grad.is_meta for weight in model.network.parameters())
+
+
+def test_replay_on_a_device_hands_out_uint8_there():
+    storage, envs = StepStorage(40, frame_stack=4, device="meta"), EnvSource("ALE/Pong-v5").make(1)
+    storage.append(LeanCollector(envs, Uniform(6), frames_per_batch=1, seed=0).collect(30))
+    batch = storage.get(torch.arange(8))
+    assert all(column.is_meta for column in batch if column is not None)
+    assert (batch.observation.shape, batch.observation.dtype) == ((8, 4, 84, 84), torch.uint8)
 
 
 def trained(model, **options):

@@ -16,6 +16,7 @@ from tests.helpers import assert_same, make_trainer, run_python
 from tests.two_ranks import new_dqn, new_td
 
 CARTPOLE = ["-c", "dqn/cartpole", "--data.total_env_steps=2800", "--data.val_episodes=3"]
+RAINBOW = ["-c", "dqn/cartpole_rainbow", *CARTPOLE[2:], "--trainer.val_check_interval=0.2"]
 RING = [
     "-c",
     "td/ring",
@@ -109,7 +110,9 @@ def test_two_ranks_on_one_machine_and_as_two_torchrun_nodes():
 
 
 @pytest.mark.parametrize(
-    ("settings", "signalled_rank"), [(CARTPOLE, 0), (RING, 1)], ids=["dqn", "td"]
+    ("settings", "signalled_rank"),
+    [(CARTPOLE, 0), (RAINBOW, 1), (RING, 1)],
+    ids=["cartpole", "rainbow", "td"],
 )
 def test_sigterm_to_one_rank_stops_both_and_the_run_ends_bit_identical(settings, signalled_rank):
     assert "2 ranks" in finish(fit_on_two(*settings, "--trainer.default_root_dir=straight"))

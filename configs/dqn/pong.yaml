@@ -5,18 +5,20 @@ model:
     network:
       class_path: lightning_rl.networks.ConvNet
       init_args:
-        channels: [16, 32]
-        kernel_sizes: [4, 4]
-        strides: [2, 2]
+        channels: [16, 32, 32]
+        kernel_sizes: [4, 4, 3]
+        strides: [2, 2, 1]
         hidden_sizes: [128]
         layer_norm: true
         pixel_offset: 87 # Pong's background
         pixel_scale: 32
+        crop_rows: [7, 39] # The court, without the score above it
     gamma: 0.98
     target_rule: max
+    dueling: true
     optimizer:
       class_path: torch.optim.Adam
-      init_args: {lr: 5.0e-4, eps: 1.0e-5}
+      init_args: {lr: 1.0e-3, eps: 1.0e-5}
     lr_scheduler:
       class_path: lightning_rl.schedules.LinearDecay
       init_args: {end_factor: 0.05}
@@ -36,20 +38,22 @@ data:
       full_action_space: false
       max_game_frames: 108_000
     clip_rewards: true
-    total_env_steps: 400_000
+    total_env_steps: 200_000
     num_envs: 16
-    batch_size: 32
+    batch_size: 64
     buffer_size: 100_000
-    warmup_env_steps: 9_600
+    warmup_env_steps: 6_400
     env_steps_per_collect: 32
-    updates_per_collect: 5
+    updates_per_collect: 4
     n_step: 5
+    sampler:
+      class_path: lightning_rl.data.PrioritySampler
     val_episodes: 2
     test_episodes: 10
 target_update:
-  every_n_updates: 250
+  every_n_updates: 100
 epsilon:
   start: 1.0
   end: 0.01
-  env_steps: 100_000
+  env_steps: 50_000
   curve: geometric

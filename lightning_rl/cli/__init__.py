@@ -1,5 +1,6 @@
 """The command line: `lightning-rl`, `python -m lightning_rl` and `python train.py`."""
 
+import importlib
 import logging
 import os
 import sys
@@ -11,6 +12,7 @@ from lightning_rl.errors import LightningRLError
 
 __all__ = ["main"]
 
+_OWN_COMMANDS = ("bounds", "export", "play", "study")
 _EXPECTED_WARNINGS = (
     "LightningCLI's args parameter",
     "No seed found",  # The seed is then 0, as the saved config says.
@@ -39,16 +41,16 @@ def main(args: Sequence[str] | None = None) -> None:
 
 
 def _dispatch(args: list[str]) -> None:
-    from lightning_rl.cli.bounds import run_bounds
-    from lightning_rl.cli.parser import Parser, with_plain_counts
-    from lightning_rl.cli.trainer_cli import TrainerCLI
+    from lightning_rl.cli.parser import with_plain_counts
 
-    _quieten_libraries()  # After the imports, which set the levels themselves.
-    args = with_plain_counts(args)
-    if args[:1] == ["bounds"]:
-        run_bounds(args[1:], Parser)
+    command, *rest = with_plain_counts(args) or ["--help"]
+    _quieten_libraries()  # After the import, as the libraries set the levels themselves.
+    if command in _OWN_COMMANDS:
+        importlib.import_module(f"{__name__}.{command}").run(rest)
     else:
-        TrainerCLI(args)
+        from lightning_rl.cli.trainer_cli import TrainerCLI
+
+        TrainerCLI([command, *rest])
 
 
 def _mendable_cause(error: BaseException | None) -> Exception | None:

@@ -3,18 +3,19 @@
 import json
 from collections.abc import Callable
 
-from jsonargparse import ArgumentParser, Namespace
+from jsonargparse import Namespace
 
+from lightning_rl.cli.parser import Parser
 from lightning_rl.theory import Bound, dqn_bounds, td_bounds
 
 _CALCULATORS: dict[str, Callable[..., dict[str, Bound]]] = {"td": td_bounds, "dqn": dqn_bounds}
 
 
-def run_bounds(args: list[str], parser_class: type[ArgumentParser]) -> None:
-    parser = parser_class(prog="lightning-rl bounds", description=__doc__)
+def run(args: list[str]) -> None:
+    parser = Parser(prog="lightning-rl bounds", description=__doc__)
     papers = parser.add_subcommands(dest="paper")
     for name, calculator in _CALCULATORS.items():
-        options = parser_class(allow_abbrev=False)
+        options = Parser(allow_abbrev=False)
         options.add_function_arguments(calculator)
         options.add_argument("--json", action="store_true", help="Print JSON and not a table.")
         papers.add_subcommand(name, options, help=(calculator.__doc__ or "").splitlines()[0])

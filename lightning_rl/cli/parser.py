@@ -15,7 +15,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 import lightning_rl
 from lightning_rl import data, distributions, envs, networks, q_learning, schedules
-from lightning_rl.cli.config_files import find_config, read_config, scientific_number
+from lightning_rl.config_files import find_config, read_config, scientific_number
 from lightning_rl.errors import ConfigurationError, suggestion
 
 _UNKNOWN_KEY = re.compile(

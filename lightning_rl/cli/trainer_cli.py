@@ -1,7 +1,9 @@
 """`fit`, `validate`, `test` and `predict`."""
 
+import contextlib
 import itertools
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +37,8 @@ _TRAINER_DEFAULTS = {
     "enable_model_summary": False,
 }
 _DESCRIPTION = (
-    "Value-based reinforcement learning. Beside the commands below, `bounds` evaluates the papers' "
-    "theorems."
+    "Value-based reinforcement learning. Beside the commands below there are `study` (a sweep), "
+    "`bounds` (the papers' theorems), `play` and `export`, each with a --help of its own."
 )
 _SECONDS_BETWEEN_EVENT_FLUSHES = 10
 
@@ -44,10 +46,7 @@ _SECONDS_BETWEEN_EVENT_FLUSHES = 10
 class TrainerCLI(LightningCLI):
     """Lightning's CLI, with the shapes taken from the data and one folder for each run."""
 
-    def __init__(
-        self,
-        args: list[str],
-    ) -> None:
+    def __init__(self, args: list[str]) -> None:
         args = _with_saved_config(args)
         self._name = _run_name(args)
         self._new_folder: Path | None = None
@@ -187,7 +186,7 @@ class TrainerCLI(LightningCLI):
             return Trainer(**{**options, **quiet, "callbacks": callbacks})
 
         folder = self._choose_folder(Path(options["default_root_dir"] or ".").expanduser())
-        text = self._parser(self.subcommand).dump(self._repeatable_settings(), skip_none=False)
+        text = self._parser(self.subcommand).dump(self._repeatable_settings(), skip_unset=False)
         callbacks.append(run_folder.SaveConfig(folder, text))
         if self.subcommand == "fit" and options["enable_checkpointing"] is not False:
             callbacks.append(run_folder.CommandLineCheckpoints(folder, **built.checkpoints))
@@ -235,6 +234,19 @@ class TrainerCLI(LightningCLI):
         write_predictions(
             self.trainer, self.model, self.settings.observations, self.settings.output
         )
+
+
+def check_fit_arguments(argument_lists: Sequence[list[str]]) -> None:
+    """Refuse a misspelt key or a value of the wrong type in any of them, and build nothing."""
+
+    class ParseOnly(TrainerCLI):
+        def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+            for arguments in argument_lists:
+                parser.parse_args(["fit", *arguments])
+            raise StopIteration
+
+    with contextlib.suppress(StopIteration):
+        ParseOnly([])
 
 
 def _values_of(flags: tuple[str, ...], args: list[str]) -> list[str]:

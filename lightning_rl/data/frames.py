@@ -19,7 +19,8 @@ class FrameRing:
 
     Steps are numbered row by row from the first ever stored. The observation that opens an episode
     is kept whole in a side table, so whatever the env pads a fresh stack with comes back exactly.
-    With `stack == 1` the whole observation is the frame.
+    With `stack == 1` the whole observation is the frame. Frames are in a NumPy array on the CPU,
+    where that is the quicker to index, and in a tensor on any other device.
     """
 
     def __init__(
@@ -33,11 +34,12 @@ class FrameRing:
     ) -> None:
         self._num_envs, *self._shape = example.shape
         self._rows, self._stack, self._device = rows, stack, device
+        self._is_on_cpu = device.type == "cpu"
         self._size = rows * self._num_envs
         frame_size = math.prod(self._shape) // stack
         self._frames = _allocate((self._size, frame_size), example.dtype, directory, device)
-        self._openings = torch.empty(
-            (2 * self._num_envs, stack, frame_size), dtype=self._frames.dtype, device=device
+        self._openings = _allocate(
+            (2 * self._num_envs, stack, frame_size), example.dtype, None, device
         )
         # For each step: steps since its opening (capped at `stack`), and the opening's number.
         self._age = np.zeros(self._size, np.int16)
@@ -65,7 +67,7 @@ class FrameRing:
             self._openings_before_row[row : row + count] = self._openings_written
             self._rows_written += count
         newest = next_observation.reshape(count * self._num_envs, self._stack, -1)[:, -1]
-        self._frames[place] = torch.from_numpy(newest)
+        self._frames[place] = self._on_device(newest)
 
     def _check_stacks(self, observation: Array, next_observation: Array, after_end: Array) -> Array:
         """Which steps open an episode. After a lost life the stack runs on, and needs none."""
@@ -100,14 +102,15 @@ class FrameRing:
         oldest_row = self._rows_written % self._rows if self._rows_written >= self._rows else 0
         return np.arange(self._openings_before_row[oldest_row], self._openings_written)
 
-    def _add_openings(self, observations: Array | Tensor) -> None:
+    def _add_openings(self, observations: Array) -> None:
         live = self._live_openings()
         if (needed := len(live) + len(observations)) > len(self._openings):
             old = self._openings
-            self._openings = old.new_empty((max(needed, 2 * len(old)), *old.shape[1:]))
+            shape = (max(needed, 2 * len(old)), *old.shape[1:])
+            self._openings = _allocate(shape, observations.dtype, None, self._device)
             self._openings[self._slots(live)] = old[self._on_device(live % len(old))]
         numbers = np.arange(self._openings_written, self._openings_written + len(observations))
-        stacks = torch.as_tensor(observations, device=self._device)
+        stacks = self._on_device(observations)
         self._openings[self._slots(numbers)] = stacks.reshape(-1, *self._openings.shape[1:])
         self._openings_written += len(observations)
 
@@ -120,25 +123,28 @@ class FrameRing:
         newest = place.copy()
         newest[:count] -= self._num_envs
         wanted = (newest[:, None] + self._lags) % self._size
-        frames = self._frames.index_select(0, self._on_device(wanted.ravel()))
+        frames = self._take(self._frames, wanted.ravel())
 
         # A frame from before its episode's first step is in the opening observation.
         depth = (age[:, None] + np.arange(self._stack)).ravel()
         (early,) = (depth < self._stack).nonzero()
         if len(early):
             slots = self._opening[place[early // self._stack]] % len(self._openings)
-            source = self._on_device(slots * self._stack + depth[early])
-            patch = self._openings.flatten(0, 1).index_select(0, source)
-            frames.index_copy_(0, self._on_device(early), patch)
-        before, after = frames.view(2, count, *self._shape).unbind()
-        return before, after
+            planes = self._openings.reshape(-1, frames.shape[1])
+            frames[self._on_device(early)] = self._take(planes, slots * self._stack + depth[early])
+        frames = frames.reshape(2, count, *self._shape)
+        return torch.as_tensor(frames[0]), torch.as_tensor(frames[1])
 
-    def _slots(self, numbers: Array) -> Tensor:
+    def _take(self, rows: Any, indices: Array) -> Any:
+        return rows.take(indices, 0) if self._is_on_cpu else rows[self._on_device(indices)]
+
+    def _slots(self, numbers: Array) -> Any:
         return self._on_device(numbers % len(self._openings))
 
-    def _on_device(self, indices: Array) -> Tensor:
-        tensor = torch.from_numpy(indices)
-        return tensor if self._device.type == "cpu" else tensor.to(self._device, non_blocking=True)
+    def _on_device(self, array: Array) -> Any:
+        if self._is_on_cpu:
+            return array
+        return torch.from_numpy(array).to(self._device, non_blocking=True)
 
     def state_dict(self) -> dict[str, Any]:
         """The filled part only, as views: nothing large is copied."""
@@ -146,39 +152,40 @@ class FrameRing:
         return {
             "rows_written": self._rows_written,
             "openings_written": self._openings_written,
-            # Through NumPy, as `torch.save` writes the whole storage behind a slice.
-            "frames": torch.from_numpy(self._frames[:filled].cpu().numpy()),
+            "frames": torch.as_tensor(self._frames[:filled]).cpu(),
             "age": torch.from_numpy(self._age[:filled]),
             "opening": torch.from_numpy(self._opening[:filled]),
             "openings_before_row": torch.from_numpy(
                 self._openings_before_row[: filled // self._num_envs]
             ),
-            "openings": self._openings[self._slots(self._live_openings())].cpu(),
+            "openings": torch.as_tensor(self._openings[self._slots(self._live_openings())]).cpu(),
             "latest": torch.from_numpy(self._latest),
         }
 
     def load_state_dict(self, state: dict[str, Any], *, adopt: bool = False) -> None:
         """With `adopt`, read the saved frames in place; the ring is then for reading only."""
         if adopt:
-            self._frames = state["frames"]
+            self._frames = state["frames"].numpy()
             self._size = len(self._frames)
         else:
-            self._frames[: len(state["frames"])] = state["frames"]
+            self._frames[: len(state["frames"])] = self._on_device(state["frames"].numpy())
         for name in ("age", "opening", "openings_before_row"):
             getattr(self, f"_{name}")[: len(state[name])] = state[name].numpy()
         self._rows_written, self._latest = state["rows_written"], state["latest"].numpy().copy()
         self._openings_written = state["openings_written"] - len(state["openings"])
-        self._add_openings(state["openings"])
+        self._add_openings(state["openings"].numpy())
 
 
 def _allocate(
-    shape: tuple[int, int], dtype: np.dtype[Any], directory: Path | None, device: torch.device
-) -> Tensor:
-    if directory is None:
+    shape: tuple[int, ...], dtype: np.dtype[Any], directory: Path | None, device: torch.device
+) -> Any:
+    if device.type != "cpu":
         return torch.empty(shape, dtype=getattr(torch, dtype.name), device=device)
+    if directory is None:
+        return np.empty(shape, dtype)
     directory.mkdir(parents=True, exist_ok=True)
     # A file with no name: its space is freed however the process ends.
     with tempfile.TemporaryFile(dir=directory) as file:
         if hasattr(os, "posix_fallocate"):  # Else a full disk kills the process at some write.
             os.posix_fallocate(file.fileno(), 0, math.prod(shape) * dtype.itemsize)
-        return torch.from_numpy(np.memmap(file, dtype, "r+", shape=shape))
+        return np.asarray(np.memmap(file, dtype, "r+", shape=shape))

@@ -88,7 +88,7 @@ class OnlineDataModule(StreamDataModule):
         warmup_env_steps: int | None = None,
         env_steps_per_collect: int = 8,
         updates_per_collect: int = 1,
-        n_step: int = 1,
+        n_step: int = 3,
         seed: int | None = None,
         policy: str | Path | Callable[..., Any] | None = None,
         policy_epsilon: float = 0.0,

@@ -5,6 +5,8 @@ import multiprocessing
 import os
 import signal
 import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any
 
@@ -18,6 +20,7 @@ from torchrl.envs import EnvBase
 
 from lightning_rl.data.steps import Steps
 from lightning_rl.envs.source import EnvSource
+from lightning_rl.errors import LightningRLError
 from lightning_rl.seeds import Stream, derive_seed
 from lightning_rl.types import Policy
 
@@ -39,7 +42,7 @@ class StockCollection:
         self._vector_steps_per_batch = vector_steps_per_batch
         self._has_workers = issubclass(collector_class, MultiSyncCollector)
         self._actor = _Actor(copy.deepcopy(policies) if self._has_workers else policies)
-        options: dict[str, Any] = {}
+        options: dict[str, Any] = {"auto_register_policy_transforms": False}
         if self._has_workers:
             self._actor.cpu()
             env: Any = [partial(_worker_env, source, index, seed) for index in range(num_envs)]
@@ -60,15 +63,41 @@ class StockCollection:
     def collect(self, vector_steps: int, policy: Policy | None = None) -> Steps:
         policy = policy or self._policies[0]
         self._actor.follow(self._policies.index(policy), policy)
+        take = partial(self._take, vector_steps // self._vector_steps_per_batch)
+        return _while_alive(self.collector.procs, take) if self._has_workers else take()
+
+    def _take(self, count: int) -> Steps:
         if self._has_workers:
             self.collector.update_policy_weights_()
-        count = vector_steps // self._vector_steps_per_batch
         # Cloned, as a collector writes each batch over the last.
         batches = [next(self._batches).clone() for _ in range(count)]
         return Steps.from_tensordict(torch.cat(batches, dim=1))
 
     def shutdown(self) -> None:
         self.collector.shutdown()
+
+
+def _while_alive(workers: list[Any], take: Callable[[], Steps]) -> Steps:
+    """Raise as soon as a worker dies. TorchRL would wait two minutes for it to take its weights."""
+    result: Future[Steps] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(take())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    while not wait([result], timeout=1).done or result.exception():
+        for index, worker in enumerate(workers):
+            if worker.exitcode is not None:
+                raise LightningRLError(
+                    f"Env worker {index} died with exit code {worker.exitcode}; its own error, if "
+                    "it gave one, is above. The checkpoints are intact: mend the cause and resume."
+                )
+        if result.done():
+            break
+    return result.result()
 
 
 class _Actor(nn.Module):

@@ -1,5 +1,6 @@
 """Takes out of each update the Python that costs as much as a small network's arithmetic."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -12,6 +13,12 @@ from lightning_rl.types import Transition
 
 class LowOverheadModule(LightningModule):
     """A LightningModule whose stock hooks give the same results by shorter routes."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        # Lightning inspects this signature at every update.
+        step: Any = cls.training_step
+        step.__signature__ = inspect.signature(step)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Lightning sets this some forty times an update, and `nn.Module` inspects every value.

@@ -21,6 +21,7 @@ from lightning_rl.distributions import ReturnDistribution
 from lightning_rl.errors import ConfigurationError, require_between, require_choice, require_count
 from lightning_rl.metrics import is_logging_update, log_scalars, sum_over_ranks
 from lightning_rl.modules import _common
+from lightning_rl.modules._adam import speed_up_adam
 from lightning_rl.modules._overhead import LowOverheadModule
 from lightning_rl.modules._q_network import build_q_network
 from lightning_rl.networks.defaults import default_network
@@ -197,11 +198,7 @@ class DQN(LowOverheadModule):
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         optimizer = _common.build("optimizer", self._make_optimizer, self.network.parameters())
-        if isinstance(optimizer, torch.optim.Adam) and self.device.type in ("cpu", "cuda"):
-            # Set on the groups: Lightning refuses to clip for an optimiser built with `fused=True`.
-            for group in optimizer.param_groups:
-                if group["fused"] is None and group["foreach"] is None:
-                    group["fused"] = not group["differentiable"]
+        speed_up_adam(optimizer, self.device)
         if self._make_scheduler is None:
             return optimizer
         scheduler = _common.build("lr_scheduler", self._make_scheduler, optimizer)

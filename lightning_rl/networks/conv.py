@@ -22,6 +22,8 @@ class ConvNet(nn.Module):
         layer_norm: Whether to normalise each dense hidden layer before its ReLU.
         pixel_offset: Subtracted from each pixel.
         pixel_scale: Divides each pixel, after the offset.
+        crop_rows: If given, the network sees only the rows from the first of these to before the
+            second.
     """
 
     takes_uint8 = True
@@ -38,6 +40,7 @@ class ConvNet(nn.Module):
         layer_norm: bool = False,
         pixel_offset: float = 0.0,
         pixel_scale: float = 255.0,
+        crop_rows: tuple[int, int] | None = None,
     ) -> None:
         super().__init__()
         if len(observation_shape) != 3:
@@ -54,6 +57,12 @@ class ConvNet(nn.Module):
         self.pixel_scale = require_positive("pixel_scale", pixel_scale)
 
         depth, height, width = observation_shape
+        self.rows = slice(*(crop_rows or (0, height)))
+        if not 0 <= self.rows.start < self.rows.stop <= height:
+            raise ConfigurationError(
+                f"crop_rows must rise within 0 to {height}, but is {crop_rows}."
+            )
+        height = self.rows.stop - self.rows.start
         convolutions: list[nn.Module] = []
         for filters, kernel, stride in zip(channels, kernel_sizes, strides, strict=True):
             require_count("Each of channels, kernel_sizes, strides", min(filters, kernel, stride))
@@ -74,7 +83,8 @@ class ConvNet(nn.Module):
     def forward(self, observations: Tensor) -> Tensor:
         dtype = next(self.parameters()).dtype
         # Stacking the planes is the quickest way to channels-last, where convolutions run fastest.
-        pixels = torch.stack(observations.unbind(1), dim=-1).to(dtype).permute(0, 3, 1, 2)
+        planes = observations[:, :, self.rows].unbind(1)
+        pixels = torch.stack(planes, dim=-1).to(dtype).permute(0, 3, 1, 2)
         if self.pixel_offset:
             pixels.sub_(self.pixel_offset)
         features = self.convolutions(pixels.mul_(1 / self.pixel_scale))

@@ -39,9 +39,8 @@ def td_bounds(*, nu: float, gamma: float, dim: int, error: float, delta: float) 
     if max(width, 1 / width) > 1e300:
         raise ConfigurationError("The width is beyond floating point. Bring error nearer to nu.")
     spread = Fraction(math.sqrt(dim) + math.sqrt(2 * math.log(max(width, 1) / risk)))
-    step_size = (gap * epsilon**2 / (1 + 2 * radius) ** 2) * min(
-        (radius / 2) ** 2 / (8 * norm**2 * spread**2), Fraction(1)
-    )
+    share: Fraction = min((radius / 2) ** 2 / (8 * norm**2 * spread**2), Fraction(1))
+    step_size = gap * epsilon**2 / (1 + 2 * radius) ** 2 * share
     iterations = norm**2 / (4 * step_size * gap * epsilon**2)
 
     reasons = []

@@ -8,10 +8,11 @@ import yaml
 
 from lightning_rl import DQN
 from lightning_rl.cli import main
-from lightning_rl.cli.config_files import find_config, read_config, shipped_configs
+from lightning_rl.config_files import find_config, read_config, shipped_configs
 from tests.helpers import ROOT, assert_same, read_scalars, run_python
 
 BRIEF = ["--config", "dqn/cartpole", "--data.total_env_steps=260", "--data.warmup_env_steps=100"]
+BRIEF += ["--data.num_envs=1", "--data.env_steps_per_collect=8", "--data.val_episodes=2"]
 RUN = Path("runs/cartpole-0")
 
 
@@ -24,6 +25,7 @@ def weights(folder):
 def test_every_shipped_dqn_config_runs(name):
     small = {"total_env_steps": 160, "warmup_env_steps": 96, "buffer_size": 1000}
     small |= {"max_eval_episode_steps": 5, "val_episodes": 1, "updates_per_collect": 1}
+    small |= {"num_envs": 2, "env_steps_per_collect": 16}
     main(
         [
             "fit",

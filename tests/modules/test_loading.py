@@ -49,7 +49,7 @@ def test_an_importable_network_loads_in_a_fresh_process_by_either_route():
     )
     network = {"class_path": "mine.Net", "init_args": {"bias": False}}
     config = json.dumps({"model": {"init_args": {"network": network}}})
-    main(["fit", "-c", "dqn/cartpole", "-c", config, "--data.total_env_steps=50"])
+    main(["fit", "-c", "dqn/cartpole", "-c", config, "--data.total_env_steps=812"])
     weight = torch.load("runs/cartpole-0/last.ckpt", weights_only=True)["state_dict"][
         "network.weight"
     ]

@@ -8,7 +8,7 @@ import yaml
 
 from lightning_rl.errors import ConfigurationError, suggestion
 
-_PACKAGE = Path(__file__).parent.parent
+_PACKAGE = Path(__file__).parent
 _SCIENTIFIC = re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$")
 
 

@@ -1,0 +1,100 @@
+"""Running trials side by side, each in a process of its own."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Sequence
+from multiprocessing.connection import wait
+from typing import Any
+
+import psutil
+import torch
+from filelock import FileLock
+from tqdm.auto import tqdm
+
+from lightning_rl.studies.trials import Command, Trial
+
+# A fork server imports these once for all trials. That takes longer than a small trial.
+_PRELOADED = ["lightning_rl.cli.trainer_cli", "lightning_rl.studies.runner", "torch._dynamo"]
+_SECONDS_BETWEEN_LINES_IN_A_FILE = 30
+
+
+def run_trials(trials: Sequence[Trial], command: Command, jobs: int | None) -> None:
+    """By default one trial runs on each GPU, or without any on each core."""
+    gpus = torch.cuda.device_count()
+    free_slots = list(range(jobs or gpus or _cores()))
+    can_fork = not gpus and "forkserver" in multiprocessing.get_all_start_methods()
+    context: Any = multiprocessing.get_context("forkserver" if can_fork else "spawn")
+    context.set_forkserver_preload(_PRELOADED)
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+    waiting = [trial for trial in trials if trial.status != "finished"]
+    running: dict[int, tuple[Any, Trial, int]] = {}
+    bar = tqdm(
+        total=len(trials),
+        initial=len(trials) - len(waiting),
+        unit=" trials",
+        file=sys.stdout,
+        mininterval=0.2 if sys.stdout.isatty() else _SECONDS_BETWEEN_LINES_IN_A_FILE,
+    )
+    try:
+        while waiting or running:
+            while waiting and free_slots:
+                trial, slot = waiting.pop(0), free_slots.pop(0)
+                placement = [f"--trainer.devices=[{slot % gpus}]"] if gpus else []
+                trial.folder.mkdir(parents=True, exist_ok=True)
+                process = context.Process(target=_work, args=(trial, command, placement))
+                process.start()
+                running[process.sentinel] = process, trial, slot
+            for sentinel in wait(list(running)):
+                process, trial, slot = running.pop(sentinel)  # type: ignore[arg-type]
+                process.join()
+                free_slots.append(slot)
+                if trial.status != "finished":
+                    bar.write(f"Failed: {trial.folder}: {_note_failure(trial, process.exitcode)}")
+                bar.update()
+    finally:
+        bar.close()
+        for process, *_ in running.values():
+            process.terminate()  # It saves first.
+        for process, *_ in running.values():
+            process.join()
+
+
+def _cores() -> int:
+    process = psutil.Process()
+    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+
+
+def _note_failure(trial: Trial, exit_code: int) -> str:
+    log = trial.log_path.read_text("utf-8", "replace") if trial.log_path.exists() else ""
+    last_line = log.strip().rpartition("\n")[2] if exit_code > 0 else ""
+    reason = last_line or f"its process ended with code {exit_code}"
+    trial.error_path.write_text(reason, encoding="utf-8")
+    return reason
+
+
+def _work(trial: Trial, command: Command, placement: list[str]) -> None:
+    threading.Thread(target=_stop_with_the_study, daemon=True).start()
+    # Each trial is a job of its own, and not a rank of the job array's task.
+    os.environ.pop("SLURM_NTASKS", None)
+    # A trial of a study that was killed may still be saving.
+    with FileLock(trial.folder / ".lock"), trial.log_path.open("ab") as log:
+        for descriptor in (1, 2):
+            os.dup2(log.fileno(), descriptor)
+        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+        try:
+            if trial.status != "finished":
+                trial.run(command, placement)
+        except Exception:
+            traceback.print_exc()
+            raise SystemExit(1) from None
+
+
+def _stop_with_the_study() -> None:
+    if (study := multiprocessing.parent_process()) is not None:
+        study.join()
+        os.kill(os.getpid(), signal.SIGTERM)

@@ -1,0 +1,129 @@
+import csv
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from lightning_rl.cli import main
+from lightning_rl.cli.trainer_cli import check_fit_arguments
+from lightning_rl.config_files import shipped_configs
+from lightning_rl.studies.plan import read_study
+from tests.helpers import assert_same, read_scalars
+
+STUDY = {
+    "config": "dqn/cartpole",
+    "settings": {
+        "data.total_env_steps": 1700,
+        "data.val_episodes": 1,
+        "data.test_episodes": 2,
+        "trainer.val_check_interval": 0.25,
+        "checkpoints.every_n_updates": 20,
+    },
+    "grid": {"model.gamma": [0.5, 0.9]},
+    "seeds": 2,
+    "curves": "val/return",
+    "measure": {"loss": {"scalar": "train/loss", "reduce": "mean"}, "score": "test/return"},
+}
+STUDIES = [name for name in shipped_configs() if name.startswith("studies/")]
+ON_ATARI = [name for name in STUDIES if name.startswith(("studies/pong", "studies/breakout"))]
+
+
+def study(*flags, out="out", **changes):
+    Path("study.yaml").write_text(yaml.safe_dump(STUDY | changes))
+    main(["study", "study.yaml", "--out", out, *flags])
+
+
+def refusal(capsys, *flags, **changes):
+    with pytest.raises(SystemExit, match="2"):
+        study(*flags, **changes)
+    return capsys.readouterr().err
+
+
+def rows(path="out/results.csv"):
+    return list(csv.DictReader(Path(path).read_text().splitlines()))
+
+
+def test_a_killed_study_and_a_sharded_one_end_with_the_same_tables():
+    study("--shard=1/2", out="shards")
+    assert [row["status"] for row in rows("shards/results.csv")].count("unfinished") == 4
+    study("--shard=0/2", out="shards")
+
+    command = ["study", "study.yaml", "--out=out", "--jobs=1"]
+    process = subprocess.Popen([sys.executable, "-m", "lightning_rl", *command])
+    while not Path("out/trials/gamma=0.9/seed=0/cartpole-0/last.ckpt").exists():
+        assert process.poll() is None
+        time.sleep(0.005)
+    process.kill()
+    process.wait()
+    first = Path("out/trials/gamma=0.5/seed=0/trial.json")
+    finished_at = first.stat().st_mtime_ns
+    main(command)
+    assert first.stat().st_mtime_ns == finished_at
+    assert "Stopped and saved" in Path("out/trials/gamma=0.9/seed=0/log.txt").read_text()
+    for name in ("results.csv", "curves.csv", "summary.csv", "summary.md", "figure.pdf"):
+        assert Path("out", name).read_bytes() == Path("shards", name).read_bytes()
+
+    run = first.with_name("cartpole-0")
+    main(["fit", "--config", str(run / "config.yaml"), "--trainer.default_root_dir=alone"])
+    (alone,) = Path("alone").iterdir()
+    assert_same(*(torch.load(folder / "last.ckpt")["state_dict"] for folder in (run, alone)))
+    losses = [value for _, value in read_scalars(alone)["train/loss"]]
+    assert float(rows()[0]["value"]) == pytest.approx(sum(losses) / len(losses))
+
+
+def test_a_failed_trial_is_counted_and_a_changed_study_is_noticed(capsys):
+    small = {"seeds": 1, "grid": {"model.gamma": [0.5, 2]}, "measure": {"score": "val/return"}}
+    assert "1 of 2 trials failed" in refusal(capsys, **small)
+    assert [(row["status"], row["value"] == "") for row in rows()] == [
+        ("finished", False),
+        ("failed", True),
+    ]
+    summary = Path("out/summary.md").read_text()
+    assert "| 2 | 0 of 1 | none | none |" in summary
+    assert "gamma=2, seed 0: error: gamma must be a number in [0, 1]" in summary
+
+    small["grid"] = {"model.gamma": [0.5]}
+    changed = refusal(capsys, "--set=data.n_step=2", **small)
+    assert "data.n_step was unset and is 2" in changed
+    assert "base config differs" in refusal(capsys, config="dqn/acrobot", **small)
+    assert "Did you mean 'val/return'?" in refusal(capsys, curves="val/retrun", **small)
+    study(**small | {"measure": {"score": "test/return"}})
+    assert float(rows()[0]["value"]) >= 8
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"seed": 3}, "Did you mean 'seeds'?"),
+        ({"grid": {"model.gama": [0.5]}}, "Did you mean 'gamma'?"),
+        ({"variants": {"a": None, "b": {"data.nstep": 2}}}, "Did you mean 'n_step'?"),
+        ({"grid": {"model.gamma": 0.5}}, "needs a list of values"),
+        ({"grid": {"model.gamma": [0.5, 0.5]}}, "gamma=0.5 twice"),
+        ({"grid": {"seed_everything": [1, 2]}}, "The study sets seed_everything"),
+        ({"measure": {"a": {"scalar": "b", "reduce": "meen"}}}, "Did you mean 'mean'?"),
+        ({"seeds": 10**12}, "Keep it to 100,000"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_trial(changes, message, capsys):
+    assert message in refusal(capsys, **changes)
+    assert not Path("out").exists()
+
+
+def test_every_shipped_study_names_real_settings():
+    studies = [read_study(name) for name in STUDIES]
+    check_fit_arguments([each.arguments(each.points[-1]) for each in studies])
+    assert all(len(each.points) >= 3 for each in studies)
+
+
+@pytest.mark.parametrize("name", ON_ATARI)
+def test_the_atari_studies_run_at_a_tiny_budget(name):
+    tiny = {"total_env_steps": 48, "warmup_env_steps": 32, "env_steps_per_collect": 8}
+    tiny |= {"num_envs": 1, "val_episodes": 1, "test_episodes": 1, "max_eval_episode_steps": 3}
+    flags = [f"--set=data.{key}={value}" for key, value in tiny.items()]
+    main(["study", name, "--out=out", "--seeds=1", *flags, "--set=trainer.val_check_interval=1"])
+    assert {row["status"] for row in rows()} == {"finished"}
+    assert all(row["value"] for row in rows())
