@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lightning_rl.callbacks import (
         EnvStepProgressBar,
+        EpisodeClip,
         EpisodeLimit,
         EpsilonDecay,
         OuterLoopDiagnostics,
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 __all__ = [
     "DQN",
     "EnvStepProgressBar",
+    "EpisodeClip",
     "EpisodeLimit",
     "EpsilonDecay",
     "NeuralTD",
@@ -39,6 +41,7 @@ _HOMES = {
     "OnlineDataModule": "data",
     "ProcessDataModule": "data",
     "EnvStepProgressBar": "callbacks",
+    "EpisodeClip": "callbacks",
     "EpisodeLimit": "callbacks",
     "EpsilonDecay": "callbacks",
     "OuterLoopDiagnostics": "callbacks",

@@ -40,7 +40,7 @@ def describe(part: object, kind: type) -> Spec:
     name = getattr(factory, "__qualname__", type(factory).__qualname__)
     path = f"{getattr(factory, '__module__', '')}.{name}"
     try:
-        if _import_allowed(path, kind) is factory:
+        if import_allowed(path, kind) is factory:
             return {"class_path": path, "init_args": _plain(_not_default(factory, arguments))}
     except (CheckpointError, TypeError):
         pass
@@ -80,7 +80,7 @@ def _build(spec: Mapping[str, Any], kind: type, argument: str, *inputs: Any) -> 
             f"plain arguments, so the checkpoint cannot rebuild it. {mend}"
         )
     try:
-        factory = _import_allowed(spec["class_path"], kind)
+        factory = import_allowed(spec["class_path"], kind)
     except CheckpointError as error:
         raise CheckpointError(f"Cannot rebuild the {argument}: {error} {mend}") from error
     return factory(*inputs, **spec.get("init_args", {}))
@@ -94,7 +94,7 @@ def import_object(path: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
-def _import_allowed(path: str, kind: type) -> Any:
+def import_allowed(path: str, kind: type) -> Any:
     """Import a factory of `kind`, and nothing else: a checkpoint must not name `os.system`."""
     package, *inner = path.split(".")
     refusal = f"{path} is not a kind of {kind.__name__}, nor a function that builds one."

@@ -16,6 +16,9 @@ model:
     gamma: 0.98
     target_rule: max
     dueling: true
+    distribution:
+      class_path: lightning_rl.distributions.Categorical
+      init_args: {low: -2, high: 2, num_atoms: 21} # At this gamma, one point and some of the next
     optimizer:
       class_path: torch.optim.Adam
       init_args: {lr: 1.0e-3, eps: 1.0e-5}
@@ -45,10 +48,10 @@ data:
     warmup_env_steps: 6_400
     env_steps_per_collect: 32
     updates_per_collect: 4
-    n_step: 5
+    n_step: 10
     sampler:
       class_path: lightning_rl.data.PrioritySampler
-    val_episodes: 2
+    val_episodes: 3
     test_episodes: 10
 target_update:
   every_n_updates: 100

@@ -1,6 +1,7 @@
 """When things happen: the target update, the ε schedule, saving, and the progress bar."""
 
 from lightning_rl.callbacks.diagnostics import OuterLoopDiagnostics
+from lightning_rl.callbacks.episode_clip import EpisodeClip
 from lightning_rl.callbacks.episode_limit import EpisodeLimit
 from lightning_rl.callbacks.epsilon_decay import EpsilonDecay, EpsilonSchedule
 from lightning_rl.callbacks.progress import EnvStepProgressBar
@@ -10,6 +11,7 @@ from lightning_rl.callbacks.theorem_epsilon import TheoremEpsilon
 
 __all__ = [
     "EnvStepProgressBar",
+    "EpisodeClip",
     "EpisodeLimit",
     "EpsilonDecay",
     "EpsilonSchedule",

@@ -2,15 +2,18 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import closing
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 
 from lightning_rl.data.steps import Steps
+from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.vector import Envs
-from lightning_rl.errors import NonFiniteError
-from lightning_rl.types import Episodes, Policy
+from lightning_rl.errors import ConfigurationError, NonFiniteError, require_extra
+from lightning_rl.types import Array, Episodes, Policy
 
 
 class Scoreboard:
@@ -90,3 +93,26 @@ def play_episodes(
             stacklevel=2,
         )
     return Episodes(torch.tensor(scores), torch.tensor(lengths))
+
+
+def film_episode(source: EnvSource, policy: Policy, seed: int, *, max_steps: int) -> list[Array]:
+    """A picture for each step of one episode."""
+    frames: list[Array] = []
+
+    def filmed(observations: Array, rng: np.random.Generator, action_mask: Any = None) -> Array:
+        try:
+            frame = envs.render()
+        except gym.error.DependencyNotInstalled as error:
+            require_extra("render", "pygame", f"A clip of {source.name}")
+            raise ConfigurationError(f"{source.name} cannot render: {error}") from error
+        if frame is None:
+            raise ConfigurationError(
+                f"{source.name} gives no pictures. For a clip, let it take render_mode='rgb_array' "
+                "and return an image from render()."
+            )
+        frames.append(np.array(frame))
+        return policy(observations, rng, action_mask)
+
+    with closing(source.make_filmed()) as envs:
+        play_episodes(envs, filmed, [seed], max_steps=max_steps, warn_if_cut=False)
+    return frames

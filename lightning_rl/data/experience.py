@@ -103,6 +103,7 @@ class Experience:
         )
         self._rows_per_piece = min(1024, max(1, _BYTES_PER_PIECE // row))
         self._seed = seed
+        self._pins_memory = trainer.strategy.root_device.type == "cuda"
         self.collection: LeanCollector | StockCollection | None = None
 
     def _new_storage(self, gamma: float) -> StepStorage:
@@ -170,7 +171,7 @@ class Experience:
             self._priorities.progress = progress
         batch = self.replay.next_batch(batches_left_in_round=batches_left_in_round)
         self._latest_index = None if batch.weight is None else batch.index
-        return batch
+        return _pinned(batch) if self._pins_memory else batch
 
     def settle_priorities(self) -> None:
         """Tell the buffer the errors of the latest batch, before a new step takes a place in it."""
@@ -228,3 +229,8 @@ class Experience:
             "start new episodes; the weights, clocks, ε and replay are as saved."
         )
         return False
+
+
+def _pinned(batch: Transition) -> Transition:
+    """The batch in page-locked memory, from which a copy to the GPU does not block."""
+    return Transition(*(c.pin_memory() if c is not None and c.is_cpu else c for c in batch))  # type: ignore[arg-type]

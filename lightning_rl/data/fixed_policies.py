@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import nn
 
 from lightning_rl import checkpoints, specs
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigurationError
+from lightning_rl.networks.building import build_q_network
 from lightning_rl.policies import EpsilonGreedy, TablePolicy, Uniform, UniformInBox
 from lightning_rl.spaces import Spaces
 from lightning_rl.types import Array, Policy
@@ -114,8 +114,9 @@ def _from_checkpoint(path: Path, epsilon: float, spaces: Spaces) -> Policy:
     _require_fit(
         f"The policy in {path}", saved["observation_shape"], saved.get("num_actions"), spaces
     )
-    network = specs.factory_of(saved["network"], nn.Module, "network")(
-        saved["observation_shape"], saved["num_actions"]
+    parts = {name: saved[name] for name in ("dueling", "noisy_std", "distribution")}
+    network = build_q_network(
+        saved["network"], saved["observation_shape"], saved["num_actions"], **parts
     )
     weights = checkpoint["state_dict"]
     network.load_state_dict({name: weights[f"network.{name}"] for name in network.state_dict()})

@@ -12,6 +12,7 @@ from torchrl.data import ReplayBuffer
 from torchrl.data.replay_buffers import Sampler
 
 from lightning_rl.data.collector import LeanCollector
+from lightning_rl.data.episodes import film_episode
 from lightning_rl.data.evaluation import Evaluator
 from lightning_rl.data.experience import Experience, Recipe
 from lightning_rl.data.fixed_policies import fixed_policy
@@ -24,9 +25,10 @@ from lightning_rl.envs.source import EnvSource, Wrapper
 from lightning_rl.errors import ConfigurationError, require_between, require_count
 from lightning_rl.metrics import announce, sum_over_ranks
 from lightning_rl.policies import Uniform
+from lightning_rl.seeds import Stream, derive_seed
 from lightning_rl.specs import plain_or_named
 from lightning_rl.theory.truth import Solution
-from lightning_rl.types import Agent, Episodes, KnownValues, Policy, Transition
+from lightning_rl.types import Agent, Array, Episodes, KnownValues, Policy, Transition
 
 _MOST_ENVS = 65_536
 
@@ -221,6 +223,11 @@ class OnlineDataModule(StreamDataModule):
         steps = horizon(self._gamma, self._evaluator.max_eval_episode_steps)
         return self._experience.replay.storage.realised_returns(steps, count)
 
+    def film(self, policy: Policy, max_env_steps: int) -> list[Array]:
+        """A picture for each step of the first validation episode."""
+        seed = derive_seed(self.seed, Stream.VALIDATION, 0)
+        return film_episode(self._source, policy, seed, max_steps=max_env_steps)
+
     # Setting up
 
     def setup(self, stage: str) -> None:
@@ -265,7 +272,6 @@ class OnlineDataModule(StreamDataModule):
         self._experience = Experience(
             self._recipe, self.trainer, policies, self._gamma, self._rank_seed()
         )
-        self._pins_memory = self.trainer.strategy.root_device.type == "cuda"
 
     def _close(self) -> None:
         if hasattr(self, "_experience"):
@@ -296,7 +302,7 @@ class OnlineDataModule(StreamDataModule):
             pace.updates_left_in_round, progress=self.env_steps / self.total_env_steps
         )
         pace.updates_left_in_round -= 1
-        return _pinned(batch) if self._pins_memory else batch
+        return batch
 
     def _collect(self, rows: int, *, warming_up: bool = False) -> None:
         self.env_steps += self._experience.collect(
@@ -366,8 +372,3 @@ class OnlineDataModule(StreamDataModule):
         self._experience.restore(states, self._pace)
         (starved,) = sum_over_ranks(self.trainer, [len(self.replay_buffer) == 0])
         self._pace.fill_steps_left = self.n_step if starved else 0
-
-
-def _pinned(batch: Transition) -> Transition:
-    """The batch in page-locked memory, from which a copy to the GPU does not block."""
-    return Transition(*(c.pin_memory() if c is not None and c.is_cpu else c for c in batch))  # type: ignore[arg-type]

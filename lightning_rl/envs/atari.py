@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -59,7 +60,8 @@ class AtariEnvs(Envs):
         from ale_py.vector_env import AtariVectorEnv
 
         sticky = options.sticky_action_probability
-        self._emulators = AtariVectorEnv(
+        self._make_emulators = partial(
+            AtariVectorEnv,
             registered["game"],
             num_envs,
             num_threads=min(num_envs, torch.get_num_threads()),
@@ -82,6 +84,7 @@ class AtariEnvs(Envs):
             episodic_life=False,
             life_loss_info=False,
         )
+        self._emulators = self._make_emulators()
         self.num_envs = num_envs
         self.frame_stack = options.frame_stack
         description = describe_spaces(
@@ -116,3 +119,28 @@ class AtariEnvs(Envs):
 
     def close(self) -> None:
         self._emulators.close()
+
+
+class FilmedAtariEnv(AtariEnvs):
+    """The vector env cannot render, so a twin in full colour is given the same seed and actions."""
+
+    def __init__(self, registered: Mapping[str, Any], options: AtariOptions) -> None:
+        super().__init__(registered, options, 1)
+        self._twin = self._make_emulators(
+            grayscale=False, img_height=210, img_width=160, stack_num=1
+        )
+
+    def reset(self, seeds: Mapping[int, int]) -> None:
+        super().reset(seeds)
+        self._screens = self._twin.reset(seed=np.array([seeds[0]]))[0]
+
+    def step(self, actions: Array) -> Outcome:
+        self._screens = self._twin.step(actions)[0]
+        return super().step(actions)
+
+    def render(self) -> Array:
+        return self._screens[0, 0]
+
+    def close(self) -> None:
+        super().close()
+        self._twin.close()

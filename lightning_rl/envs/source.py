@@ -13,12 +13,12 @@ from typing import Any
 import gymnasium as gym
 from torchrl.envs import EnvBase
 
-from lightning_rl.envs.atari import AtariEnvs, AtariOptions
+from lightning_rl.envs.atari import AtariEnvs, AtariOptions, FilmedAtariEnv
 from lightning_rl.envs.tabular import TabularMDP
 from lightning_rl.envs.torchrl_envs import TorchRLEnvs
 from lightning_rl.envs.vector import Envs, GymEnvs, old_api_error
 from lightning_rl.errors import ConfigurationError, require_extra, suggestion
-from lightning_rl.specs import import_object, plain_or_named
+from lightning_rl.specs import describe, import_object, plain_or_named
 from lightning_rl.theory.truth import Solution
 
 Wrapper = str | dict[str, Any] | Callable[[Any], Any]
@@ -46,7 +46,7 @@ class EnvSource:
                 "Training and evaluation need envs of their own: pass `lambda: make_my_env()`."
             )
         self.env = env
-        self.name = plain_or_named(env)
+        self.name = _name_of(env)
         self._kwargs = dict(env_kwargs or {})
         self._wrappers = list(wrappers)
         self._atari = atari or AtariOptions()
@@ -68,7 +68,7 @@ class EnvSource:
         """What shapes the env beside its name, as plain data. Objects appear by name only."""
         return {
             "env_kwargs": plain_or_named(self._kwargs),
-            "wrappers": plain_or_named(self._wrappers),
+            "wrappers": [_name_of(wrapper) for wrapper in self._wrappers],
             "atari": dataclasses.asdict(self._atari) if self.is_atari else None,
         }
 
@@ -117,6 +117,17 @@ class EnvSource:
             raise ConfigurationError(f"{self.name} returned one env twice. Build a new one a call.")
         return GymEnvs([first, *others])
 
+    def make_filmed(self) -> Envs:
+        """One env that renders, if it can be made to."""
+        if self._game is not None:
+            return FilmedAtariEnv(self._game, self._atari)
+        kwargs = {**self._kwargs, "render_mode": "rgb_array"}
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return EnvSource(self.env, kwargs, self._wrappers).make(1)
+        except (ConfigurationError, AssertionError):
+            return self.make(1)
+
     def make_one(self) -> Any:
         factory = _factory(self.env) if isinstance(self.env, str) else self.env
         try:
@@ -134,6 +145,15 @@ class EnvSource:
         for wrapper in self._wrappers:
             env = _wrap(env, wrapper)
         return env
+
+
+def _name_of(part: Any) -> Any:
+    """An env's or a wrapper's dotted path if it has one, by which `play` can build it again."""
+    spec = describe(part, gym.Env) if callable(part) else {}
+    is_bare = (
+        "class_path" in spec and not spec["init_args"] and "__main__" not in spec["class_path"]
+    )
+    return spec["class_path"] if is_bare else plain_or_named(part)
 
 
 def _factory(name: str) -> Callable[..., Any]:

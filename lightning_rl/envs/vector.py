@@ -53,6 +53,10 @@ class Envs(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def render(self) -> Any:
+        """A picture of the first env, or `None`. See `EnvSource.make_filmed`."""
+        return None
+
     def lift_time_limit(self) -> None:  # noqa: B027
         """Let episodes run on past the limit, as far as the envs allow."""
 
@@ -134,6 +138,9 @@ class GymEnvs(Envs):
             )
         masks[index] = True if mask is None else np.ravel(mask)
         return masks
+
+    def render(self) -> Any:
+        return self.envs[0].render() if self.envs[0].render_mode == "rgb_array" else None
 
     def lift_time_limit(self) -> None:
         for env in self.envs:

@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-from lightning.pytorch import LightningModule
-
 from lightning_rl import checkpoints
 from lightning_rl.errors import CheckpointError
 from lightning_rl.modules.dqn import DQN
@@ -12,7 +10,7 @@ from lightning_rl.modules.neural_td import NeuralTD
 __all__ = ["DQN", "NeuralTD", "load_any_module"]
 
 
-def load_any_module(path: str | Path) -> LightningModule:
+def load_any_module(path: str | Path) -> DQN | NeuralTD:
     """Load a checkpoint into whichever of this package's modules wrote it."""
     written_by = checkpoints.check_format(checkpoints.read_file(path)).get("module")
     for module in (DQN, NeuralTD):

@@ -1,27 +1,25 @@
 """What both modules do alike: take batches in, watch the loss, save and load."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule
-from torch import Tensor, nn
+from torch import Tensor
 
-from lightning_rl import checkpoints, lightning_internals, specs
+from lightning_rl import checkpoints, lightning_internals
 from lightning_rl.errors import (
     CheckpointError,
-    ConfigurationError,
-    LightningRLError,
     NonFiniteError,
     require_count,
 )
 from lightning_rl.metrics import sum_over_ranks
-from lightning_rl.networks.inference import Inference, first_weight
 from lightning_rl.spaces import Spaces
 from lightning_rl.types import Array, Transition
 
+_BROKE = "became NaN or infinite"
 ModuleT = TypeVar("ModuleT", bound=LightningModule)
 
 
@@ -43,39 +41,6 @@ def as_transition(batch: Any, dtype: torch.dtype) -> Transition:
         and (column.dtype != wanted or column.ndim != 1)
     }
     return batch._replace(**mended) if mended else batch
-
-
-def build(argument: str, factory: Callable[..., Any], *inputs: Any) -> Any:
-    """Call the user's factory, and blame the right argument if it refuses its settings."""
-    try:
-        return factory(*inputs)
-    except LightningRLError:
-        raise
-    except (ValueError, TypeError) as error:
-        raise ConfigurationError(
-            f"The {argument} cannot be built: {error}. Mend its settings."
-        ) from error
-
-
-def module_from(argument: str, given: Any, *inputs: Any) -> nn.Module:
-    """`given` if it is a module already, else what this factory or spec builds from `inputs`."""
-    if not isinstance(given, nn.Module):
-        given = build(argument, specs.factory_of(given, nn.Module, argument), *inputs)
-    if not isinstance(given, nn.Module):
-        raise ConfigurationError(f"{argument} must give a torch.nn.Module, but gives {given!r}.")
-    return given
-
-
-def output_shape(network: nn.Module, observation_shape: Sequence[int]) -> tuple[int, ...]:
-    """What the network returns for a batch of two observations."""
-    probe = torch.zeros(2, *observation_shape, device=first_weight(network).device)
-    try:
-        return tuple(Inference(network)(probe).shape)
-    except (RuntimeError, ValueError, IndexError) as error:
-        raise ConfigurationError(
-            f"The network cannot take observations shaped {tuple(observation_shape)}: {error}. "
-            "Change its input size."
-        ) from error
 
 
 def encode(spaces: Spaces | None, observation: Any, shape: Sequence[int]) -> Array:
@@ -103,21 +68,23 @@ class LossWatch:
         losses, self._losses = torch.stack(self._losses).double().cpu(), []
         (total,) = sum_over_ranks(module.trainer, [losses.mean().item()])
         if not math.isfinite(total):
-            self._raise("The loss", module, latest_update - _updates_since_first_bad(losses))
+            self.stop(
+                f"The loss {_BROKE}", module, latest_update - _updates_since_first_bad(losses)
+            )
         return total / module.trainer.world_size
 
     def check_before_saving(self, module: LightningModule) -> None:
         update = module.trainer.global_step
         if self._losses and not (losses := torch.stack(self._losses)).isfinite().all():
-            self._raise("The loss", module, update - _updates_since_first_bad(losses))
+            self.stop(f"The loss {_BROKE}", module, update - _updates_since_first_bad(losses))
         if not all(weight.isfinite().all() for weight in module.parameters()):
-            self._raise("A weight", module, update)
+            self.stop(f"A weight {_BROKE}", module, update)
 
-    def _raise(self, what: str, module: LightningModule, update: int) -> None:
+    def stop(self, what: str, module: LightningModule, update: int) -> None:
         env_steps = getattr(datamodule_of(module), "env_steps", None)
         clock = "" if env_steps is None else f" (by env step {env_steps:,})"
         raise NonFiniteError(
-            f"{what} became NaN or infinite at update {update:,}{clock}. The run is stopped and "
+            f"{what} at update {update:,}{clock}. The run is stopped and "
             f"its checkpoints are intact. {self._mend}"
         )
 

@@ -23,7 +23,8 @@ from lightning_rl.metrics import is_logging_update, log_scalars, sum_over_ranks
 from lightning_rl.modules import _common
 from lightning_rl.modules._adam import speed_up_adam
 from lightning_rl.modules._overhead import LowOverheadModule
-from lightning_rl.modules._q_network import build_q_network
+from lightning_rl.networks.building import build, build_q_network
+from lightning_rl.networks.conv import warn_of_faint_pixels
 from lightning_rl.networks.defaults import default_network
 from lightning_rl.networks.inference import run_network
 from lightning_rl.networks.noisy import Noise
@@ -197,11 +198,11 @@ class DQN(LowOverheadModule):
         log_scalars(self.trainer, {"train/loss": loss, "train/q": q, "train/epsilon": self.epsilon})
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        optimizer = _common.build("optimizer", self._make_optimizer, self.network.parameters())
+        optimizer = build("optimizer", self._make_optimizer, self.network.parameters())
         speed_up_adam(optimizer, self.device)
         if self._make_scheduler is None:
             return optimizer
-        scheduler = _common.build("lr_scheduler", self._make_scheduler, optimizer)
+        scheduler = build("lr_scheduler", self._make_scheduler, optimizer)
         schedule = {"scheduler": scheduler, "interval": "step"}
         if isinstance(scheduler, ReduceLROnPlateau):
             # A plateau is judged on fresh values only; the loss is fresh once a logging step.
@@ -273,6 +274,7 @@ class DQN(LowOverheadModule):
                 "Build it as DQN(data.observation_shape, data.num_actions)."
             )
         self.spaces = spaces
+        warn_of_faint_pixels(self.network, description["observation"].get("high"))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._loss_watch.check_before_saving(self)

@@ -15,18 +15,20 @@ from lightning_rl.errors import (
     require_choice,
     require_positive,
 )
-from lightning_rl.metrics import is_logging_update, log_scalars
+from lightning_rl.metrics import is_logging_update, log_scalars, sum_over_ranks
 from lightning_rl.modules import _common
 from lightning_rl.modules._figures import log_value_figure
 from lightning_rl.modules._overhead import LowOverheadModule
 from lightning_rl.modules._sequential import run_single_sample_updates
 from lightning_rl.networks import TwoLayerReLU, UnitBall
+from lightning_rl.networks.building import module_from, output_shape
 from lightning_rl.networks.inference import Inference, run_network
 from lightning_rl.spaces import Description, Spaces
 from lightning_rl.types import Array, KnownValues, Transition
 
 _PROJECTIONS = {"ball": functional.project_onto_ball, "per_unit": functional.project_each_unit}
 _NORM_TOLERANCE = 1e-4
+_RUNAWAY_ERROR_PER_REWARD = 1e6
 
 
 class NeuralTD(LowOverheadModule):
@@ -71,11 +73,9 @@ class NeuralTD(LowOverheadModule):
         self.projection = projection and require_choice("projection", projection, _PROJECTIONS)
         self.radius = None if radius is None else require_positive("radius", radius)
 
-        self.features = _common.module_from(
-            "features", features or nn.Identity(), self.observation_shape
-        )
+        self.features = module_from("features", features or nn.Identity(), self.observation_shape)
         self.features.requires_grad_(False)
-        feature_shape = _common.output_shape(self.features, self.observation_shape)[1:]
+        feature_shape = output_shape(self.features, self.observation_shape)[1:]
         self.network = self._build_network(network, feature_shape, width)
         self.averaged_network = copy.deepcopy(self.network).requires_grad_(False).eval()
         self.initial_weights = nn.Buffer(self._weights().detach().clone())
@@ -87,6 +87,7 @@ class NeuralTD(LowOverheadModule):
             f"TD has diverged: lower step_size from {step_size:g}."
         )
         self._largest_norm: Tensor | None = None
+        self._largest_reward: Any = 1.0
         self._watches_norms = network is None
         _common.record_hyperparameters(
             self,
@@ -104,8 +105,8 @@ class NeuralTD(LowOverheadModule):
     def _build_network(self, network: Any, feature_shape: Sequence[int], width: int) -> nn.Module:
         if network is None:
             return TwoLayerReLU(feature_shape, width=width)
-        built = _common.module_from("network", network, feature_shape)
-        if (shape := _common.output_shape(built, feature_shape)) not in ((2,), (2, 1)):
+        built = module_from("network", network, feature_shape)
+        if (shape := output_shape(built, feature_shape)) not in ((2,), (2, 1)):
             raise ConfigurationError(
                 f"The network's output for a batch of 2 is shaped {shape}. Give it one output."
             )
@@ -169,7 +170,7 @@ class NeuralTD(LowOverheadModule):
             targets = batch.reward + discount * self._current(next_x).reshape(-1)
             losses = functional.squared_loss(self._values(self.network, x), targets)
             loss = functional.weighted_mean(losses, batch.weight)
-        self._watch(loss, x)
+        self._watch(loss, x, batch.reward)
         if self.sequential:
             self.optimizers().step()  # type: ignore[union-attr]  # Only advances Lightning's clock.
         return loss
@@ -203,8 +204,9 @@ class NeuralTD(LowOverheadModule):
         functional.move_towards(averaged.parameters(), weights, 1 / (self.steps_taken + 1))
         functional.move_towards(averaged.buffers(), self.network.buffers(), 1)
 
-    def _watch(self, loss: Tensor, features: Tensor) -> None:
+    def _watch(self, loss: Tensor, features: Tensor, reward: Tensor) -> None:
         self._loss_watch.add(loss)
+        self._largest_reward = reward.abs().max().clamp(min=self._largest_reward)
         if self._watches_norms:
             norm = features.flatten(1).norm(dim=1).max()
             self._largest_norm = (
@@ -213,8 +215,14 @@ class NeuralTD(LowOverheadModule):
         if is_logging_update(self.trainer):
             self._warn_of_large_features()
             mean_loss = self._loss_watch.take_mean(self, latest_update=self.global_step + 1)
-            scalars = {"train/td_error": (2 * mean_loss) ** 0.5, "train/drift": self.drift()}
-            log_scalars(self.trainer, scalars)
+            td_error = (2 * mean_loss) ** 0.5
+            (reward_size,) = sum_over_ranks(self.trainer, [float(self._largest_reward)])
+            # Weights that run away can kill every unit, and the loss then never overflows.
+            if td_error > _RUNAWAY_ERROR_PER_REWARD * reward_size:
+                self._loss_watch.stop(
+                    f"The TD error reached {td_error:.1e}", self, self.global_step + 1
+                )
+            log_scalars(self.trainer, {"train/td_error": td_error, "train/drift": self.drift()})
 
     def _warn_of_large_features(self) -> None:
         norm, self._largest_norm = self._largest_norm, None

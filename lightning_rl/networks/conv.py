@@ -1,5 +1,6 @@
 """The Q-network for images."""
 
+import warnings
 from collections.abc import Sequence
 
 import torch
@@ -90,3 +91,14 @@ class ConvNet(nn.Module):
         features = self.convolutions(pixels.mul_(1 / self.pixel_scale))
         q: Tensor = self.head(features.permute(0, 2, 3, 1).flatten(1))
         return q
+
+
+def warn_of_faint_pixels(network: nn.Module, brightest: object) -> None:
+    """An image that is scaled to [0, 1] already would be scaled twice, and hardly be seen."""
+    scales = [part.pixel_scale for part in network.modules() if isinstance(part, ConvNet)]
+    if scales == [255] and isinstance(brightest, float) and brightest <= 1:
+        warnings.warn(
+            "The env's pixels are at most 1, and ConvNet divides them by 255. Give it "
+            "pixel_scale=1.",
+            stacklevel=2,
+        )

@@ -29,6 +29,7 @@ _STYLE: Any = {
     "text.parse_math": False,
 }
 _MOST_CURVE_POINTS = 100
+_FEWEST_SEEDS_FOR_A_BAND = 4
 _RANGE_THAT_WANTS_A_LOG_SCALE = 30
 
 
@@ -60,7 +61,10 @@ def _curves(axes: Axes, results: Results, scalar: str) -> None:
         )
         label = describe(point, results.study.axes)
         axes.plot(steps, mean, dashes, color=colour, label=label, marker="." * (len(steps) < 25))
-        axes.fill_between(steps, low, high, color=colour, alpha=0.15, linewidth=0)
+        if len(curves) < _FEWEST_SEEDS_FOR_A_BAND:
+            axes.plot(steps, values.T, color=colour, alpha=0.4, linewidth=0.7)
+        else:
+            axes.fill_between(steps, low, high, color=colour, alpha=0.15, linewidth=0)
         lows.append(values.min())
         means += mean.tolist()
     is_error = "error" in scalar and lows and min(lows) > 0

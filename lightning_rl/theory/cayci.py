@@ -36,10 +36,10 @@ def td_bounds(*, nu: float, gamma: float, dim: int, error: float, delta: float) 
         8 * norm**2 / (gap * epsilon) ** 2
         + 16 * (radius + norm) ** 4 * radius**2 / (gap * epsilon) ** 4
     )
-    if max(width, 1 / width) > 1e300:
+    if not 1e-300 < width < 1e300:
         raise ConfigurationError("The width is beyond floating point. Bring error nearer to nu.")
-    spread = Fraction(math.sqrt(dim) + math.sqrt(2 * math.log(max(width, 1) / risk)))
-    share: Fraction = min((radius / 2) ** 2 / (8 * norm**2 * spread**2), Fraction(1))
+    spread = Fraction(math.sqrt(dim) + math.sqrt(2 * math.log(max(float(width), 1.0) / risk)))
+    share = min((radius / 2) ** 2 / (8 * norm**2 * spread**2), Fraction(1))
     step_size = gap * epsilon**2 / (1 + 2 * radius) ** 2 * share
     iterations = norm**2 / (4 * step_size * gap * epsilon**2)
 

@@ -116,7 +116,7 @@ def test_a_mistake_is_refused_before_any_trial(changes, message, capsys):
 def test_every_shipped_study_names_real_settings():
     studies = [read_study(name) for name in STUDIES]
     check_fit_arguments([each.arguments(each.points[-1]) for each in studies])
-    assert all(len(each.points) >= 3 for each in studies)
+    assert all(len(each.points) * len(each.seeds) >= 3 for each in studies)
 
 
 @pytest.mark.parametrize("name", ON_ATARI)

@@ -1,0 +1,71 @@
+"""`play`: lets a checkpoint play greedily, prints the scores, and films the first episode."""
+
+import os
+import sys
+from contextlib import closing
+from pathlib import Path
+
+from lightning.pytorch import LightningDataModule
+
+from lightning_rl import checkpoints
+from lightning_rl.cli.parser import Parser
+from lightning_rl.clips import as_gif
+from lightning_rl.data.episodes import film_episode, play_episodes
+from lightning_rl.envs.saved import saved_source
+from lightning_rl.errors import ConfigurationError, require_count
+from lightning_rl.modules import DQN
+from lightning_rl.seeds import Stream, derive_seed
+
+
+def run(args: list[str]) -> None:
+    parser = Parser(prog="lightning-rl play", description=__doc__, allow_abbrev=False)
+    parser.add_argument("--ckpt_path", required=True, help="A DQN's checkpoint, such as best.ckpt.")
+    parser.add_argument(
+        "--output", help="The GIF to write. By default play.gif, if the env renders."
+    )
+    parser.add_argument("--episodes", type=int, default=3, help="Episodes to play.")
+    parser.add_argument("--seed", type=int, default=0, help="Seeds the episodes.")
+    parser.add_argument("--env", help="An env id or a factory's path, in place of the saved env.")
+    parser.add_argument(
+        "--max_episode_steps", type=int, default=27_000, help="Env steps that end an episode."
+    )
+    parser.add_argument("--max_clip_steps", type=int, default=500, help="Env steps in the GIF.")
+    options = parser.parse_args(args)
+    for name in ("episodes", "max_episode_steps", "max_clip_steps"):
+        require_count(f"--{name}", options[name])
+    seed = require_count("--seed", options.seed, minimum=0)
+    if options.output and Path(options.output).suffix.lower() != ".gif":
+        raise ConfigurationError(f"--output must end in .gif, but is {options.output}.")
+
+    for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
+        os.environ.setdefault(driver, "dummy")  # Else pygame looks for a screen, and complains.
+    model, checkpoint = (
+        DQN.load_from_checkpoint(options.ckpt_path),
+        checkpoints.read_file(options.ckpt_path),
+    )
+    source = saved_source(
+        checkpoint.get(LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY, {}), options.env
+    )
+    seeds = [derive_seed(seed, Stream.TEST, episode) for episode in range(options.episodes)]
+    with closing(source.make(1)) as envs:
+        model.set_spaces(envs.spaces.description)
+        played = play_episodes(
+            envs, model.greedy_policy, seeds, max_steps=options.max_episode_steps, warn_if_cut=False
+        )
+    for number, (score, length) in enumerate(zip(*played, strict=True), 1):
+        cut = " (--max_episode_steps)" if length == options.max_episode_steps else ""
+        print(f"Episode {number}: score {score:g} in {int(length):,} env steps{cut}")
+    print(f"Mean score: {played.score.mean():g}")
+
+    try:
+        frames = film_episode(
+            source, model.greedy_policy, seeds[0], max_steps=options.max_clip_steps
+        )
+    except ConfigurationError as error:
+        if options.output:
+            raise
+        print(f"No GIF is written. {error}", file=sys.stderr)
+        return
+    path = Path(options.output or "play.gif").expanduser()
+    checkpoints.write_whole(lambda file: file.write(as_gif(frames)), path)
+    print(f"Wrote {len(frames):,} env steps of episode 1 to {path}")

@@ -1,0 +1,114 @@
+"""A trained module as a file that runs without this package."""
+
+import io
+import logging
+import warnings
+from collections.abc import Iterator
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_rl import checkpoints, functional
+from lightning_rl.errors import ConfigurationError, require_extra
+from lightning_rl.modules import DQN, NeuralTD
+from lightning_rl.networks.inference import first_weight, run_network
+from lightning_rl.spaces import Description
+
+__all__ = ["export"]
+
+
+def export(module: DQN | NeuralTD, path: str | Path, *, action_mask: bool = False) -> list[str]:
+    """Write the greedy policy or the value function to a `.pt2` or an `.onnx` file.
+
+    Its inputs are batches of the env's own observations, one for each part of a Tuple or Dict, and
+    then with `action_mask` the legal actions. Their names are returned. A DQN's outputs are
+    `actions`, as the env takes them, and `q_values`; a NeuralTD's is `values`.
+    """
+    path = Path(path).expanduser()
+    if path.suffix not in (".pt2", ".onnx"):
+        raise ConfigurationError(f"{path} must end in .pt2 (torch.export) or in .onnx.")
+    if action_mask and not isinstance(module, DQN):
+        raise ConfigurationError("A value function takes no action_mask. Remove it.")
+    if path.suffix == ".onnx":
+        require_extra("onnx", "onnxscript", "Writing ONNX")
+    deployed = _Deployed(module).cpu().eval().requires_grad_(False)
+    # A batch of 1 would be taken for a fixed size.
+    inputs = {
+        name: torch.stack([one, one]) for name, one in _examples("observation", deployed.space)
+    }
+    if isinstance(module, DQN) and action_mask:
+        inputs["action_mask"] = torch.ones(2, module.num_actions, dtype=torch.bool)
+    batch = torch.export.Dim("batch")
+    shapes = (tuple({0: batch} for _ in inputs),)
+    program = torch.export.export(deployed, tuple(inputs.values()), dynamic_shapes=shapes)
+    if path.suffix == ".onnx":
+        outputs = ["actions", "q_values"] if isinstance(module, DQN) else ["values"]
+        content = _as_onnx(program, list(inputs), outputs)
+    else:
+        torch.export.save(program, buffer := io.BytesIO())
+        content = buffer.getvalue()
+    checkpoints.write_whole(lambda file: file.write(content), path)
+    return list(inputs)
+
+
+def _as_onnx(program: torch.export.ExportedProgram, inputs: list[str], outputs: list[str]) -> bytes:
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It misses torchvision.
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        converted = torch.onnx.export(
+            program, input_names=inputs, output_names=outputs, verbose=False
+        )
+    assert converted is not None
+    return converted.model_proto.SerializeToString()
+
+
+class _Deployed(nn.Module):
+    def __init__(self, module: DQN | NeuralTD) -> None:
+        super().__init__()
+        box = {"type": "Box", "shape": module.observation_shape, "stored_as": "float32"}
+        self.space = module.spaces.description["observation"] if module.spaces else box
+        self.action_start = module.spaces.action_start if module.spaces else 0
+        self.is_policy = isinstance(module, DQN)
+        if isinstance(module, DQN):
+            self.network = deepcopy(module.network)
+        else:
+            self.network = deepcopy(nn.Sequential(module.features, module.averaged_network))
+
+    def forward(self, *inputs: Tensor) -> Any:
+        given = iter(inputs)
+        output = run_network(self.network, _encode(self.space, given), first_weight(self).dtype)
+        if not self.is_policy:
+            return output.reshape(-1)
+        return functional.greedy_action(output, next(given, None)) + self.action_start, output
+
+
+def _examples(name: str, space: Description) -> Iterator[tuple[str, Tensor]]:
+    if space["type"] == "Box":
+        yield name, torch.zeros(space["shape"], dtype=getattr(torch, space["stored_as"]))
+    elif "parts" not in space:
+        yield name, torch.tensor(space["start"])
+    for key, part in space.get("parts", ()):
+        yield from _examples(f"{name}.{key}", part)
+
+
+def _encode(space: Description, inputs: Iterator[Tensor]) -> Tensor:
+    """`Spaces.encode` for a batch of tensors."""
+    if "parts" in space:
+        return torch.cat(
+            [_encode(part, inputs).flatten(1).float() for _, part in space["parts"]], 1
+        )
+    batch = next(inputs)
+    if space["type"] == "Discrete":
+        return _one_hot(batch, space["n"], space["start"])
+    if space["type"] == "MultiDiscrete":
+        entries = zip(batch.unbind(1), space["n"], space["start"], strict=True)
+        return torch.cat([_one_hot(*entry) for entry in entries], 1)
+    if space.get("channels_last"):
+        return batch.permute(0, 3, 1, 2)
+    return batch if space["shape"] else batch[:, None]
+
+
+def _one_hot(values: Tensor, size: int, start: int) -> Tensor:
+    return (values[:, None] == torch.arange(start, start + size)).float()

@@ -1,0 +1,94 @@
+import io
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.loggers import TensorBoardLogger
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from lightning_rl import EpisodeClip, OnlineDataModule
+from lightning_rl.cli import main
+from lightning_rl.envs import AtariOptions
+from lightning_rl.envs.source import EnvSource
+from lightning_rl.errors import ConfigurationError
+from tests.helpers import fit
+from tests.toy_envs import Counter
+
+PLAY = ["play", "--ckpt_path=model.ckpt", "--episodes=2"]
+
+
+def save(env, **options):
+    data = OnlineDataModule(env, total_env_steps=16, buffer_size=16, batch_size=2, **options)
+    fit(data).trainer.save_checkpoint("model.ckpt", weights_only=True)
+
+
+@pytest.mark.parametrize(
+    ("env", "options", "size"),
+    [
+        ("CartPole-v1", {"wrappers": [gym.wrappers.TimeAwareObservation]}, (600, 400)),
+        ("ALE/Pong-v5", {"atari": AtariOptions(screen_size=42)}, (160, 210)),
+        ("MinAtar/Breakout-v1", {}, (160, 160)),
+    ],
+)
+def test_a_checkpoint_alone_plays_and_is_filmed(env, options, size, capsys):
+    save(env, **options)
+    main([*PLAY, "--max_episode_steps=5", "--max_clip_steps=20"])
+    assert " in 5 env steps (--max_episode_steps)" in capsys.readouterr().out
+    with Image.open("play.gif") as clip:
+        assert clip.size == size
+        assert clip.n_frames > 3
+
+
+def test_the_colour_twin_shows_the_game_that_is_played():
+    options = AtariOptions(screen_size=160, max_pool=False)
+    envs, rng = EnvSource("ALE/Pong-v5", atari=options).make_filmed(), np.random.default_rng(0)
+    envs.reset({0: 3})
+    for _ in range(150):
+        envs.step(rng.integers(6, size=1))
+    grey = Image.fromarray(envs.render()).convert("L").resize((160, 160), Image.Resampling.BOX)
+    paddle = np.s_[30:145, 141]
+    assert (abs(np.array(grey, int)[paddle] - envs.observation[0, -1][paddle]) > 20).sum() <= 2
+
+
+def test_an_env_without_pictures_still_scores(capsys):
+    save(Counter, env_kwargs={"rewards": [2, 5]})
+    main(PLAY)
+    output = capsys.readouterr()
+    assert "Mean score: 7" in output.out
+    assert "gives no pictures" in output.err
+    assert not Path("play.gif").exists()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"env": "<lambda>"},
+        {"env": "os.getcwd"},
+        {"env": "this:Env-v0"},
+        {"wrappers": ["builtins.print"]},
+    ],
+)
+def test_a_checkpoint_may_name_only_envs(change, capsys):
+    save(Counter)
+    checkpoint = torch.load("model.ckpt")
+    checkpoint["datamodule_hyper_parameters"] |= change
+    torch.save(checkpoint, "model.ckpt")
+    with pytest.raises(SystemExit):
+        main(PLAY)
+    assert "Pass --env" in capsys.readouterr().err
+    main([*PLAY, "--env=tests.toy_envs:Counter"])
+    assert "Mean score: 3" in capsys.readouterr().out
+
+
+def test_clips_reach_tensorboard():
+    logger = TensorBoardLogger(".")
+    data = OnlineDataModule("CartPole-v1", total_env_steps=16, warmup_env_steps=8, val_episodes=1)
+    fit(data, EpisodeClip(12), logger=logger, val_check_interval=1.0)
+    (image,) = EventAccumulator(logger.log_dir).Reload().Images("val/episode")
+    assert image.step == 16
+    assert Image.open(io.BytesIO(image.encoded_image_string)).n_frames > 3
+    with pytest.raises(ConfigurationError, match="gives no pictures"):
+        fit(OnlineDataModule(Counter, total_env_steps=16), EpisodeClip(), logger=logger)

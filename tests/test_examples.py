@@ -1,0 +1,25 @@
+import itertools
+
+from examples import custom_env, custom_network, evaluate_policy, own_module
+
+FOUR_TIMES_A_RANDOM_POLICY = 90
+
+
+def test_custom_env():
+    model = custom_env.main()
+    for floor, call in itertools.permutations(range(5), 2):
+        mask = [floor > 0, True, floor < 4]
+        assert model.act({"floor": floor, "call": call}, action_mask=mask) == (call > floor) * 2 - 1
+
+
+def test_custom_network():
+    assert custom_network.main() > FOUR_TIMES_A_RANDOM_POLICY
+
+
+def test_own_module():
+    assert own_module.main() > FOUR_TIMES_A_RANDOM_POLICY
+
+
+def test_evaluate_policy():
+    upright, falling = evaluate_policy.main()
+    assert falling < 5 < 12 < upright < 20  # At γ = .95, never failing is worth 20.
