@@ -24,8 +24,8 @@ def main():
         env_steps_per_collect=16,
         n_step=8,
     )
-    features = partial(UnitBall, scale=[2.0, 2.0, 0.1, 1.0])
-    critic = NeuralTD(data.observation_shape, gamma=0.95, step_size=2.0, features=features)
+    features = partial(UnitBall, scale=[3.0, 3.0, 0.2, 2.0])
+    critic = NeuralTD(data.observation_shape, gamma=0.95, step_size=8.0, features=features)
     L.Trainer().fit(critic, data)
 
     upright, falling = critic.value([0, 0, 0, 0]), critic.value([0, -0.5, 0.18, 1.5])

@@ -59,13 +59,14 @@ class LossWatch:
     def __init__(self, mend: str) -> None:
         self._mend = mend
         self._losses: list[Tensor] = []
+        self._resumed: list[float] = []
 
     def add(self, loss: Tensor) -> None:
         self._losses.append(loss.detach())
 
     def take_mean(self, module: LightningModule, *, latest_update: int) -> float:
         """The mean loss over all ranks since the last call; raises if it is not finite."""
-        losses, self._losses = torch.stack(self._losses).double().cpu(), []
+        losses, self._losses, self._resumed = self._unlogged(), [], []
         (total,) = sum_over_ranks(module.trainer, [losses.mean().item()])
         if not math.isfinite(total):
             self.stop(
@@ -73,9 +74,25 @@ class LossWatch:
             )
         return total / module.trainer.world_size
 
-    def check_before_saving(self, module: LightningModule) -> None:
+    def _unlogged(self) -> Tensor:
+        recent = torch.stack(self._losses).tolist() if self._losses else []
+        return torch.tensor(self._resumed + recent, dtype=torch.float64)
+
+    def save(self, module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        """Keep the losses since the last logging step, so that a resumed run logs the same mean."""
+        self.check(module)
+        checkpoint[checkpoints.SECTION]["unlogged_losses"] = self._unlogged()
+
+    def load(self, module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if lightning_internals.is_fitting(module):
+            self._losses, self._resumed = (
+                [],
+                checkpoint[checkpoints.SECTION]["unlogged_losses"].tolist(),
+            )
+
+    def check(self, module: LightningModule) -> None:
         update = module.trainer.global_step
-        if self._losses and not (losses := torch.stack(self._losses)).isfinite().all():
+        if not (losses := self._unlogged()).isfinite().all():
             self.stop(f"The loss {_BROKE}", module, update - _updates_since_first_bad(losses))
         if not all(weight.isfinite().all() for weight in module.parameters()):
             self.stop(f"A weight {_BROKE}", module, update)

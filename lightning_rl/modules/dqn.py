@@ -277,12 +277,13 @@ class DQN(LowOverheadModule):
         warn_of_faint_pixels(self.network, description["observation"].get("high"))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._loss_watch.check_before_saving(self)
         _common.stamp(checkpoint, self, self.spaces)
+        self._loss_watch.save(self, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = _common.saved_spaces(checkpoint, self)
         self.spaces = self.spaces or saved
+        self._loss_watch.load(self, checkpoint)
 
     @classmethod
     def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:

@@ -253,7 +253,7 @@ class NeuralTD(LowOverheadModule):
 
     def on_train_end(self) -> None:
         self._warn_of_large_features()
-        self._loss_watch.check_before_saving(self)
+        self._loss_watch.check(self)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -309,12 +309,13 @@ class NeuralTD(LowOverheadModule):
         self.steps_taken = state["steps_taken"]
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._loss_watch.check_before_saving(self)
         _common.stamp(checkpoint, self, self.spaces)
+        self._loss_watch.save(self, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = _common.saved_spaces(checkpoint, self)
         self.spaces = self.spaces or saved
+        self._loss_watch.load(self, checkpoint)
 
     @classmethod
     def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:

@@ -85,8 +85,11 @@ def test_a_stopped_run_ends_bit_identical(settings, moments, monkeypatch, capsys
 
     (straight,), (resumed,) = Path("straight").iterdir(), Path("runs").iterdir()
     assert_same(whole_state(resumed), whole_state(straight))
-    score = "val/return" if "dqn" in settings[1] else "val/error"
-    assert read_scalars(resumed)[score] == read_scalars(straight)[score]
+    curves = (
+        ["val/return", "train/loss"] if "dqn" in settings[1] else ["val/error", "train/td_error"]
+    )
+    for name in curves:
+        assert read_scalars(resumed)[name] == read_scalars(straight)[name]
 
 
 def test_killed_runs_resume_to_the_same_result():
