@@ -1,6 +1,7 @@
 """Learning the distribution of the return, and not only its mean."""
 
 from abc import ABC, abstractmethod
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,8 @@ from lightning_rl import functional
 from lightning_rl.errors import ConfigurationError, require_between, require_count
 
 __all__ = ["Categorical", "Quantiles", "ReturnDistribution"]
+
+_MOST_OUTPUTS = 10_000
 
 
 class ReturnDistribution(nn.Module, ABC):
@@ -47,7 +50,10 @@ class Categorical(ReturnDistribution):
         super().__init__()
         if not -torch.inf < low < high < torch.inf:
             raise ConfigurationError(f"low must be finite and below high, but is {low} to {high}.")
-        self.outputs_per_action = require_count("num_atoms", num_atoms, minimum=2)
+        self.outputs_per_action = require_count(
+            "num_atoms", num_atoms, minimum=2, maximum=_MOST_OUTPUTS
+        )
+        self.built_by = partial(Categorical, low=float(low), high=float(high), num_atoms=num_atoms)
         self.support = nn.Buffer(torch.linspace(low, high, self.outputs_per_action))
 
     def mean(self, outputs: Tensor) -> Tensor:
@@ -75,8 +81,11 @@ class Quantiles(ReturnDistribution):
 
     def __init__(self, *, num_quantiles: int = 32, kappa: float = 1.0) -> None:
         super().__init__()
-        self.outputs_per_action = require_count("num_quantiles", num_quantiles)
+        self.outputs_per_action = require_count(
+            "num_quantiles", num_quantiles, maximum=_MOST_OUTPUTS
+        )
         self.kappa = require_between("kappa", kappa, 0)
+        self.built_by = partial(Quantiles, num_quantiles=num_quantiles, kappa=kappa)
 
     def mean(self, outputs: Tensor) -> Tensor:
         return outputs.mean(-1)

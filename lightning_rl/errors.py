@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterable
 from numbers import Real
 
+__all__ = ["CheckpointError", "ConfigurationError", "LightningRLError", "NonFiniteError"]
+
 
 class LightningRLError(Exception):
     """An error whose message names its cause and its mend; the CLI prints it without a trace."""
@@ -23,13 +25,15 @@ class CheckpointError(LightningRLError, RuntimeError):
     """A checkpoint cannot be read, written or resumed."""
 
 
-def require_count(name: str, value: object, *, minimum: int = 1) -> int:
+def require_count(name: str, value: object, *, minimum: int = 1, maximum: float = math.inf) -> int:
     """Return `value` as a plain `int`. Whole floats such as `1e5` and NumPy integers pass."""
     number = _as_float(value)
     if not (number.is_integer() and number >= minimum):
         raise ConfigurationError(
             f"{name} must be a whole number of at least {minimum}, but is {value!r}."
         )
+    if number > maximum:
+        raise ConfigurationError(f"{name} is {value!r}, above the limit of {maximum:,}. Lower it.")
     return value if isinstance(value, int) else int(number)
 
 
@@ -78,4 +82,9 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def _as_float(value: object) -> float:
-    return float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if not isinstance(value, Real) or isinstance(value, bool):
+        return math.nan
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf

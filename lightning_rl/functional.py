@@ -9,6 +9,29 @@ from torch.nn import functional as F
 
 from lightning_rl.types import Transition
 
+__all__ = [
+    "action_value",
+    "bootstrap_discount",
+    "categorical_loss",
+    "double_target",
+    "drift",
+    "dueling",
+    "greedy_action",
+    "huber_loss",
+    "max_target",
+    "move_towards",
+    "munchausen_bonus",
+    "project_each_unit",
+    "project_onto_ball",
+    "project_onto_support",
+    "quantile_loss",
+    "reversed_double_target",
+    "soft_policy",
+    "squared_loss",
+    "td_target",
+    "weighted_mean",
+]
+
 QFunction = Callable[[Tensor], Tensor]
 
 

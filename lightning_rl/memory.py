@@ -1,8 +1,12 @@
 """Refuses what cannot fit before the run starts, not hours into it."""
 
+import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
+
+from lightning_rl.errors import ConfigurationError
 
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -19,3 +23,12 @@ def free_memory() -> int:
 
 def gigabytes(size: float) -> str:
     return f"{size / 1e9:,.1f} GB"
+
+
+def require_room_for_batch(batch_size: int, observation_shape: Sequence[int]) -> None:
+    needed, free = batch_size * 2 * 4 * math.prod(observation_shape), free_memory()
+    if needed > free:
+        raise ConfigurationError(
+            f"One batch needs {gigabytes(needed)} (batch_size={batch_size}) but {gigabytes(free)} "
+            "are free. Lower data.batch_size."
+        )

@@ -7,6 +7,8 @@ from lightning_rl.networks.inference import Inference
 from lightning_rl.networks.noisy import Noise
 from lightning_rl.types import Array
 
+__all__ = ["EpsilonGreedy", "Uniform"]
+
 
 class Uniform:
     """Takes each legal action with the same probability."""

@@ -6,6 +6,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_rl.errors import require_between, require_count
 
+__all__ = ["LinearDecay", "geometric", "linear"]
+
 
 def linear(start: float, end: float, progress: float) -> float:
     """From `start` at progress 0 to `end` at progress 1 and beyond, in equal steps."""

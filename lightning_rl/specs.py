@@ -26,11 +26,15 @@ def describe(part: object, kind: type) -> Spec:
     """The spec that rebuilds `part`, or a marker that makes loading ask for it.
 
     Args:
-        part: A class or function, or a `functools.partial` of one with plain keyword arguments.
+        part: A class or function, or a `functools.partial` of one with plain keyword arguments,
+            or an object that keeps such a `partial` as `built_by`.
         kind: The base class of what the part builds.
     """
     if isinstance(part, Mapping):
         return dict(part)
+    built_by = getattr(part, "built_by", None)
+    if isinstance(built_by, functools.partial) and built_by.func is type(part):
+        part = built_by
     factory, arguments = part, {}
     if isinstance(part, functools.partial):
         if not part.args:

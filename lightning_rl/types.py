@@ -9,6 +9,16 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
+__all__ = [
+    "Agent",
+    "EnvStepClock",
+    "Episodes",
+    "HasTargetNetwork",
+    "KnownValues",
+    "Policy",
+    "Transition",
+]
+
 Array = NDArray[Any]
 
 

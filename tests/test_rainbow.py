@@ -177,7 +177,9 @@ def own_torso(shape, outputs):
     return nn.Sequential(nn.Linear(*shape, 8), nn.Tanh(), nn.Linear(8, outputs))
 
 
-@pytest.mark.parametrize("distribution", [None, Categorical, Quantiles, MeanAndSpread])
+@pytest.mark.parametrize(
+    "distribution", [None, Categorical(low=0, high=9), Quantiles, MeanAndSpread]
+)
 def test_every_combination_trains_all_its_weights_and_reloads(distribution):
     choices = itertools.product([False, True], [None, 0.5], [None, Munchausen()])
     for dueling, noisy_std, munchausen in choices:

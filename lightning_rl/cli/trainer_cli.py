@@ -149,7 +149,7 @@ class TrainerCLI(LightningCLI):
     def instantiate_classes(self) -> None:
         settings, command = self.settings, self.subcommand
         if settings.threads is not None:
-            torch.set_num_threads(require_count("threads", settings.threads))
+            torch.set_num_threads(require_count("threads", settings.threads, maximum=4096))
         if command != "fit" and settings.ckpt_path is None:
             raise ConfigurationError(f"{command} needs trained weights. Add --ckpt_path best.ckpt.")
         for key in {"fit": ("model", "data"), "predict": ()}.get(str(command), ("data",)):
@@ -239,13 +239,16 @@ class TrainerCLI(LightningCLI):
 def check_fit_arguments(argument_lists: Sequence[list[str]]) -> None:
     """Refuse a misspelt key or a value of the wrong type in any of them, and build nothing."""
 
+    class AllParsed(Exception):
+        """Leaves LightningCLI's constructor, which would go on to build and to run."""
+
     class ParseOnly(TrainerCLI):
         def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
             for arguments in argument_lists:
                 parser.parse_args(["fit", *arguments])
-            raise StopIteration
+            raise AllParsed
 
-    with contextlib.suppress(StopIteration):
+    with contextlib.suppress(AllParsed):
         ParseOnly([])
 
 

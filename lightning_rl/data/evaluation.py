@@ -1,5 +1,6 @@
 """Validation and test of an `OnlineDataModule`, on envs and seeds of their own."""
 
+import math
 from dataclasses import dataclass, field
 
 from lightning.pytorch import Trainer
@@ -13,6 +14,7 @@ from lightning_rl.seeds import Stream, derive_seed
 from lightning_rl.types import Episodes, KnownValues, Policy
 
 _MOST_ENVS = 10
+_MOST_EPISODES = 1_000_000
 _TRIAL_EPISODE_STEPS = 10
 
 
@@ -30,7 +32,8 @@ class Evaluator:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if name != "source" and not name.startswith("_"):
-                setattr(self, name, require_count(name, value))
+                most = math.inf if name.endswith("steps") else _MOST_EPISODES
+                setattr(self, name, require_count(name, value, maximum=most))
 
     def play(self, trainer: Trainer, policy: Policy, seed: int) -> Episodes:
         """This rank's share of the episodes. Each has its own seed, whichever rank plays it."""

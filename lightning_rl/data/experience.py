@@ -22,7 +22,8 @@ from lightning_rl.data.stock_collectors import StockCollection
 from lightning_rl.data.storage import StepStorage
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigurationError
-from lightning_rl.metrics import announce
+from lightning_rl.memory import require_room_for_batch
+from lightning_rl.metrics import announce, sum_over_ranks
 from lightning_rl.seeds import Stream, derive_seed
 from lightning_rl.spaces import Spaces
 from lightning_rl.types import Policy, Transition
@@ -62,6 +63,7 @@ class Recipe:
             raise ConfigurationError(
                 "replay_buffer, buffer_dir and buffer_on_device each place the buffer. Keep one."
             )
+        require_room_for_batch(self.batch_size or 1, self.spaces.observation_shape)
         if self.sampler is not None and self.replay_buffer is not None:
             raise ConfigurationError("A replay_buffer has its own sampler. Give the sampler to it.")
         if self.sampler is not None and self.batch_size is None:
@@ -181,6 +183,15 @@ class Experience:
             if errors is not None:
                 self.replay.buffer.update_priority(index, errors)
 
+    def scalars(self) -> dict[str, float]:
+        """What to log. Every rank must call this at the same update."""
+        episodes, score, length = sum_over_ranks(self._trainer, self.scoreboard.take_totals())
+        scalars = {"train/buffer_fill": self.replay.fill}
+        if episodes:
+            scalars |= {"train/return": score / episodes, "train/episode_length": length / episodes}
+            self._trainer.progress_bar_metrics["train/return"] = score / episodes
+        return scalars
+
     def close(self) -> None:
         if self.collection is not None:
             self.collection.shutdown()
@@ -215,6 +226,8 @@ class Experience:
             self.replay.storage.interrupt()
         if rank < len(states):
             self.scoreboard.load_state_dict(states[rank]["scoreboard"], episodes_go_on=restored)
+        (starved,) = sum_over_ranks(self._trainer, [len(self.replay.buffer) == 0])
+        pace.fill_steps_left = self._recipe.n_step if starved else 0
 
     def _restore_envs(self, state: dict[str, Any], pace: Pace) -> bool:
         reason = "only the default collector keeps their state"

@@ -1,9 +1,7 @@
 """The datamodule that learns by acting."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +21,7 @@ from lightning_rl.data.stream import OneBatch, StreamDataModule
 from lightning_rl.envs.atari import AtariOptions
 from lightning_rl.envs.source import EnvSource, Wrapper
 from lightning_rl.errors import ConfigurationError, require_between, require_count
-from lightning_rl.metrics import announce, sum_over_ranks
+from lightning_rl.metrics import announce
 from lightning_rl.policies import Uniform
 from lightning_rl.seeds import Stream, derive_seed
 from lightning_rl.specs import plain_or_named
@@ -131,12 +129,7 @@ class OnlineDataModule(StreamDataModule):
             raise ConfigurationError("policy_epsilon needs a policy. For a DQN, use EpsilonDecay.")
         self._source = EnvSource(env, env_kwargs, wrappers, atari)
         self.clip_rewards = self._source.is_atari if clip_rewards is None else clip_rewards
-        with closing(self._source.make(1)) as probe:
-            self.spaces, frame_stack = probe.spaces, probe.frame_stack
-            if probe.num_envs not in (1, self.num_envs):
-                raise ConfigurationError(
-                    f"The TorchRL env is a batch of {probe.num_envs}. Set num_envs to that."
-                )
+        self.spaces, frame_stack = self._source.layout(self.num_envs)
         if self.spaces.num_actions is None and policy is None:
             raise ConfigurationError(
                 f"{self._source.name} has {self.spaces.description['action']['type']} actions, "
@@ -254,14 +247,8 @@ class OnlineDataModule(StreamDataModule):
         warmup = self._warmup_env_steps
         if warmup is None:
             warmup = min(1000, self.total_env_steps // (10 * self.trainer.world_size))
-        warmup_steps = math.ceil(warmup / self.num_envs)
-        self._pace = Pace(
-            self.num_envs,
-            self.env_steps_per_collect,
-            self.updates_per_collect,
-            warmup_steps_left=warmup_steps,
-            fill_steps_left=max(0, self.n_step - 1 - warmup_steps),
-        )
+        self._pace = Pace(self.num_envs, self.env_steps_per_collect, self.updates_per_collect)
+        self._pace.lead_in(warmup, self.n_step)
         if self._batches_left() == 0:
             raise ConfigurationError(
                 f"total_env_steps={self.total_env_steps} leaves nothing to learn from after "
@@ -310,14 +297,7 @@ class OnlineDataModule(StreamDataModule):
         )
 
     def _scalars(self) -> dict[str, float]:
-        episodes, score, length = sum_over_ranks(
-            self.trainer, self._experience.scoreboard.take_totals()
-        )
-        scalars = {"train/buffer_fill": self._experience.replay.fill}
-        if episodes:
-            scalars |= {"train/return": score / episodes, "train/episode_length": length / episodes}
-            self.trainer.progress_bar_metrics["train/return"] = score / episodes
-        return scalars
+        return self._experience.scalars()
 
     # Evaluating
 
@@ -348,13 +328,8 @@ class OnlineDataModule(StreamDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         if self._is_resuming():
-            pace, saved = self._pace, state_dict["pace"]
             # The buffer is empty unless `load_rank_states` follows.
-            refill = max(self.n_step, pace.warmup_steps_left)
-            pace.fill_steps_left = max(self.n_step, min(refill, self._rows_left() - 1))
-            pace.warmup_steps_left = 0
-            pace.updates_left_in_round = saved["updates_left_in_round"]
-            pace.env_steps_ahead = saved["env_steps_ahead"]
+            self._pace.resume_empty(state_dict["pace"], self.n_step, self._rows_left())
 
     def train_dataloader(self) -> Any:
         if self._batches and self._pace.fill_steps_left and self._batches_left():
@@ -370,5 +345,3 @@ class OnlineDataModule(StreamDataModule):
 
     def load_rank_states(self, states: Sequence[dict[str, Any]]) -> None:
         self._experience.restore(states, self._pace)
-        (starved,) = sum_over_ranks(self.trainer, [len(self.replay_buffer) == 0])
-        self._pace.fill_steps_left = self.n_step if starved else 0

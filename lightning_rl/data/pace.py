@@ -15,13 +15,24 @@ class Pace:
     num_envs: int
     env_steps_per_collect: int
     updates_per_collect: int
-    warmup_steps_left: int
+    warmup_steps_left: int = 0
     """Vector steps still to be taken at random before the first round."""
     fill_steps_left: int = 0
     """Vector steps still to be taken by the policy before there is anything to sample."""
     updates_left_in_round: int = 0
     env_steps_ahead: int = 0
     """Rounding up to whole vector steps is taken off the next collection, to keep the ratio."""
+
+    def lead_in(self, warmup_env_steps: int, n_step: int) -> None:
+        self.warmup_steps_left = math.ceil(warmup_env_steps / self.num_envs)
+        self.fill_steps_left = max(0, n_step - 1 - self.warmup_steps_left)
+
+    def resume_empty(self, saved: dict[str, int], n_step: int, budget: int) -> None:
+        """Go on with an empty buffer, which the policy refills for as long as a warm-up takes."""
+        self.fill_steps_left = max(n_step, min(self.warmup_steps_left, budget - 1))
+        self.warmup_steps_left = 0
+        self.updates_left_in_round = saved["updates_left_in_round"]
+        self.env_steps_ahead = saved["env_steps_ahead"]
 
     def start_round(self, budget: int) -> int:
         """Begin the next round, and return the vector steps of its collection."""

@@ -9,6 +9,7 @@ import torch
 from lightning_rl.data.stream import OneBatch, StreamDataModule
 from lightning_rl.envs.processes import Process
 from lightning_rl.errors import ConfigurationError, require_choice, require_count
+from lightning_rl.memory import require_room_for_batch
 from lightning_rl.metrics import announce
 from lightning_rl.seeds import Stream, derive_seed
 from lightning_rl.types import KnownValues, Transition
@@ -44,6 +45,7 @@ class ProcessDataModule(StreamDataModule):
         self.sampling = require_choice("sampling", sampling, ("iid", "markov"))
         example = process.features(process.draw_states(1, np.random.default_rng(0)))
         self.observation_shape: tuple[int, ...] = example.shape[1:]
+        require_room_for_batch(min(self.batch_size, self.total_env_steps), self.observation_shape)
         self._record_hyperparameters(
             process=type(process).__name__, batch_size=self.batch_size, sampling=sampling
         )

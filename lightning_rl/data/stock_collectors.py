@@ -17,6 +17,7 @@ from torch import nn
 from torchrl.collectors import BaseCollector, MultiSyncCollector
 from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
+from torchrl.weight_update import SharedMemWeightSyncScheme
 
 from lightning_rl.data.steps import Steps
 from lightning_rl.envs.source import EnvSource
@@ -47,6 +48,8 @@ class StockCollection:
             self._actor.cpu()
             env: Any = [partial(_worker_env, source, index, seed) for index in range(num_envs)]
             options["cat_results"] = 0
+            # The weights are a copy that changes between collections only, so no read is torn.
+            options["weight_sync_schemes"] = {"policy": SharedMemWeightSyncScheme(atomic=False)}
         else:
             env = _AsTorchRLEnv(source, range(num_envs), seed)
         self.collector = collector_class(

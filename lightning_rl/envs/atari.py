@@ -15,6 +15,14 @@ from lightning_rl.errors import require_between, require_count
 from lightning_rl.spaces import Spaces
 from lightning_rl.types import Array
 
+_LIMITS = {
+    "frame_skip": 1000,
+    "screen_size": 1000,
+    "frame_stack": 1000,
+    "max_noop_frames": 100_000,
+    "max_game_frames": 2**31 - 1,
+}
+
 
 @dataclass
 class AtariOptions:
@@ -48,9 +56,11 @@ class AtariOptions:
     def __post_init__(self) -> None:
         if self.sticky_action_probability is not None:
             require_between("sticky_action_probability", self.sticky_action_probability, 0, 1)
-        for name in ("frame_skip", "screen_size", "frame_stack", "max_game_frames"):
-            setattr(self, name, require_count(name, getattr(self, name)))
-        self.max_noop_frames = require_count("max_noop_frames", self.max_noop_frames, minimum=0)
+        for name, most in _LIMITS.items():
+            least = 0 if name == "max_noop_frames" else 1
+            setattr(
+                self, name, require_count(name, getattr(self, name), minimum=least, maximum=most)
+            )
 
 
 class AtariEnvs(Envs):

@@ -18,6 +18,7 @@ from lightning_rl.envs.tabular import TabularMDP
 from lightning_rl.envs.torchrl_envs import TorchRLEnvs
 from lightning_rl.envs.vector import Envs, GymEnvs, old_api_error
 from lightning_rl.errors import ConfigurationError, require_extra, suggestion
+from lightning_rl.spaces import Spaces
 from lightning_rl.specs import describe, import_object, plain_or_named
 from lightning_rl.theory.truth import Solution
 
@@ -116,6 +117,15 @@ class EnvSource:
         if any(other.unwrapped is first.unwrapped for other in others):
             raise ConfigurationError(f"{self.name} returned one env twice. Build a new one a call.")
         return GymEnvs([first, *others])
+
+    def layout(self, num_envs: int) -> tuple[Spaces, int]:
+        """The env's spaces, and the frames that one observation stacks."""
+        with closing(self.make(1)) as probe:
+            if probe.num_envs not in (1, num_envs):
+                raise ConfigurationError(
+                    f"The TorchRL env is a batch of {probe.num_envs}. Set num_envs to that."
+                )
+            return probe.spaces, probe.frame_stack
 
     def make_filmed(self) -> Envs:
         """One env that renders, if it can be made to."""

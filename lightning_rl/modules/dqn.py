@@ -58,7 +58,7 @@ class DQN(LowOverheadModule):
         dueling: Whether the network learns a state value and an advantage for each action.
         noisy_std: If given, linear layers explore with learned noise that starts at this size.
         distribution: Learn the return's distribution: `lightning_rl.distributions.Categorical`,
-            `Quantiles`, or your own. A class, a `partial` of one, or a ready one.
+            `Quantiles`, or your own; ready, or as a factory.
         munchausen: If given, the settings of Munchausen targets.
         compile_update: Whether to compute the loss through `torch.compile`.
     """

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rl.errors import ConfigurationError, require_count, require_positive
-from lightning_rl.networks.layers import dense_layers
+from lightning_rl.networks.layers import dense_layers, require_room_for
 
 
 class ConvNet(nn.Module):
@@ -73,6 +73,7 @@ class ConvNet(nn.Module):
                     f"Images shaped {tuple(observation_shape)} are too small for kernel_sizes="
                     f"{list(kernel_sizes)} with strides={list(strides)}. Lower either."
                 )
+            require_room_for(depth * filters * kernel**2, f"channels={list(channels)}")
             convolutions += [nn.Conv2d(depth, filters, kernel, stride), nn.ReLU(inplace=True)]
             depth = filters
         self.convolutions = nn.Sequential(*convolutions)

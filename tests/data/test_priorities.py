@@ -76,6 +76,7 @@ def test_a_run_samples_by_td_error_and_anneals_its_weights(own):
         total_env_steps=200,
         updates_per_collect=3,
         batch_size=1000,
+        n_step=1,
         **where,
     )
     watch = AfterUpdate(lambda _, __, batch: batch)

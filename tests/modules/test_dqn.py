@@ -136,7 +136,7 @@ def test_fast_dev_run_takes_one_update():
 def test_a_nan_loss_is_dated_and_never_saved(save_every, tmp_path):
     def poison(trainer, model, batch):
         if trainer.global_step == 6:
-            model._loss = lambda value, target: value * torch.nan
+            model._learning._loss = lambda value, target: value * torch.nan
 
     saver = ModelCheckpoint(every_n_train_steps=save_every)
     with pytest.raises(NonFiniteError, match="The loss became NaN or infinite at update 7 "):

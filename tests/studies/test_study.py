@@ -1,4 +1,5 @@
 import csv
+import re
 import subprocess
 import sys
 import time
@@ -29,7 +30,7 @@ STUDY = {
     "measure": {"loss": {"scalar": "train/loss", "reduce": "mean"}, "score": "test/return"},
 }
 STUDIES = [name for name in shipped_configs() if name.startswith("studies/")]
-ON_ATARI = [name for name in STUDIES if name.startswith(("studies/pong", "studies/breakout"))]
+ON_ATARI = [name for name in STUDIES if re.match("studies/(pong|breakout)_(?!seeds)", name)]
 
 
 def study(*flags, out="out", **changes):
