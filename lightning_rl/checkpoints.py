@@ -19,7 +19,8 @@ SECTION = "lightning_rl"
 
 def read_file(path: str | os.PathLike[str] | IO[bytes]) -> dict[str, Any]:
     """Load tensors and plain data only. Tensors are mapped from the file, not read into memory."""
-    is_path = isinstance(path, str | os.PathLike)
+    if is_path := isinstance(path, str | os.PathLike):
+        path = Path(path).expanduser()
     try:
         content = torch.load(path, map_location="cpu", weights_only=True, mmap=is_path)
     except FileNotFoundError:

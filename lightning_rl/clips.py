@@ -23,6 +23,7 @@ def as_gif(frames: Sequence[NDArray[Any]]) -> bytes:
 
 
 def _picture(frame: NDArray[Any]) -> Image.Image:
+    frame = frame[..., 0] if frame.shape[2:] == (1,) else frame
     pixels = (frame * 255 if frame.dtype.kind in "fb" else frame).clip(0, 255).astype(np.uint8)
     zoom = -(-_SHORTEST_SIDE // min(pixels.shape[:2]))
     return Image.fromarray(pixels.repeat(zoom, 0).repeat(zoom, 1))

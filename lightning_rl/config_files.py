@@ -43,6 +43,14 @@ def read_config(path: Path) -> dict[str, Any]:
     return settings or {}
 
 
+def read_value(text: str) -> Any:
+    """What `text` would mean as a value in a config file."""
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.YAMLError:
+        return text
+
+
 def _decode(content: bytes) -> str:
     if content[:2] in (b"\xff\xfe", b"\xfe\xff"):
         return content.decode("utf-16")

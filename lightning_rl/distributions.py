@@ -54,17 +54,23 @@ class Categorical(ReturnDistribution):
             "num_atoms", num_atoms, minimum=2, maximum=_MOST_OUTPUTS
         )
         self.built_by = partial(Categorical, low=float(low), high=float(high), num_atoms=num_atoms)
-        self.support = nn.Buffer(torch.linspace(low, high, self.outputs_per_action))
+        self.low, self.high = float(low), float(high)
+
+    def support(self, like: Tensor) -> Tensor:
+        """The returns. Not a buffer, which loaded weights would replace and bfloat16 would warp."""
+        count = self.outputs_per_action
+        return torch.linspace(self.low, self.high, count, dtype=like.dtype, device=like.device)
 
     def mean(self, outputs: Tensor) -> Tensor:
-        return (outputs.softmax(-1) * self.support).sum(-1)
+        return (outputs.softmax(-1) * self.support(outputs)).sum(-1)
 
     def target(
         self, reward: Tensor, discount: Tensor, next_outputs: Tensor, next_policy: Tensor
     ) -> Tensor:
         mass = (next_policy[..., None] * next_outputs.softmax(-1)).sum(1)
-        atoms = reward[:, None] + discount[:, None] * self.support
-        return functional.project_onto_support(atoms, mass, self.support)
+        support = self.support(mass)
+        atoms = reward[:, None] + discount[:, None] * support
+        return functional.project_onto_support(atoms, mass, support)
 
     def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
         return functional.categorical_loss(outputs, target)

@@ -88,7 +88,7 @@ def _examples(name: str, space: Description) -> Iterator[tuple[str, Tensor]]:
     if space["type"] == "Box":
         yield name, torch.zeros(space["shape"], dtype=getattr(torch, space["stored_as"]))
     elif "parts" not in space:
-        yield name, torch.tensor(space["start"])
+        yield name, torch.tensor(space["start"]).reshape(space.get("shape", ()))
     for key, part in space.get("parts", ()):
         yield from _examples(f"{name}.{key}", part)
 
@@ -103,7 +103,7 @@ def _encode(space: Description, inputs: Iterator[Tensor]) -> Tensor:
     if space["type"] == "Discrete":
         return _one_hot(batch, space["n"], space["start"])
     if space["type"] == "MultiDiscrete":
-        entries = zip(batch.unbind(1), space["n"], space["start"], strict=True)
+        entries = zip(batch.flatten(1).unbind(1), space["n"], space["start"], strict=True)
         return torch.cat([_one_hot(*entry) for entry in entries], 1)
     if space.get("channels_last"):
         return batch.permute(0, 3, 1, 2)

@@ -81,6 +81,10 @@ class QLearning:
         loss: str = "huber",
         munchausen: Munchausen | None = None,
     ) -> None:
+        if not isinstance(munchausen, Munchausen | None):
+            raise ConfigurationError(
+                f"munchausen must be Munchausen() or None, but is {munchausen!r}."
+            )
         self._gamma, self._munchausen = gamma, munchausen
         self._loss = _LOSSES[require_choice("loss", loss, _LOSSES)]
         self._head = network if isinstance(network, Expectation) else None

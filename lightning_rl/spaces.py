@@ -110,7 +110,7 @@ def _decode(space: Description, code: Array) -> Any:
         return int(code.argmax()) + space["start"]
     pieces = np.split(code, np.cumsum(_part_sizes(space))[:-1])
     if space["type"] == "MultiDiscrete":
-        return np.array([piece.argmax() for piece in pieces]) + space["start"]
+        return (np.array([p.argmax() for p in pieces]) + space["start"]).reshape(space["shape"])
     parts = {
         key: _decode(part, piece) for (key, part), piece in zip(space["parts"], pieces, strict=True)
     }

@@ -77,7 +77,7 @@ def factory_of(part: Any, kind: type, argument: str) -> Callable[..., Any]:
 
 
 def _build(spec: Mapping[str, Any], kind: type, argument: str, *inputs: Any) -> Any:
-    mend = f"Pass it again: load_from_checkpoint(path, {argument}=...)."
+    mend = f"Pass it again, in Python: load_from_checkpoint(path, {argument}=...)."
     if _UNSAVED in spec:
         raise CheckpointError(
             f"The checkpoint's {argument} ({spec[_UNSAVED]}) was not an importable factory with "

@@ -192,3 +192,15 @@ def test_a_killed_process_leaves_none_behind(victim):
     for child in psutil.wait_procs(children, timeout=5)[1]:
         with contextlib.suppress(psutil.NoSuchProcess):
             assert child.status() == psutil.STATUS_ZOMBIE
+
+
+def test_after_ddp_spawn_the_module_acts_in_the_envs_own_terms():
+    script = """
+import functools
+from lightning_rl import OnlineDataModule
+from tests.helpers import fit
+from tests.toy_envs import Counter
+data = OnlineDataModule(functools.partial(Counter, start=7), total_env_steps=40)
+assert fit(data, strategy="ddp_spawn", devices=1).act([0]) in (7, 8)
+"""
+    run_python("-c", script)

@@ -61,7 +61,7 @@ def test_compound_observations_masks_and_the_action_offset_in_both_formats():
         "a": spaces.Box(0, 3, (5, 5, 2), np.uint8),
         "b": spaces.Box(-9, 9, ()),
         "c": spaces.Discrete(3, start=5),
-        "d": spaces.MultiDiscrete([2, 3], start=[-1, 0]),
+        "d": spaces.MultiDiscrete([[2], [3]], start=[[-1], [0]]),
     }
     space, model = spaces.Dict(parts, seed=0), DQN((59,), 3)
     model.set_spaces(describe_spaces(space, spaces.Discrete(3, start=-1)))

@@ -256,6 +256,7 @@ def test_a_target_rule_of_ones_own_is_used_and_saved():
         ({"distribution": Quantiles, "target_rule": pessimist}, "Remove distribution"),
         ({"munchausen": Munchausen(), "target_rule": pessimist}, "Remove munchausen"),
         ({"noisy_std": 0.5, "network": StateActionNetwork}, "StateActionNetwork has none"),
+        ({"munchausen": True}, "must be Munchausen"),
         ({"dueling": True, "network": nn.Linear(1, 2)}, "last layer 3 outputs"),
         ({"distribution": partial(Categorical, low=1, high=1)}, "below high"),
     ],
@@ -268,3 +269,16 @@ def test_a_senseless_combination_is_refused_by_name(options, message):
 def test_munchausen_refuses_masks():
     with pytest.raises(ConfigurationError, match="action masks"):
         DQN((1,), 2, munchausen=Munchausen()).targets(step(next_action_mask=torch.ones(1, 2) > 0))
+
+
+def test_noise_leaves_a_ready_network_plain_and_trains_its_weights():
+    network = own_torso((1,), 2)
+    noisy = DQN((1,), 2, network=network, noisy_std=0.5)
+    assert not Noise(network)
+    assert noisy.network[0].mean.weight is network[0].weight
+
+
+def test_loaded_weights_do_not_bring_their_support():
+    narrow, wide = (DQN((1,), 2, distribution=Categorical(low=0, high=h)) for h in (1, 500))
+    wide.load_state_dict(narrow.state_dict())
+    assert_close(wide(torch.ones(1, 1)), 500 * narrow(torch.ones(1, 1)))

@@ -2,9 +2,10 @@
 title: Convergence against the level of ε
 config: dqn/teacher
 settings:
-  model.network.initial_center: [[3, 0, 0, 0], [0, 3, 0, 0], [0, 0, 0, 18]] # Q* + 2
+  # Q* + 0.5. Q* + 2 is outside the basin: from there every ε stalls at an error of 0.35.
+  model.network.initial_center: [[3, 0, 0, 0], [0, 3, 0, 0], [0, 0, 0, 9]]
   model.network.initial_distance: 0
-  data.total_env_steps: 48_000 # 12 outer loops
+  data.total_env_steps: 40_000 # 10 outer loops
   trainer.val_check_interval: 1.0
 grid:
   ε:
@@ -15,5 +16,5 @@ grid:
 seeds: 10
 curves: outer_loop/q_error
 measure:
-  rate: {scalar: outer_loop/q_error, reduce: rate, points: [0, 4]}
+  rate: {scalar: outer_loop/q_error, reduce: rate, points: [0, 3]}
   floor: {scalar: outer_loop/q_error, reduce: mean, points: [-3, null]}

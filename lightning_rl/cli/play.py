@@ -13,7 +13,7 @@ from lightning_rl.clips import as_gif
 from lightning_rl.data.episodes import film_episode, play_episodes
 from lightning_rl.envs.saved import saved_source
 from lightning_rl.errors import ConfigurationError, require_count
-from lightning_rl.modules import DQN
+from lightning_rl.modules import DQN, load_any_module
 from lightning_rl.seeds import Stream, derive_seed
 
 
@@ -25,7 +25,7 @@ def run(args: list[str]) -> None:
     )
     parser.add_argument("--episodes", type=int, default=3, help="Episodes to play.")
     parser.add_argument("--seed", type=int, default=0, help="Seeds the episodes.")
-    parser.add_argument("--env", help="An env id or a factory's path, in place of the saved env.")
+    parser.add_argument("--env", help="An id or a factory's path, for the saved env and wrappers.")
     parser.add_argument(
         "--max_episode_steps", type=int, default=27_000, help="Env steps that end an episode."
     )
@@ -39,10 +39,9 @@ def run(args: list[str]) -> None:
 
     for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
         os.environ.setdefault(driver, "dummy")  # Else pygame looks for a screen, and complains.
-    model, checkpoint = (
-        DQN.load_from_checkpoint(options.ckpt_path),
-        checkpoints.read_file(options.ckpt_path),
-    )
+    model, checkpoint = load_any_module(options.ckpt_path), checkpoints.read_file(options.ckpt_path)
+    if not isinstance(model, DQN):
+        raise ConfigurationError(f"{options.ckpt_path} holds values and no policy. Use `predict`.")
     source = saved_source(
         checkpoint.get(LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY, {}), options.env
     )

@@ -6,10 +6,12 @@ import sys
 from pathlib import Path
 
 from filelock import FileLock
+from jsonargparse import Namespace
 
 from lightning_rl.cli import main
 from lightning_rl.cli.parser import Parser
-from lightning_rl.cli.trainer_cli import check_fit_arguments
+from lightning_rl.cli.trainer_cli import parse_fit_arguments
+from lightning_rl.config_files import read_value
 from lightning_rl.errors import ConfigurationError, LightningRLError, require_count
 from lightning_rl.studies.figure import write_figure
 from lightning_rl.studies.plan import read_study
@@ -34,13 +36,15 @@ def run(args: list[str]) -> None:
     options = parser.parse_args(args)
     jobs = None if options.jobs is None else require_count("--jobs", options.jobs)
     shard, shards = _shard(options.shard)
-    overrides = {key: value for key, _, value in (text.partition("=") for text in options.set)}
+    pairs = (text.partition("=") for text in options.set)
+    overrides = {key: read_value(value) for key, _, value in pairs}
     study = read_study(options.file, seeds=options.seeds, overrides=overrides)
     out = Path(options.out).expanduser().absolute()
     trials = trials_of(study, out)
     for trial in trials:
         trial.require_unchanged()
-    check_fit_arguments([study.arguments(point) for point in study.points])
+    for settings in parse_fit_arguments([study.arguments(point) for point in study.points]):
+        _require_fit_for_a_trial(settings)
     try:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -58,6 +62,20 @@ def run(args: list[str]) -> None:
             f"{failed} of {len(mine)} trials failed. See the log.txt of each; the same command "
             "tries them again."
         )
+
+
+def _require_fit_for_a_trial(settings: Namespace) -> None:
+    needs = {
+        "trainer.devices": ((1, "1"), "runs on one device; --jobs runs several trials at once"),
+        "trainer.num_nodes": ((1,), "runs on one node; --shard spreads the trials"),
+        "trainer.logger": ((None, True), "is measured from its default TensorBoard events"),
+        "data.init_args.seed": ((None,), "takes its seed from `seeds`"),
+    }
+    for key, (allowed, reason) in needs.items():
+        if settings.get(key) not in allowed:
+            raise ConfigurationError(
+                f"Remove {key} from the study and its config: a trial {reason}."
+            )
 
 
 def _run_until_stopped(trials: list[Trial], jobs: int | None) -> None:

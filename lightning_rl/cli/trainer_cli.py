@@ -236,20 +236,21 @@ class TrainerCLI(LightningCLI):
         )
 
 
-def check_fit_arguments(argument_lists: Sequence[list[str]]) -> None:
-    """Refuse a misspelt key or a value of the wrong type in any of them, and build nothing."""
+def parse_fit_arguments(argument_lists: Sequence[list[str]]) -> list[Namespace]:
+    """The settings of each, with nothing built. A misspelt key or a wrong type is refused."""
+    parsed: list[Namespace] = []
 
     class AllParsed(Exception):
         """Leaves LightningCLI's constructor, which would go on to build and to run."""
 
     class ParseOnly(TrainerCLI):
         def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-            for arguments in argument_lists:
-                parser.parse_args(["fit", *arguments])
+            parsed.extend(parser.parse_args(["fit", *each]).fit for each in argument_lists)
             raise AllParsed
 
     with contextlib.suppress(AllParsed):
         ParseOnly([])
+    return parsed
 
 
 def _values_of(flags: tuple[str, ...], args: list[str]) -> list[str]:

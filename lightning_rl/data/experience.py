@@ -63,6 +63,10 @@ class Recipe:
             raise ConfigurationError(
                 "replay_buffer, buffer_dir and buffer_on_device each place the buffer. Keep one."
             )
+        if not isinstance(self.sampler, Sampler | None):
+            raise ConfigurationError(
+                f"sampler must be a built one, such as PrioritySampler(), but is {self.sampler!r}."
+            )
         require_room_for_batch(self.batch_size or 1, self.spaces.observation_shape)
         if self.sampler is not None and self.replay_buffer is not None:
             raise ConfigurationError("A replay_buffer has its own sampler. Give the sampler to it.")

@@ -10,7 +10,7 @@ from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_rl import lightning_internals
-from lightning_rl.errors import CheckpointError, require_count
+from lightning_rl.errors import CheckpointError, ConfigurationError, require_count
 from lightning_rl.metrics import announce, is_logging_update, log_scalars
 from lightning_rl.seeds import Stream, derive_seed
 from lightning_rl.types import Transition
@@ -94,6 +94,11 @@ class StreamDataModule(LightningDataModule):
                 announce(self.trainer, f"Totals over {ranks} ranks: {totals}. {budget}")
 
     def train_dataloader(self) -> Any:
+        if self.trainer.current_epoch > 0:
+            raise ConfigurationError(
+                "This Trainer has finished a fit, and would make no update. Use a new Trainer; to "
+                "extend a run, pass it the run's ckpt_path and a larger budget."
+            )
         return _TrainingBatches(self)
 
     def teardown(self, stage: str) -> None:

@@ -29,7 +29,7 @@ def _observation(space: Space[Any]) -> dict[str, Any]:
             return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
         case spaces.MultiDiscrete():
             sizes, starts = space.nvec.ravel().tolist(), space.start.ravel().tolist()
-            return {"type": "MultiDiscrete", "n": sizes, "start": starts}
+            return {"type": "MultiDiscrete", "n": sizes, "start": starts, "shape": [*space.shape]}
         case spaces.Tuple():
             parts = [[place, _observation(part)] for place, part in enumerate(space.spaces)]
             return {"type": "Tuple", "parts": parts}

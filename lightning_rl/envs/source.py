@@ -125,6 +125,8 @@ class EnvSource:
                 raise ConfigurationError(
                     f"The TorchRL env is a batch of {probe.num_envs}. Set num_envs to that."
                 )
+            if isinstance(probe, GymEnvs):
+                _warn_of_running_statistics(probe.envs[0])
             return probe.spaces, probe.frame_stack
 
     def make_filmed(self) -> Envs:
@@ -135,7 +137,7 @@ class EnvSource:
         try:
             with warnings.catch_warnings(action="ignore"):
                 return EnvSource(self.env, kwargs, self._wrappers).make(1)
-        except (ConfigurationError, AssertionError):
+        except (ValueError, AssertionError, gym.error.Error):
             return self.make(1)
 
     def make_one(self) -> Any:
@@ -155,6 +157,18 @@ class EnvSource:
         for wrapper in self._wrappers:
             env = _wrap(env, wrapper)
         return env
+
+
+def _warn_of_running_statistics(env: Any) -> None:
+    while isinstance(env, gym.Wrapper):
+        if isinstance(env, gym.wrappers.NormalizeObservation | gym.wrappers.NormalizeReward):
+            warnings.warn(
+                f"{type(env).__name__} keeps statistics in each env, which evaluation, resuming, "
+                "`act` and `export` lack, so their results are wrong. Use a fixed scale, such as "
+                "RescaleObservation or TransformReward.",
+                stacklevel=2,
+            )
+        env = env.env
 
 
 def _name_of(part: Any) -> Any:

@@ -1,5 +1,6 @@
 """Several envs stepped as one, behind one interface for Gymnasium, ale-py and TorchRL."""
 
+import contextlib
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -140,7 +141,8 @@ class GymEnvs(Envs):
         return masks
 
     def render(self) -> Any:
-        return self.envs[0].render() if self.envs[0].render_mode == "rgb_array" else None
+        with contextlib.suppress(NotImplementedError):
+            return self.envs[0].render() if self.envs[0].render_mode == "rgb_array" else None
 
     def lift_time_limit(self) -> None:
         for env in self.envs:

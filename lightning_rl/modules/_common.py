@@ -120,6 +120,21 @@ def record_hyperparameters(module: LightningModule, **plain_values: Any) -> None
     lightning_internals.record_hyperparameters(module, plain_values)
 
 
+def carry_spaces_with_weights(module: LightningModule) -> None:
+    """Put the spaces in the metadata of `state_dict`, which is all that `ddp_spawn` sends back."""
+    module.register_state_dict_post_hook(_note_spaces)
+    module.register_load_state_dict_pre_hook(_adopt_spaces)
+
+
+def _note_spaces(module: Any, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
+    metadata["spaces"] = module.spaces and module.spaces.description
+
+
+def _adopt_spaces(module: Any, state: Any, prefix: str, metadata: dict[str, Any], *_: Any) -> None:
+    if module.spaces is None and metadata.get("spaces"):
+        module.spaces = Spaces(metadata["spaces"])
+
+
 def stamp(checkpoint: dict[str, Any], module: LightningModule, spaces: Spaces | None) -> None:
     checkpoint[checkpoints.SECTION] = {
         "format_version": checkpoints.FORMAT_VERSION,
@@ -144,6 +159,8 @@ def saved_spaces(checkpoint: dict[str, Any], module: LightningModule) -> Spaces 
                 f"model.{name} is {now!r}, but the saved run has {saved!r}. Set it back, or start "
                 "a new run from the saved weights."
             )
+    if lightning_internals.is_fitting(module) and module.trainer.precision == "64-true":
+        module.double()  # Lightning would round the saved weights to float32 on their way in.
     if module.strict_loading:
         checkpoints.require_fitting_weights(module, checkpoint)
     return None if description is None else Spaces(description)

@@ -26,7 +26,7 @@ from lightning_rl.modules._overhead import LowOverheadModule
 from lightning_rl.networks.building import build, build_q_network
 from lightning_rl.networks.conv import warn_of_faint_pixels
 from lightning_rl.networks.defaults import default_network
-from lightning_rl.networks.inference import run_network
+from lightning_rl.networks.inference import first_weight, run_network
 from lightning_rl.networks.noisy import Noise
 from lightning_rl.policies import EpsilonGreedy
 from lightning_rl.q_learning import Munchausen, QLearning, TargetRule, Update
@@ -126,6 +126,9 @@ class DQN(LowOverheadModule):
         )
         self.compile_update = compile_update
         self.spaces: Spaces | None = None
+        _common.carry_spaces_with_weights(self)
+        if first_weight(self.network).dtype == torch.float64:
+            self.double()
         self._loss_watch = _common.LossWatch(
             "Lower the optimiser's step size, or set the trainer's gradient_clip_val."
         )

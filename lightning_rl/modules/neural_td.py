@@ -22,7 +22,7 @@ from lightning_rl.modules._overhead import LowOverheadModule
 from lightning_rl.modules._sequential import run_single_sample_updates
 from lightning_rl.networks import TwoLayerReLU, UnitBall
 from lightning_rl.networks.building import module_from, output_shape
-from lightning_rl.networks.inference import Inference, run_network
+from lightning_rl.networks.inference import Inference, first_weight, run_network
 from lightning_rl.spaces import Description, Spaces
 from lightning_rl.types import Array, KnownValues, Transition
 
@@ -82,6 +82,9 @@ class NeuralTD(LowOverheadModule):
         self.steps_taken = 0
         """TD steps so far. The averaged network is the mean of one more iterate than that."""
         self.spaces: Spaces | None = None
+        _common.carry_spaces_with_weights(self)
+        if first_weight(self.network).dtype == torch.float64:
+            self.double()
         self._current = Inference(self.network)
         self._loss_watch = _common.LossWatch(
             f"TD has diverged: lower step_size from {step_size:g}."
@@ -302,11 +305,11 @@ class NeuralTD(LowOverheadModule):
             self.features.adapt(spaces)
         self.spaces = spaces
 
-    def get_extra_state(self) -> dict[str, int]:
-        return {"steps_taken": self.steps_taken}
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self.steps_taken)
 
-    def set_extra_state(self, state: dict[str, int]) -> None:
-        self.steps_taken = state["steps_taken"]
+    def set_extra_state(self, state: Tensor) -> None:
+        self.steps_taken = int(state)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         _common.stamp(checkpoint, self, self.spaces)

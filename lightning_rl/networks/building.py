@@ -77,6 +77,13 @@ def build_q_network(
         )
     if noisy_std is not None:
         built = add_noise(built, require_positive("noisy_std", noisy_std))
+        try:
+            output_shape(built, observation_shape)
+        except AttributeError as error:
+            raise ConfigurationError(
+                f"The network reads its linear layers' weights and does not call them ({error}), "
+                "so noise cannot reach them. Remove noisy_std, or place each NoisyLinear yourself."
+            ) from error
     if dueling:
         built = Dueling(built, num_actions)
     return built if distribution is None else Expectation(built, distribution)

@@ -1,5 +1,6 @@
 """Noisy layers (Fortunato et al. 2018), whose noise is on only inside `with Noise(network)()`."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,6 +26,7 @@ class NoisyLinear(nn.Module):
     def __init__(self, mean: nn.Linear, std: float = 0.5) -> None:
         super().__init__()
         self.mean = mean
+        self.in_features, self.out_features = mean.in_features, mean.out_features
         size = std / math.sqrt(mean.in_features)
         self.weight_std = nn.Parameter(torch.full_like(mean.weight, size))
         self.bias_std = nn.Parameter(mean.weight.new_full((mean.out_features,), size))
@@ -44,13 +46,16 @@ class NoisyLinear(nn.Module):
 
 
 def add_noise(network: nn.Module, std: float) -> nn.Module:
-    """Replace each `nn.Linear` in `network` by a `NoisyLinear` around it, in place."""
+    """A copy of `network` on the same weights, with a `NoisyLinear` for each `nn.Linear`."""
+    network = copy.deepcopy(
+        network, {id(weight): weight for weight in network.state_dict(keep_vars=True).values()}
+    )
     if isinstance(network, nn.Linear):
         return NoisyLinear(network, std)
     for parent in list(network.modules()):
         # Attention reads its layers' weights and never calls them.
         if not isinstance(parent, NoisyLinear | nn.MultiheadAttention):
-            for name, child in parent.named_children():
+            for name, child in list(parent._modules.items()):
                 if isinstance(child, nn.Linear):
                     setattr(parent, name, NoisyLinear(child, std))
     if not Noise(network):

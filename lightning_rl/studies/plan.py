@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import re
+import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,9 +19,10 @@ Settings = dict[str, Any]
 """Values by the dotted names of the flags of `fit`."""
 
 _KEYS = ("title", "config", "settings", "grid", "variants", "seeds", "measure", "curves", "x_scale")
-_SET_BY_THE_STUDY = ("seed_everything", "ckpt_path", "trainer.default_root_dir", "trainer.logger")
+_SET_BY_THE_STUDY = ("seed_everything", "ckpt_path", "trainer.default_root_dir")
 _COLUMNS = ("seed", "status", "measure", "value", "scalar", "env_steps", "mean", "iqm", "trials")
 _MOST_TRIALS = 100_000
+_LONGEST_FOLDER_NAME = 80
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,10 @@ class Point:
     @property
     def folder_name(self) -> str:
         words = [f"{axis.rpartition('.')[2]}={label}" for axis, label in self.labels.items()]
-        return re.sub(r"[^\w=,.+-]+", "_", ",".join(words)) or "base"
+        name = re.sub(r"[^\w=,.+-]+", "_", ",".join(words)) or "base"
+        if len(name) > _LONGEST_FOLDER_NAME:
+            return f"{name[:_LONGEST_FOLDER_NAME]}-{zlib.crc32(name.encode()):08x}"
+        return name
 
 
 @dataclass(frozen=True)
@@ -110,6 +115,8 @@ def _points(
 ) -> list[Point]:
     points: dict[str, Point] = {}
     for choices in itertools.product(*axes.values()):
+        if varied := set(overrides) & {key for _, each in choices for key in each}:
+            raise ConfigurationError(f"The study varies {varied.pop()}, so --set cannot fix it.")
         settings: Settings = {}
         for layer in (common, *(each for _, each in choices), overrides):
             # Flags apply in order, so one that is given again must move to the end.

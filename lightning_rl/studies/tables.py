@@ -77,6 +77,9 @@ def _summary_lines(results: Results) -> Iterator[str]:
             for point in study.points
         ]
         yield from _markdown([*study.axes, "trials", "mean", "interquartile mean"], rows)
+        finished = sum(len(results.logged(point)) for point in study.points)
+        if lacking := finished - sum(len(results.values(point, name)) for point in study.points):
+            yield f"\n{lacking} finished trial(s) logged too few finite points for this measure."
         for label, points in results.series.items():
             if not math.isnan((slope := results.slope(points, name)).value):
                 fitted = _SLOPES[study.x_scale].format(y=name, x=study.axes[0])

@@ -62,7 +62,8 @@ class Trial:
 
     def require_unchanged(self) -> None:
         saved, recipe = self._record().get("recipe"), self._recipe()
-        if saved is None or saved == recipe:
+        has_progress = "scalars" in self._record() or any(self.folder.glob("*/last.ckpt"))
+        if saved is None or saved == recipe or not has_progress:
             return
         key = next(k for k in (*recipe, *saved) if recipe.get(k, ...) != saved.get(k, ...))
         change = f"{key} was {saved.get(key, 'unset')} and is {recipe.get(key, 'unset')}"
@@ -88,10 +89,14 @@ class Trial:
     def _needs_test(self) -> bool:
         return any(scalar.startswith("test/") for scalar in self.study.scalars)
 
+    def _run_folder(self) -> Path:
+        """`fit` names it after the base config."""
+        return next(self.folder.glob("*-0"), self.folder / "run-0")
+
     def run(self, command: Command, placement: list[str]) -> None:
         """Start the trial, or go on from where it was stopped."""
         self.error_path.unlink(missing_ok=True)
-        run = self.folder / f"{self.study.configs[0].stem}-0"
+        run = self._run_folder()
         flags = [*placement, "--trainer.enable_progress_bar=false"]
         if "scalars" not in self._record():
             self._save()
@@ -104,6 +109,7 @@ class Trial:
                     f"--trainer.default_root_dir={self.folder}",
                 ]
                 command(["fit", *self.study.arguments(self.point), *flags, *flags_of_new_run])
+                run = self._run_folder()
             self._save(scalars=read_scalars(run))
         if self._needs_test:
             root = self.folder / "test"

@@ -62,13 +62,14 @@ def whole_state(folder):
             "7 12",
         ),
         (["-c", "dqn/cartpole_rainbow", *CARTPOLE[2:], "--data.buffer_size=301"], "4 15"),
+        ([*CARTPOLE, "--trainer.precision=64-true"], "4"),
         (["-c", "td/sphere", "--data.total_env_steps=2000", "--data.sampling=markov"], "2 5"),
         (
             ["-c", "td/frozenlake", "--data.total_env_steps=1920", "--data.warmup_env_steps=640"],
             "3 10",
         ),
     ],
-    ids=["cartpole", "pong", "rainbow", "sphere", "frozenlake"],
+    ids=["cartpole", "pong", "rainbow", "float64", "sphere", "frozenlake"],
 )
 def test_a_stopped_run_ends_bit_identical(settings, moments, monkeypatch, capsys):
     fit_command = ["fit", *settings, SIGNALLED, "--trainer.val_check_interval=0.25"]

@@ -53,8 +53,15 @@ def test_the_colour_twin_shows_the_game_that_is_played():
     assert (abs(np.array(grey, int)[paddle] - envs.observation[0, -1][paddle]) > 20).sum() <= 2
 
 
-def test_an_env_without_pictures_still_scores(capsys):
-    save(Counter, env_kwargs={"rewards": [2, 5]})
+class ClaimsToRender(Counter):
+    def __init__(self, rewards, render_mode=None):
+        super().__init__(rewards)
+        self.render_mode = render_mode
+
+
+@pytest.mark.parametrize("env", [Counter, ClaimsToRender, "tests.toy_envs:Counter"])
+def test_an_env_without_pictures_still_scores(env, capsys):
+    save(env, env_kwargs={"rewards": [2, 5]})
     main(PLAY)
     output = capsys.readouterr()
     assert "Mean score: 7" in output.out

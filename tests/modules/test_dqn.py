@@ -158,3 +158,14 @@ def test_a_nan_loss_is_dated_and_never_saved(save_every, tmp_path):
 def test_bad_settings_are_refused(options, message):
     with pytest.raises(ConfigurationError, match=message):
         DQN((4,), 2, **options)
+
+
+def test_a_ready_float64_network_trains():
+    model = fit(cartpole(120), model=DQN((4,), 2, network=torch.nn.Linear(4, 2).double()))
+    assert (model.trainer.global_step, model.network.weight.dtype) == (3, torch.float64)
+
+
+def test_a_trainer_that_has_finished_is_refused():
+    model = fit(cartpole(120))
+    with pytest.raises(ConfigurationError, match="Use a new Trainer"):
+        model.trainer.fit(model, cartpole(240))

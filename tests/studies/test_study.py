@@ -10,7 +10,7 @@ import torch
 import yaml
 
 from lightning_rl.cli import main
-from lightning_rl.cli.trainer_cli import check_fit_arguments
+from lightning_rl.cli.trainer_cli import parse_fit_arguments
 from lightning_rl.config_files import shipped_configs
 from lightning_rl.studies.plan import read_study
 from tests.helpers import assert_same, read_scalars
@@ -88,11 +88,12 @@ def test_a_failed_trial_is_counted_and_a_changed_study_is_noticed(capsys):
     assert "gamma=2, seed 0: error: gamma must be a number in [0, 1]" in summary
 
     small["grid"] = {"model.gamma": [0.5]}
+    assert "varies model.gamma" in refusal(capsys, "--set=model.gamma=0.9", **small)
     changed = refusal(capsys, "--set=data.n_step=2", **small)
     assert "data.n_step was unset and is 2" in changed
     assert "base config differs" in refusal(capsys, config="dqn/acrobot", **small)
     assert "Did you mean 'val/return'?" in refusal(capsys, curves="val/retrun", **small)
-    study(**small | {"measure": {"score": "test/return"}})
+    study("--set=data.total_env_steps=17e2", **small | {"measure": {"score": "test/return"}})
     assert float(rows()[0]["value"]) >= 8
 
 
@@ -106,6 +107,9 @@ def test_a_failed_trial_is_counted_and_a_changed_study_is_noticed(capsys):
         ({"grid": {"model.gamma": [0.5, 0.5]}}, "gamma=0.5 twice"),
         ({"grid": {"seed_everything": [1, 2]}}, "The study sets seed_everything"),
         ({"measure": {"a": {"scalar": "b", "reduce": "meen"}}}, "Did you mean 'mean'?"),
+        ({"config": ["dqn/cartpole", "trainer/ddp"]}, "a trial runs on one device"),
+        ({"settings": {"data.seed": 1}}, "takes its seed from `seeds`"),
+        ({"settings": {"trainer": {"logger": False}}}, "Remove trainer.logger"),
         ({"seeds": 10**12}, "Keep it to 100,000"),
     ],
 )
@@ -114,9 +118,17 @@ def test_a_mistake_is_refused_before_any_trial(changes, message, capsys):
     assert not Path("out").exists()
 
 
+def test_a_mended_typo_runs_and_the_base_may_be_a_saved_config(capsys):
+    Path("config.yaml").write_text(shipped_configs()["dqn/cartpole"].read_text())
+    small = {"config": "config.yaml", "seeds": 1, "grid": {}}
+    assert "1 of 1 trials failed" in refusal(capsys, "--set=data.env=CartPol-v1", **small)
+    study(**small)
+    assert {row["status"] for row in rows()} == {"finished"}
+
+
 def test_every_shipped_study_names_real_settings():
     studies = [read_study(name) for name in STUDIES]
-    check_fit_arguments([each.arguments(each.points[-1]) for each in studies])
+    parse_fit_arguments([each.arguments(each.points[-1]) for each in studies])
     assert all(len(each.points) * len(each.seeds) >= 3 for each in studies)
 
 
