@@ -45,8 +45,8 @@ def cost(name: str, size: int) -> float:
 
 
 def memory(repeats: int) -> str:
-    growth = cost("peak_bytes_with_replay", 200_000) - cost("peak_bytes_with_replay", 20_000)
-    return f"{growth / 180_000:,.0f} bytes for each stored Atari step"
+    growth = cost("peak_bytes_with_replay", 500_000) - cost("peak_bytes_with_replay", 50_000)
+    return f"{growth / 450_000:,.0f} bytes for each stored Atari step"
 
 
 def saving(repeats: int) -> str:
@@ -65,7 +65,8 @@ def priorities(repeats: int) -> str:
 
 def two_ranks(repeats: int) -> str:
     speed = partial(cost, "pong_samples_per_second")
-    return f"{median(speed(2) / speed(1) for _ in range(repeats)):.2f} × one rank's Pong samples/s"
+    ratios = sorted(speed(2) / speed(1) for _ in range(repeats))
+    return f"{median(ratios):.2f} × one rank's Pong samples/s ({ratios[0]:.2f} to {ratios[-1]:.2f})"
 
 
 def neural_td(repeats: int) -> str:

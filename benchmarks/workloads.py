@@ -41,5 +41,5 @@ class Workload:
 WORKLOADS = {
     "cartpole-small": Workload("CartPole-v1", (120, 84), 128, 10, 1, 500, 2.5e-4, 10_000, 1000),
     "cartpole-wide": Workload("CartPole-v1", (256, 256), 64, 256, 128, 256, 2.3e-3, 3072),
-    "pong": Workload("PongNoFrameskip-v4", None, 32, 4, 1, 1000, 1e-4, 480, 512),
+    "pong": Workload("PongNoFrameskip-v4", None, 32, 4, 1, 1000, 1e-4, 800, 512),
 }

@@ -1,6 +1,7 @@
 """The command line: `lightning-rl`, `python -m lightning_rl` and `python train.py`."""
 
 import importlib
+import io
 import logging
 import os
 import sys
@@ -26,6 +27,8 @@ def main(args: Sequence[str] | None = None) -> None:
     # As `python train.py` does, so that a config can name the user's own modules.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Not every encoding has an ε.
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning

@@ -1,6 +1,7 @@
 """Takes out of each update the Python that costs as much as a small network's arithmetic."""
 
 import inspect
+import math
 from typing import Any
 
 import torch
@@ -47,7 +48,8 @@ class LowOverheadModule(LightningModule):
     ) -> None:
         if not gradient_clip_val:
             return
-        if self.device.type != "cpu" or gradient_clip_algorithm == GradClipAlgorithmType.VALUE:
+        is_plain = self.device.type == "cpu" and self.dtype == torch.float32
+        if not is_plain or gradient_clip_algorithm == GradClipAlgorithmType.VALUE:
             super().configure_gradient_clipping(
                 optimizer, gradient_clip_val, gradient_clip_algorithm
             )
@@ -56,6 +58,7 @@ class LowOverheadModule(LightningModule):
         gradients = [
             w.grad for g in optimizer.param_groups for w in g["params"] if w.grad is not None
         ]
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))).item()
+        flat = (gradient.reshape(-1) for gradient in gradients)
+        norm = math.sqrt(sum(torch.dot(each, each).item() for each in flat))
         if (scale := gradient_clip_val / (norm + 1e-6)) < 1:
             torch._foreach_mul_(gradients, scale)

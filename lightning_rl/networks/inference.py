@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from lightning_rl.networks.conv import ConvNet
 from lightning_rl.networks.heads import Dueling, Expectation
-from lightning_rl.networks.layers import FullPrecisionLinear
+from lightning_rl.networks.layers import FullPrecisionLinear, WideLinear
 from lightning_rl.networks.mlp import MLP
 from lightning_rl.networks.noisy import NoisyLinear
 from lightning_rl.networks.numpy_mlp import NumPyMLP
@@ -20,6 +20,7 @@ _MODELESS = (
     Dueling,
     Expectation,
     NoisyLinear,
+    WideLinear,
     FullPrecisionLinear,
     nn.Sequential,
     nn.Linear,

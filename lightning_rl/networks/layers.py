@@ -12,6 +12,7 @@ from lightning_rl.memory import free_memory, gigabytes
 
 # A float32 weight, its gradient, its target copy and Adam's two moments.
 _BYTES_PER_TRAINED_WEIGHT = 20
+_WIDE_INPUTS = 2048
 
 
 class FullPrecisionLinear(nn.Linear):
@@ -24,6 +25,15 @@ class FullPrecisionLinear(nn.Linear):
             return F.linear(input.to(self.weight.dtype), self.weight, self.bias)
 
 
+class WideLinear(nn.Linear):
+    """For a batch on a CPU, W·xᵀ is faster than x·Wᵀ when the inputs are many."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.is_cpu and input.ndim == 2:
+            return torch.addmm(self.bias[:, None], self.weight, input.T).T.contiguous()
+        return F.linear(input, self.weight, self.bias)
+
+
 def dense_layers(
     inputs: int, hidden_sizes: Sequence[int], outputs: int, *, layer_norm: bool
 ) -> list[nn.Module]:
@@ -33,7 +43,7 @@ def dense_layers(
     require_room_for(weights, f"hidden_sizes={sizes[1:]}")
     layers: list[nn.Module] = []
     for size, next_size in itertools.pairwise(sizes):
-        layers.append(nn.Linear(size, next_size))
+        layers.append((WideLinear if size >= _WIDE_INPUTS else nn.Linear)(size, next_size))
         if layer_norm:
             layers.append(nn.LayerNorm(next_size))
         layers.append(nn.ReLU(inplace=True))

@@ -28,6 +28,8 @@ _STYLE: Any = {
     "pdf.fonttype": 42,
     "text.parse_math": False,
 }
+_TIGHT_LEGEND: Any = {"columnspacing": 1, "handlelength": 1.2, "borderaxespad": 0}
+_LEGEND_WIDTH_IN_LETTERS = 52
 _MOST_CURVE_POINTS = 100
 _FEWEST_SEEDS_FOR_A_BAND = 4
 _RANGE_THAT_WANTS_A_LOG_SCALE = 30
@@ -73,7 +75,9 @@ def _curves(axes: Axes, results: Results, scalar: str) -> None:
     axes.set(xlabel="env steps", ylabel=scalar)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     if results.study.axes and lows:
-        axes.legend()
+        longest = max(map(len, axes.get_legend_handles_labels()[1]))
+        columns = max(1, _LEGEND_WIDTH_IN_LETTERS // (longest + 5))
+        axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=columns, **_TIGHT_LEGEND)
 
 
 def _on_common_steps(curves: Sequence[Array]) -> tuple[Array, Array]:

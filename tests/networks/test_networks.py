@@ -87,3 +87,17 @@ def test_the_head_stays_float32_under_mixed_precision():
 def test_impossible_networks_are_refused(build, message):
     with pytest.raises(ConfigurationError, match=message):
         build()
+
+
+@pytest.mark.parametrize("batch_size", [1, 8])
+def test_the_atari_network_and_its_gradients_are_the_textbook_ones(batch_size):
+    network = ConvNet((4, 84, 84), 6, pixel_offset=87).double()
+    pixels, conv2d = torch.randint(256, (batch_size, 4, 84, 84), dtype=torch.uint8), torch.conv2d
+    weights = w1, b1, w2, b2, w3, b3, w4, b4, w5, b5 = list(network.parameters())
+    x = conv2d((pixels.double() - 87) / 255, w1, b1, 4).relu()
+    x = conv2d(conv2d(x, w2, b2, 2).relu(), w3, b3).relu().permute(0, 2, 3, 1).flatten(1)
+    expected, q = (x @ w4.T + b4).relu() @ w5.T + b5, network(pixels)
+    torch.testing.assert_close(q, expected)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y.square().sum(), weights) for y in (q, expected))
+    )
