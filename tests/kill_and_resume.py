@@ -3,6 +3,7 @@
 Usage: python -m tests.kill_and_resume [ROUNDS]
 """
 
+import logging
 import multiprocessing
 import os
 import random
@@ -69,6 +70,7 @@ def kill_and_resume(rounds, folder):
 
 
 if __name__ == "__main__":
+    logging.getLogger("tensorboard").setLevel(logging.ERROR)
     count = int(sys.argv[1]) if len(sys.argv) > 1 else 30
     with tempfile.TemporaryDirectory() as scratch:
         saves = kill_and_resume(count, Path(scratch))

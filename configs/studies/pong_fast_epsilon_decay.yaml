@@ -10,6 +10,6 @@ variants:
   fixed 0.1: {epsilon.start: 0.1, epsilon.end: 0.1}
   fixed 0: {epsilon.start: 0, epsilon.end: 0}
 seeds: 2
-curves: val/return
+curves: [train/return, val/return]
 measure:
-  final_score: {scalar: val/return, reduce: mean, points: [-3, null]}
+  test_score: test/return

@@ -1,5 +1,6 @@
 """From a trial's logged scalars to the numbers that a study compares."""
 
+import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ Scalars = Mapping[str, Sequence[Sequence[float]]]
 
 
 def read_scalars(folder: Path) -> Scalars:
+    logging.getLogger("tensorboard").setLevel(logging.ERROR)  # It reports each resume as a fault.
     events = EventAccumulator(str(folder), size_guidance={"scalars": 0}).Reload()
     # A resumed run may log again at the very step that it was saved at.
     return {

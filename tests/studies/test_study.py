@@ -137,6 +137,7 @@ def test_the_atari_studies_run_at_a_tiny_budget(name):
     tiny = {"total_env_steps": 48, "warmup_env_steps": 32, "env_steps_per_collect": 8}
     tiny |= {"num_envs": 1, "val_episodes": 1, "test_episodes": 1, "max_eval_episode_steps": 3}
     flags = [f"--set=data.{key}={value}" for key, value in tiny.items()]
+    flags += ["--set=data.atari.max_game_frames=100"]  # So that a training game ends.
     main(["study", name, "--out=out", "--seeds=1", *flags, "--set=trainer.val_check_interval=1"])
     assert {row["status"] for row in rows()} == {"finished"}
     assert all(row["value"] for row in rows())
