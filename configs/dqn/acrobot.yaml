@@ -1,4 +1,4 @@
-# Swings the Acrobot up, in a few minutes on one core.
+# Swings the Acrobot up, in about a minute on one core.
 threads: 1
 model:
   class_path: lightning_rl.DQN
@@ -8,6 +8,7 @@ model:
       init_args: {hidden_sizes: [128, 128], layer_norm: true}
     gamma: 0.99
     target_rule: double
+    dueling: true
     optimizer:
       class_path: torch.optim.Adam
       init_args: {lr: 1.0e-3}
@@ -18,15 +19,16 @@ data:
   init_args:
     env: Acrobot-v1
     total_env_steps: 100_000
-    num_envs: 4
+    num_envs: 8
     batch_size: 128
-    env_steps_per_collect: 12
+    env_steps_per_collect: 8
     updates_per_collect: 1
-    n_step: 5
+    warmup_env_steps: 4_000
+    n_step: 8
     val_episodes: 20
 target_update:
   every_n_updates: 50
 epsilon:
   start: 1.0
   end: 0.02
-  env_steps: 20_000
+  env_steps: 30_000

@@ -25,10 +25,10 @@ data:
     buffer_size: 150_000
     warmup_env_steps: 4_000
     env_steps_per_collect: 32
-    updates_per_collect: 2
-    n_step: 5
+    updates_per_collect: 3
+    n_step: 10
 target_update:
-  every_n_updates: 100
+  every_n_updates: 50
 epsilon:
   start: 1.0
   end: 0.03
