@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -120,7 +121,7 @@ class ConvNet(nn.Module):
 
         A CPU convolves many channels faster than a few, and moves four bytes as fast as one.
         """
-        first, *later = self.convolutions
+        first, *later = cast(list[Any], self.convolutions)
         words = pixels.view(torch.int32).unflatten(2, (-1, 4)).permute(0, 2, 4, 1, 3)
         blocks = words.contiguous().view(torch.uint8).flatten(3)
         kernel = first.weight.unflatten(3, (2, 4)).unflatten(2, (2, 4)).permute(0, 2, 4, 1, 3, 5)
