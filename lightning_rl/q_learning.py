@@ -19,7 +19,7 @@ from lightning_rl.errors import (
 from lightning_rl.functional import QFunction
 from lightning_rl.networks.heads import Expectation
 from lightning_rl.networks.inference import Inference, first_weight, run_network
-from lightning_rl.types import Transition
+from lightning_rl.types import Transition, as_transition
 
 __all__ = ["Munchausen", "QLearning", "TargetRule", "Update"]
 
@@ -106,8 +106,10 @@ class QLearning:
             )
 
     def __call__(self, batch: Transition, dtype: torch.dtype | None = None) -> Update:
-        """`dtype` is that of the weights, for a caller who knows it."""
-        dtype = dtype or first_weight(self._network).dtype
+        """`dtype` is that of the weights, from a caller who has cast the batch to suit them."""
+        if dtype is None:
+            dtype = first_weight(self._network).dtype
+            batch = as_transition(batch, dtype)
         targets, action = self.targets(batch, dtype), batch.action.reshape(-1).long()
         outputs = run_network(self._network, batch.observation, dtype)
         if self._head is None:

@@ -1,6 +1,6 @@
 """The batches that datamodules yield, and the protocols through which the parts meet."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -40,6 +40,21 @@ class Transition(NamedTuple):
     """The importance weight of the sample's loss. `None` means 1."""
     index: Tensor | None = None  # type: ignore[assignment]
     """The place of the sample in its replay buffer."""
+
+
+def as_transition(batch: Any, dtype: torch.dtype) -> Transition:
+    """A batch from any `DataLoader`, with the dtypes and shapes that the learning rules expect."""
+    if not isinstance(batch, Transition):
+        batch = Transition(**batch) if isinstance(batch, Mapping) else Transition(*batch)
+    dtype = torch.float64 if dtype == torch.float64 else torch.float32
+    expected = {"reward": dtype, "terminated": torch.bool, "discount": dtype, "weight": dtype}
+    mended = {
+        name: column.reshape(-1).to(wanted)
+        for name, wanted in expected.items()
+        if (column := getattr(batch, name)) is not None
+        and (column.dtype != wanted or column.ndim != 1)
+    }
+    return batch._replace(**mended) if mended else batch
 
 
 def _collate_transitions(batch: Sequence[Transition], *, collate_fn_map: Any = None) -> Transition:

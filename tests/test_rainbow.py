@@ -282,3 +282,11 @@ def test_loaded_weights_do_not_bring_their_support():
     narrow, wide = (DQN((1,), 2, distribution=Categorical(low=0, high=h)) for h in (1, 500))
     wide.load_state_dict(narrow.state_dict())
     assert_close(wide(torch.ones(1, 1)), 500 * narrow(torch.ones(1, 1)))
+
+
+def test_the_rule_alone_takes_python_floats_as_a_dataloader_collates_them():
+    network = nn.Linear(1, 2)
+    learn, clean = QLearning(network, copy.deepcopy(network)), step()
+    loss = learn(clean._replace(reward=clean.reward.double())).loss
+    loss.backward()
+    assert_close(loss, learn(clean).loss)

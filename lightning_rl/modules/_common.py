@@ -1,7 +1,7 @@
 """What both modules do alike: take batches in, watch the loss, save and load."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,7 +17,7 @@ from lightning_rl.errors import (
 )
 from lightning_rl.metrics import sum_over_ranks
 from lightning_rl.spaces import Spaces
-from lightning_rl.types import Array, Transition
+from lightning_rl.types import Array
 
 _BROKE = "became NaN or infinite"
 ModuleT = TypeVar("ModuleT", bound=LightningModule)
@@ -26,21 +26,6 @@ ModuleT = TypeVar("ModuleT", bound=LightningModule)
 def require_shape(observation_shape: Sequence[int] | int) -> tuple[int, ...]:
     sizes = np.atleast_1d(observation_shape).tolist()
     return tuple(require_count("Each size in observation_shape", size) for size in sizes)
-
-
-def as_transition(batch: Any, dtype: torch.dtype) -> Transition:
-    """A batch from any `DataLoader`, with the dtypes and shapes that the learning rules expect."""
-    if not isinstance(batch, Transition):
-        batch = Transition(**batch) if isinstance(batch, Mapping) else Transition(*batch)
-    dtype = torch.float64 if dtype == torch.float64 else torch.float32
-    expected = {"reward": dtype, "terminated": torch.bool, "discount": dtype, "weight": dtype}
-    mended = {
-        name: column.reshape(-1).to(wanted)
-        for name, wanted in expected.items()
-        if (column := getattr(batch, name)) is not None
-        and (column.dtype != wanted or column.ndim != 1)
-    }
-    return batch._replace(**mended) if mended else batch
 
 
 def encode(spaces: Spaces | None, observation: Any, shape: Sequence[int]) -> Array:

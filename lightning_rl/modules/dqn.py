@@ -32,7 +32,7 @@ from lightning_rl.policies import EpsilonGreedy
 from lightning_rl.q_learning import Munchausen, QLearning, TargetRule, Update
 from lightning_rl.schedules import LinearDecay
 from lightning_rl.spaces import Description, Spaces
-from lightning_rl.types import Array, Episodes, Transition
+from lightning_rl.types import Array, Episodes, Transition, as_transition
 
 _EPSILON_WITHOUT_SCHEDULE = 0.05
 
@@ -187,7 +187,7 @@ class DQN(LowOverheadModule):
         learn = _compiled_update() if self.compile_update else QLearning.__call__
         dtype = cast(torch.dtype, self.dtype)
         with self._noise() if self._noise else nullcontext():
-            update = learn(self._learning, _common.as_transition(batch, dtype), dtype)
+            update = learn(self._learning, as_transition(batch, dtype), dtype)
         if update.priority is not None:
             self.latest_priorities = update.priority
         self._loss_watch.add(update.loss)
@@ -253,7 +253,7 @@ class DQN(LowOverheadModule):
             }
             self.log_dict(means, batch_size=1, sync_dist=True)
         else:
-            update = self._learning(_common.as_transition(batch, cast(torch.dtype, self.dtype)))
+            update = self._learning(batch)
             self.log(f"{stage}/loss", update.loss, batch_size=len(update.q), sync_dist=True)
 
     def predict_step(self, batch: Tensor, batch_idx: int = 0) -> dict[str, Tensor]:

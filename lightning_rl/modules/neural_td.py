@@ -24,7 +24,7 @@ from lightning_rl.networks import TwoLayerReLU, UnitBall
 from lightning_rl.networks.building import module_from, output_shape
 from lightning_rl.networks.inference import Inference, first_weight, run_network
 from lightning_rl.spaces import Description, Spaces
-from lightning_rl.types import Array, KnownValues, Transition
+from lightning_rl.types import Array, KnownValues, Transition, as_transition
 
 _PROJECTIONS = {"ball": functional.project_onto_ball, "per_unit": functional.project_each_unit}
 _NORM_TOLERANCE = 1e-4
@@ -163,7 +163,7 @@ class NeuralTD(LowOverheadModule):
     # Learning
 
     def training_step(self, batch: Transition, batch_idx: int) -> Tensor:
-        batch = _common.as_transition(batch, self.initial_weights.dtype)
+        batch = as_transition(batch, self.initial_weights.dtype)
         x, next_x = self._featurise(batch.observation), self._featurise(batch.next_observation)
         discount = functional.bootstrap_discount(batch, self.gamma)
         if self.sequential:
@@ -273,7 +273,7 @@ class NeuralTD(LowOverheadModule):
 
     def _evaluate(self, stage: str, batch: KnownValues | Transition) -> None:
         if not isinstance(batch, KnownValues):
-            batch = _common.as_transition(batch, self.initial_weights.dtype)
+            batch = as_transition(batch, self.initial_weights.dtype)
             future = functional.bootstrap_discount(batch, self.gamma) * self(batch.next_observation)
             loss = functional.squared_loss(self(batch.observation), batch.reward + future).mean()
             self.log(f"{stage}/loss", loss, batch_size=len(future), sync_dist=True)
