@@ -9,7 +9,7 @@ import torch
 
 from lightning_rl import DQN, NeuralTD
 from lightning_rl.cli import main
-from tests.helpers import ROOT
+from tests.helpers import ROOT, run_python
 
 
 @pytest.fixture(
@@ -33,6 +33,25 @@ def test_runs_resume_with_their_replay():
     assert torch.load(side_file)["data"]["replay"]["storage"]["steps_written"] == 128
     main(["fit", "--ckpt_path=td/last.ckpt", "--data.total_env_steps=600"])
     assert NeuralTD.load_from_checkpoint("td/last.ckpt").steps_taken == 600
+
+
+@pytest.mark.filterwarnings("ignore:Evaluation stopped an episode")
+@pytest.mark.parametrize("run", ["frames", "whole_stacks", "masks", "priorities", "two_ranks"])
+def test_a_run_resumes_to_the_weights_that_its_own_release_reached(run, capsys):
+    expected = json.loads(Path("resumed.json").read_text())[run]
+    command = ["fit", f"--ckpt_path={run}/last.ckpt", "--trainer.max_steps=-1"]
+    command.append(f"--data.total_env_steps={expected['total_env_steps']}")
+    if run == "two_ranks":
+        output = run_python("-m", "lightning_rl", *command).stdout
+    else:
+        main(command)
+        output = capsys.readouterr().out
+    assert "cannot be restored" not in output
+    assert torch.load(f"{run}/last.ckpt")["global_step"] == expected["updates"]
+    network = DQN.load_from_checkpoint(f"{run}/last.ckpt").network
+    weights = torch.cat([weight.flatten() for weight in network.state_dict().values()])
+    sums = [part.sum().item() for part in weights.chunk(6)]
+    assert sums == pytest.approx(expected["weight_sums"], abs=1e-5)
 
 
 def test_a_study_reports_its_finished_trials():
