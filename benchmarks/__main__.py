@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import io
 import logging
 import os
@@ -18,7 +19,8 @@ os.environ["OMP_NUM_THREADS"] = "1"  # Read when PyTorch and NumPy load.
 import lightning as L
 
 from benchmarks import contenders
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, Workload
+from lightning_rl._lightning.update import LowOverheadModule
 
 
 def race(name: str, repeats: int) -> str:
@@ -36,6 +38,27 @@ def race(name: str, repeats: int) -> str:
         f"{median(run[2] / run[1] for run in runs):.2f} ×; "
         f"env steps/s: ours {ours:,.0f}, SB3 {theirs:,.0f}, bare loop {bare:,.0f}"
     )
+
+
+def shortcuts(repeats: int) -> str:
+    """What each of `LowOverheadModule`'s overrides is worth. One that falls below 5% should go."""
+
+    def speed(work: Workload) -> float:
+        L.seed_everything(0)
+        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+            return contenders.lightning_rl(work, Path(folder))
+
+    def gain(name: str) -> float:
+        work = dataclasses.replace(WORKLOADS["cartpole-small"], timed_env_steps=3000)
+        with_it, override = speed(work), vars(LowOverheadModule)[name]
+        delattr(LowOverheadModule, name)
+        without = speed(work)
+        setattr(LowOverheadModule, name, override)
+        return with_it / without - 1
+
+    names = ("__setattr__", "clip_gradients")
+    gains = {name: median(gain(name) for _ in range(5 * repeats)) for name in names}
+    return "; ".join(f"{name} {gain:+.1%}" for name, gain in gains.items())
 
 
 def cost(name: str, size: int) -> float:
@@ -75,7 +98,7 @@ def neural_td(repeats: int) -> str:
 
 def main() -> None:
     benchmarks = {name: partial(race, name) for name in WORKLOADS}
-    for benchmark in (memory, saving, big_replay, priorities, two_ranks, neural_td):
+    for benchmark in (memory, saving, big_replay, priorities, two_ranks, neural_td, shortcuts):
         benchmarks[benchmark.__name__.replace("_", "-")] = partial(benchmark)
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(benchmarks)}; by default all")

@@ -17,9 +17,11 @@ import numpy as np
 import torch
 
 from benchmarks.workloads import WORKLOADS
-from lightning_rl import DQN, NeuralTD, ProcessDataModule, checkpoints
+from lightning_rl import DQN, NeuralTD, ProcessDataModule
+from lightning_rl._base import checkpoints
 from lightning_rl.data import LeanCollector, PrioritySampler, StepStorage
-from lightning_rl.data.replay import Replay
+from lightning_rl.data.replay.batches import Replay
+from lightning_rl.data.replay.step_buffer import StepBuffer
 from lightning_rl.envs import Sphere
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.policies import Uniform
@@ -37,9 +39,9 @@ def _full_pong_replay(size: int) -> Replay:
     steps = LeanCollector(envs, Uniform(6), frames_per_batch=1, seed=0).collect(1200)
     game = steps.between(0, int(steps.terminated.argmax()) + 1)
     storage = StepStorage(size, frame_stack=4)
-    replay = Replay(storage, None, batch_size=32, spaces=envs.spaces, seed=0)
+    replay = Replay(StepBuffer(storage), batch_size=32, seed=0)
     while len(storage) < size:
-        replay.add(game)
+        replay.storage.add(game)
     return replay
 
 

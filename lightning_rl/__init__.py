@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from lightning_rl._base import moved
+
 if TYPE_CHECKING:
     from lightning_rl.callbacks import (
         EnvStepProgressBar,
@@ -34,20 +36,13 @@ __all__ = [
     "Transition",
 ]
 
+moved.keep_importable()
+
 # Imported on first use, so that running a trained module needs neither TorchRL nor Gymnasium.
 _HOMES = {
-    "DQN": "modules",
-    "NeuralTD": "modules",
-    "OnlineDataModule": "data",
-    "ProcessDataModule": "data",
-    "EnvStepProgressBar": "callbacks",
-    "EpisodeClip": "callbacks",
-    "EpisodeLimit": "callbacks",
-    "EpsilonDecay": "callbacks",
-    "OuterLoopDiagnostics": "callbacks",
-    "RunCheckpoints": "callbacks",
-    "TargetUpdate": "callbacks",
-    "TheoremEpsilon": "callbacks",
+    **dict.fromkeys(__all__, "callbacks"),
+    **dict.fromkeys(["DQN", "NeuralTD"], "modules"),
+    **dict.fromkeys(["OnlineDataModule", "ProcessDataModule"], "data"),
     "Transition": "types",
 }
 

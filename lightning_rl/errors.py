@@ -3,6 +3,7 @@
 import difflib
 import importlib.util
 import math
+import warnings
 from collections.abc import Iterable
 from numbers import Real
 
@@ -25,6 +26,10 @@ class CheckpointError(LightningRLError, RuntimeError):
     """A checkpoint cannot be read, written or resumed."""
 
 
+class NotYetError(LightningRLError, AttributeError):
+    """A part is asked for before a fit has made it."""
+
+
 def require_count(name: str, value: object, *, minimum: int = 1, maximum: float = math.inf) -> int:
     """Return `value` as a plain `int`. Whole floats such as `1e5` and NumPy integers pass."""
     number = _as_float(value)
@@ -35,6 +40,10 @@ def require_count(name: str, value: object, *, minimum: int = 1, maximum: float 
     if number > maximum:
         raise ConfigurationError(f"{name} is {value!r}, above the limit of {maximum:,}. Lower it.")
     return value if isinstance(value, int) else int(number)
+
+
+def optional_count(name: str, value: object, *, minimum: int = 1) -> int | None:
+    return None if value is None else require_count(name, value, minimum=minimum)
 
 
 def require_between(
@@ -73,6 +82,10 @@ def require_extra(extra: str, module: str, purpose: str) -> None:
             f"{purpose} needs {module}. Install the {extra} extra: pip install '.[{extra}]' in "
             "the checkout of lightning_rl."
         )
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, stacklevel=3)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

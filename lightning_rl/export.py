@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_rl import checkpoints, functional
+from lightning_rl._base import checkpoints
+from lightning_rl._base.spaces import Description, Spaces
 from lightning_rl.errors import ConfigurationError, require_extra
+from lightning_rl.learning.targets import greedy_action
 from lightning_rl.modules import DQN, NeuralTD
 from lightning_rl.networks.inference import first_weight, run_network
-from lightning_rl.spaces import Description
 
 __all__ = ["export"]
 
@@ -36,9 +37,8 @@ def export(module: DQN | NeuralTD, path: str | Path, *, action_mask: bool = Fals
         require_extra("onnx", "onnxscript", "Writing ONNX")
     deployed = _Deployed(module).cpu().eval().requires_grad_(False)
     # A batch of 1 would be taken for a fixed size.
-    inputs = {
-        name: torch.stack([one, one]) for name, one in _examples("observation", deployed.space)
-    }
+    examples = _examples("observation", deployed.space)
+    inputs = {name: torch.stack([one, one]) for name, one in examples}
     if isinstance(module, DQN) and action_mask:
         inputs["action_mask"] = torch.ones(2, module.num_actions, dtype=torch.bool)
     batch = torch.export.Dim("batch")
@@ -67,9 +67,8 @@ def _as_onnx(program: torch.export.ExportedProgram, inputs: list[str], outputs: 
 class _Deployed(nn.Module):
     def __init__(self, module: DQN | NeuralTD) -> None:
         super().__init__()
-        box = {"type": "Box", "shape": module.observation_shape, "stored_as": "float32"}
-        self.space = module.spaces.description["observation"] if module.spaces else box
-        self.action_start = module.spaces.action_start if module.spaces else 0
+        spaces = module.spaces or Spaces.of_floats(module.observation_shape)
+        self.space, self.action_start = spaces.description["observation"], spaces.action_start
         self.is_policy = isinstance(module, DQN)
         if isinstance(module, DQN):
             self.network = deepcopy(module.network)
@@ -81,7 +80,7 @@ class _Deployed(nn.Module):
         output = run_network(self.network, _encode(self.space, given), first_weight(self).dtype)
         if not self.is_policy:
             return output.reshape(-1)
-        return functional.greedy_action(output, next(given, None)) + self.action_start, output
+        return greedy_action(output, next(given, None)) + self.action_start, output
 
 
 def _examples(name: str, space: Description) -> Iterator[tuple[str, Tensor]]:
@@ -96,9 +95,8 @@ def _examples(name: str, space: Description) -> Iterator[tuple[str, Tensor]]:
 def _encode(space: Description, inputs: Iterator[Tensor]) -> Tensor:
     """`Spaces.encode` for a batch of tensors."""
     if "parts" in space:
-        return torch.cat(
-            [_encode(part, inputs).flatten(1).float() for _, part in space["parts"]], 1
-        )
+        parts = [_encode(part, inputs).flatten(1).float() for _, part in space["parts"]]
+        return torch.cat(parts, 1)
     batch = next(inputs)
     if space["type"] == "Discrete":
         return _one_hot(batch, space["n"], space["start"])

@@ -1,11 +1,16 @@
 """Policies: encoded observations in, actions out, as NumPy arrays."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 from torch import nn
 
-from lightning_rl.networks.inference import Inference
+from lightning_rl.networks.inference import ArrayInference
 from lightning_rl.networks.noisy import Noise
-from lightning_rl.types import Array
+from lightning_rl.types import Array, Policy
+
+if TYPE_CHECKING:
+    from lightning_rl.envs.vector import Envs
 
 __all__ = ["EpsilonGreedy", "Uniform"]
 
@@ -36,18 +41,18 @@ class EpsilonGreedy:
     def __init__(
         self, network: nn.Module, num_actions: int, epsilon: float = 0.0, *, noisy: bool = False
     ) -> None:
-        self._noise = Noise(network) if noisy else None
+        self.noisy = noisy
         self.network = network
         self.epsilon = epsilon
-        self._q_values = Inference(network)
+        self._q_values = ArrayInference()
         self._uniform = Uniform(num_actions)
 
     def __call__(
         self, observations: Array, rng: np.random.Generator, action_mask: Array | None = None
     ) -> Array:
-        if self._noise is None:
+        if not self.noisy:
             return self._choose(observations, rng, action_mask)
-        with self._noise(rng):
+        with Noise(self.network)(rng):
             return self._choose(observations, rng, action_mask)
 
     def _choose(
@@ -65,7 +70,7 @@ class EpsilonGreedy:
         return np.where(explores, uniform, self.greedy(observations, action_mask))
 
     def greedy(self, observations: Array, action_mask: Array | None = None) -> Array:
-        q = self._q_values.from_numpy(observations)
+        q = self._q_values(self.network, observations)
         return (q if action_mask is None else np.where(action_mask, q, -np.inf)).argmax(axis=1)
 
     def probabilities(self, observations: Array) -> Array:
@@ -103,3 +108,13 @@ class TablePolicy:
 
     def probabilities(self, observations: Array) -> Array:
         return self._probabilities[[self._states[row.tobytes()] for row in observations]]
+
+
+class PolicyActor:
+    """The `Actor` of a policy, whose only state is its random stream."""
+
+    def __init__(self, policy: Policy, rng: np.random.Generator) -> None:
+        self.policy, self.rng = policy, rng
+
+    def act(self, envs: "Envs") -> Array:
+        return self.policy(envs.observation, self.rng, envs.action_mask)

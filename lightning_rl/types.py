@@ -1,13 +1,13 @@
-"""The batches that datamodules yield, and the protocols through which the parts meet."""
+"""The batches that datamodules yield, and what they and the callbacks need of each other."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.utils.data._utils.collate import collate, default_collate_fn_map
+
+from lightning_rl._lightning.torch_internals import collate_with_gaps
 
 __all__ = [
     "Agent",
@@ -41,32 +41,16 @@ class Transition(NamedTuple):
     index: Tensor | None = None  # type: ignore[assignment]
     """The place of the sample in its replay buffer."""
 
-
-def as_transition(batch: Any, dtype: torch.dtype) -> Transition:
-    """A batch from any `DataLoader`, with the dtypes and shapes that the learning rules expect."""
-    if not isinstance(batch, Transition):
-        batch = Transition(**batch) if isinstance(batch, Mapping) else Transition(*batch)
-    dtype = torch.float64 if dtype == torch.float64 else torch.float32
-    expected = {"reward": dtype, "terminated": torch.bool, "discount": dtype, "weight": dtype}
-    mended = {
-        name: column.reshape(-1).to(wanted)
-        for name, wanted in expected.items()
-        if (column := getattr(batch, name)) is not None
-        and (column.dtype != wanted or column.ndim != 1)
-    }
-    return batch._replace(**mended) if mended else batch
+    def to(self, device: torch.device | str) -> "Transition":
+        """The batch on `device`. A copy to a GPU does not block."""
+        device = torch.device(device)
+        if all(column is None or column.device == device for column in self):
+            return self
+        later = device.type == "cuda"
+        return Transition._make(c if c is None else c.to(device, non_blocking=later) for c in self)
 
 
-def _collate_transitions(batch: Sequence[Transition], *, collate_fn_map: Any = None) -> Transition:
-    columns: list[Any] = [
-        None if column[0] is None else collate(column, collate_fn_map=collate_fn_map)
-        for column in zip(*batch, strict=True)
-    ]
-    return Transition(*columns)
-
-
-# PyTorch's default collation refuses `None`; this table is its documented extension point.
-default_collate_fn_map[Transition] = _collate_transitions
+collate_with_gaps(Transition)
 
 
 class Episodes(NamedTuple):

@@ -94,3 +94,10 @@ def run_python(*args, status=0):
     )
     assert result.returncode == status, result.stdout + result.stderr
     return result
+
+
+def batches_of(data, **options):
+    """The batches of one fit."""
+    watch = AfterUpdate(lambda _, __, batch: batch)
+    fit(data, watch, **options)
+    return watch.seen

@@ -1,6 +1,13 @@
 import itertools
 
-from examples import custom_env, custom_network, evaluate_policy, own_module
+from examples import (
+    custom_env,
+    custom_network,
+    evaluate_policy,
+    own_module,
+    torchrl_dqn_loss,
+    torchrl_sac_loss,
+)
 
 FOUR_TIMES_A_RANDOM_POLICY = 90
 
@@ -23,3 +30,11 @@ def test_own_module():
 def test_evaluate_policy():
     upright, falling = evaluate_policy.main()
     assert falling < 5 < 12 < upright < 20  # At γ = .95, never failing is worth 20.
+
+
+def test_torchrl_dqn_loss():
+    assert torchrl_dqn_loss.main() > FOUR_TIMES_A_RANDOM_POLICY
+
+
+def test_torchrl_sac_loss():
+    assert torchrl_sac_loss.main() > -500  # Acting at random scores about -1,200.

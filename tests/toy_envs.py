@@ -73,3 +73,20 @@ class Unrepeatable(Counter):
 
     def reset(self, **kwargs):
         return super().reset(**kwargs)[0] + np.random.default_rng().random(1, np.float32), {}
+
+
+class Stamped(gym.Env):
+    """Observes a number drawn for the episode, and its step count. Step k pays k + 1."""
+
+    observation_space, action_space = spaces.Box(0, np.inf, (2,)), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.stamp, self.age = self.np_random.integers(2**20), 0
+        return np.array([self.stamp, 0], np.float32), {}
+
+    def step(self, action):
+        self.age += 1
+        ended = self.age == 5 + self.stamp % 4
+        ending = (ended and self.stamp % 3 > 0, ended and self.stamp % 3 == 0)
+        return np.array([self.stamp, self.age], np.float32), float(self.age), *map(bool, ending), {}

@@ -1,21 +1,37 @@
-"""Measuring a network against the exact solution of the datamodule's env."""
+"""What callbacks measure on the datamodule, and on the exact solution of its env."""
 
-from typing import Any
+from typing import Any, Protocol
 
 from lightning.pytorch import Trainer
 from torch import nn
 
-from lightning_rl.networks.inference import Inference
+from lightning_rl._base import seams
+from lightning_rl._lightning.metrics import datamodule_of
+from lightning_rl.networks.inference import ArrayInference
 from lightning_rl.theory.truth import Solution
+from lightning_rl.types import Array, Policy, Transition
 
 
-def solution_of(trainer: Trainer) -> Solution | None:
-    data: Any = getattr(trainer, "datamodule", None)
-    return data.solution() if hasattr(data, "solution") else None
+class OnlineData(Protocol):
+    """What callbacks read of an `OnlineDataModule`, beside its clock."""
+
+    num_actions: int
+    replay_buffer: Any
+    episode_scores: list[float]
+
+    def solution(self) -> Solution | None: ...
+
+    def realised_returns(self) -> Transition | None: ...
+
+    def film(self, policy: Policy, max_env_steps: int) -> list[Array]: ...
+
+
+def online_data(trainer: Trainer, user: str) -> OnlineData:
+    return seams.require(datamodule_of(trainer), OnlineData, user, "Use an OnlineDataModule.")
 
 
 def errors_of(network: nn.Module, solution: Solution) -> dict[str, float]:
-    q = Inference(network).from_numpy(solution.observations)
+    q = ArrayInference()(network, solution.observations)
     errors = {"q_error": solution.q_error(q), "suboptimal_share": solution.suboptimal_share(q)}
     if solution.weights is not None:
         layers = [weight.detach().cpu().double().numpy() for weight in network.parameters()]

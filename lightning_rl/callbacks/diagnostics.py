@@ -6,11 +6,13 @@ from typing import Any, cast
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_rl import functional
-from lightning_rl.callbacks._measure import errors_of, solution_of
+from lightning_rl._base import seams
+from lightning_rl._lightning.metrics import datamodule_of, log_scalars
+from lightning_rl.callbacks._measure import OnlineData, errors_of
 from lightning_rl.callbacks.target_update import require_target_update
-from lightning_rl.metrics import log_scalars
-from lightning_rl.networks.inference import Inference
+from lightning_rl.learning.batches import as_transition
+from lightning_rl.learning.targets import action_value
+from lightning_rl.networks.inference import infer
 from lightning_rl.types import HasTargetNetwork
 
 
@@ -26,7 +28,8 @@ class OuterLoopDiagnostics(Callback):
         self._clock = require_target_update(trainer)
         self._outer_loop = self._clock.outer_loops(trainer)
         self._previous = copy.deepcopy(cast(HasTargetNetwork, pl_module).target_network)
-        self._solution = solution_of(trainer)
+        self._data = data if seams.fits(data := datamodule_of(trainer), OnlineData) else None
+        self._solution = None if self._data is None else self._data.solution()
         if self._solution is not None and trainer.global_step == 0:
             _log(trainer, errors_of(self._previous, self._solution))
 
@@ -39,12 +42,13 @@ class OuterLoopDiagnostics(Callback):
         network, previous = cast(HasTargetNetwork, pl_module).network, self._previous
         pairs = zip(network.parameters(), previous.parameters(), strict=True)
         moves = torch.stack([(new.detach() - old).norm() for new, old in pairs])
-        now, before = (Inference(each)(batch[0]).argmax(dim=1) for each in (network, previous))
+        seen = as_transition(batch, torch.float32, 1.0).observation
+        now, before = (infer(each, seen).argmax(dim=1) for each in (network, previous))
         scalars = {
             "index": self._outer_loop,
             "weight_movement": moves.norm().item(),
             "action_churn": (now != before).float().mean().item(),
-            **self._against_returns(trainer, pl_module),
+            **self._against_returns(pl_module),
         }
         if self._solution is not None:
             scalars |= errors_of(network, self._solution)
@@ -53,18 +57,14 @@ class OuterLoopDiagnostics(Callback):
         _log(trainer, scalars)
         previous.load_state_dict(network.state_dict())
 
-    def _against_returns(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, float]:
-        data: Any = getattr(trainer, "datamodule", None)
-        steps = data.realised_returns() if hasattr(data, "realised_returns") else None
-        if steps is None:
+    def _against_returns(self, pl_module: LightningModule) -> dict[str, float]:
+        if self._data is None or (steps := self._data.realised_returns()) is None:
             return {}
         network = cast(HasTargetNetwork, pl_module).network
-        q = Inference(network)(steps.observation.to(pl_module.device))
-        predicted = functional.action_value(q, steps.action.to(pl_module.device))
-        return {
-            "predicted_q": predicted.mean().item(),
-            "realised_return": steps.reward.mean().item(),
-        }
+        q = infer(network, steps.observation.to(pl_module.device))
+        predicted = action_value(q, steps.action.to(pl_module.device))
+        realised = steps.reward.mean().item()
+        return {"predicted_q": predicted.mean().item(), "realised_return": realised}
 
 
 def _log(trainer: Trainer, scalars: dict[str, float]) -> None:

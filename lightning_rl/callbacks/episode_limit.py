@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_rl.errors import ConfigurationError, require_count
-from lightning_rl.metrics import announce, sum_over_ranks
+from lightning_rl._lightning.metrics import announce, sum_over_ranks
+from lightning_rl.callbacks._measure import online_data
+from lightning_rl.errors import optional_count, require_count
 
 
 class EpisodeLimit(Callback):
@@ -25,15 +26,12 @@ class EpisodeLimit(Callback):
     ) -> None:
         self.max_episodes = require_count("max_episodes", max_episodes)
         self.window_episodes = require_count("window_episodes", window_episodes)
-        if patience_episodes is not None:
-            patience_episodes = require_count("patience_episodes", patience_episodes)
-        self.patience_episodes = patience_episodes
+        self.patience_episodes = optional_count("patience_episodes", patience_episodes)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._data: Any = getattr(trainer, "datamodule", None)
         self._episodes_seen = 0
-        if stage == "fit" and not hasattr(self._data, "episode_scores"):
-            raise ConfigurationError("EpisodeLimit counts an OnlineDataModule's episodes. Use one.")
+        if stage == "fit":
+            self._data = online_data(trainer, "EpisodeLimit")
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         scores = self._data.episode_scores

@@ -1,15 +1,26 @@
 """The exploration schedule."""
 
-from typing import Any, Literal, cast
+from typing import Any, Literal, Protocol, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_rl import schedules
+from lightning_rl._base import seams
+from lightning_rl._lightning.metrics import datamodule_of
 from lightning_rl.callbacks.target_update import require_target_update
-from lightning_rl.errors import ConfigurationError, require_between, require_choice, require_count
+from lightning_rl.errors import (
+    ConfigurationError,
+    optional_count,
+    require_between,
+    require_choice,
+)
+from lightning_rl.learning import schedules
 from lightning_rl.types import EnvStepClock
 
 _CURVES = {"linear": schedules.linear, "geometric": schedules.geometric}
+
+
+class Explores(Protocol):
+    epsilon: float
 
 
 class EpsilonSchedule(Callback):
@@ -19,12 +30,9 @@ class EpsilonSchedule(Callback):
         raise NotImplementedError
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage == "fit" and not hasattr(getattr(pl_module, "behaviour_policy", None), "epsilon"):
-            raise ConfigurationError(
-                f"{type(self).__name__} sets `behaviour_policy.epsilon`, which "
-                f"{type(pl_module).__name__} lacks. Give it an EpsilonGreedy policy of that name, "
-                "or remove the callback."
-            )
+        if stage == "fit":
+            policy, user = getattr(pl_module, "behaviour_policy", pl_module), type(self).__name__
+            seams.require(policy, Explores, user, "Let behaviour_policy be an EpsilonGreedy.")
 
     # Lightning fetches a batch before `on_train_batch_start`, which is too late for its collection.
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -57,10 +65,8 @@ class EpsilonDecay(EpsilonSchedule):
         self.start = require_between("The start of ε", start, 0, 1)
         self.end = require_between("The end of ε", end, 0, 1)
         self.curve = require_choice("curve", curve, _CURVES)
-        self.env_steps = None if env_steps is None else require_count("env_steps", env_steps)
-        self.outer_loops = (
-            None if outer_loops is None else require_count("outer_loops", outer_loops)
-        )
+        self.env_steps = optional_count("env_steps", env_steps)
+        self.outer_loops = optional_count("outer_loops", outer_loops)
         lengths = (env_steps is not None) + (outer_loops is not None)
         if lengths == 2 or (lengths == 0 and start != end):
             raise ConfigurationError(
@@ -74,19 +80,15 @@ class EpsilonDecay(EpsilonSchedule):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        datamodule = getattr(trainer, "datamodule", None)
-        if stage == "fit" and self.env_steps and not hasattr(datamodule, "env_steps"):
-            raise ConfigurationError(
-                "EpsilonDecay(env_steps=...) needs a datamodule that counts env steps, such as "
-                "OnlineDataModule. With a plain DataLoader, remove the callback."
-            )
+        if stage == "fit" and self.env_steps:
+            mend = "Use an OnlineDataModule. With a plain DataLoader, remove the callback."
+            self._clock = seams.require(datamodule_of(trainer), EnvStepClock, "EpsilonDecay", mend)
 
     def epsilon(self, trainer: Trainer) -> float:
         progress = 1.0
         if self.env_steps:
-            clock: EnvStepClock = trainer.datamodule  # type: ignore[attr-defined]
             # No hook runs between the warm-up and the first collection after it.
-            progress = max(clock.env_steps, clock.policy_starts_at) / self.env_steps
+            progress = max(self._clock.env_steps, self._clock.policy_starts_at) / self.env_steps
         elif self.outer_loops:
             progress = require_target_update(trainer).outer_loops(trainer) / self.outer_loops
         return _CURVES[self.curve](self.start, self.end, progress)

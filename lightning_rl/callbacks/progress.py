@@ -1,16 +1,22 @@
 """A progress bar that counts env steps."""
 
 import sys
-from typing import Any
+from typing import Any, Protocol
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm.auto import tqdm
 
-from lightning_rl.types import EnvStepClock
+from lightning_rl._base import seams
+from lightning_rl._lightning.metrics import datamodule_of
 
 _SHOWN = ("train/return", "val/return", "val/error")
 _SECONDS_BETWEEN_LINES_IN_A_FILE = 30
+
+
+class HasBudget(Protocol):
+    env_steps: int
+    total_env_steps: int
 
 
 class EnvStepProgressBar(ProgressBar):
@@ -28,18 +34,9 @@ class EnvStepProgressBar(ProgressBar):
         self._enabled = True
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._clock: EnvStepClock = trainer.datamodule  # type: ignore[attr-defined]
-        if self._enabled and hasattr(self._clock, "env_steps"):
-            self._bar = tqdm(
-                total=self._clock.total_env_steps,
-                initial=self._clock.env_steps,
-                unit=" env steps",
-                file=sys.stdout,
-                dynamic_ncols=True,
-                mininterval=0.2 if sys.stdout.isatty() else _SECONDS_BETWEEN_LINES_IN_A_FILE,
-                miniters=1,
-                smoothing=0.05,
-            )
+        if self._enabled and seams.fits(clock := datamodule_of(trainer), HasBudget):
+            self._clock = clock
+            self._bar = progress_bar(clock.env_steps, clock.total_env_steps, "env steps")
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if self._bar is not None and self._bar.update(self._clock.env_steps - self._bar.n):
@@ -62,3 +59,9 @@ class EnvStepProgressBar(ProgressBar):
 
     def print(self, *args: Any, sep: str = " ", **kwargs: Any) -> None:
         tqdm.write(sep.join(map(str, args)), **kwargs)
+
+
+def progress_bar(done: int, total: int, unit: str) -> Any:
+    interval = 0.2 if sys.stdout.isatty() else _SECONDS_BETWEEN_LINES_IN_A_FILE
+    look = {"dynamic_ncols": True, "mininterval": interval, "miniters": 1, "smoothing": 0.05}
+    return tqdm(initial=done, total=total, unit=f" {unit}", file=sys.stdout, **look)

@@ -4,22 +4,36 @@ import itertools
 import shutil
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lightning_rl import checkpoints, lightning_internals
+from lightning_rl._base import checkpoints, seams
+from lightning_rl._lightning import internals
+from lightning_rl._lightning.metrics import announce, datamodule_of, sum_over_ranks
 from lightning_rl.callbacks.stop_signals import StopSignals, exit_status
-from lightning_rl.errors import CheckpointError, require_choice, require_count, require_positive
-from lightning_rl.metrics import announce, sum_over_ranks
+from lightning_rl.errors import (
+    CheckpointError,
+    optional_count,
+    require_choice,
+    require_positive,
+)
 
 _STATE_PREFIX = "state-"
 _DEFAULT_SCORES = {"val/return": "max", "val/error": "min"}
+
+
+class Resumes(Protocol):
+    """A datamodule with more to save, on each rank, than its `state_dict`."""
+
+    def rank_state(self) -> dict[str, Any]: ...
+
+    def load_rank_states(self, states: Sequence[dict[str, Any]]) -> None: ...
 
 
 class RunCheckpoints(Checkpoint):
@@ -48,9 +62,7 @@ class RunCheckpoints(Checkpoint):
     ) -> None:
         self._chosen_folder = folder
         self.every_n_seconds = require_positive("every_n_seconds", every_n_seconds)
-        if every_n_updates is not None:
-            every_n_updates = require_count("every_n_updates", every_n_updates)
-        self.every_n_updates = every_n_updates
+        self.every_n_updates = optional_count("every_n_updates", every_n_updates)
         require_choice("mode", mode, ("max", "min"))
         self._scores = _DEFAULT_SCORES if monitor is None else {monitor: mode}
         self._needs_score = monitor is not None
@@ -62,15 +74,13 @@ class RunCheckpoints(Checkpoint):
         return f"trainer.fit(model, data, ckpt_path={str(self.folder / 'last.ckpt')!r})"
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self.folder = Path(
-            trainer.strategy.broadcast(self._chosen_folder or trainer.log_dir) or "."
-        )
+        folder = self._chosen_folder or trainer.log_dir or "."
+        self.folder = Path(trainer.strategy.broadcast(folder))
         self._random_state: dict[str, Any] | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        resumes_here = (
-            trainer.ckpt_path and Path(trainer.ckpt_path).resolve().parent == self.folder.resolve()
-        )
+        resumed = trainer.ckpt_path
+        resumes_here = resumed and Path(resumed).resolve().parent == self.folder.resolve()
         best, last = self.folder / "best.ckpt", self.folder / "last.ckpt"
         if not resumes_here and (best.exists() or last.exists()):
             raise CheckpointError(
@@ -89,7 +99,7 @@ class RunCheckpoints(Checkpoint):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         # A resumed run goes on with the next batch, so a validation that is due comes first.
-        if not lightning_internals.validation_is_due(trainer):
+        if not internals.validation_is_due(trainer):
             self._between_updates(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -112,7 +122,7 @@ class RunCheckpoints(Checkpoint):
         announce(trainer, f"The run's files are in {self.folder}")
 
     def _between_updates(self, trainer: Trainer) -> None:
-        if lightning_internals.is_accumulating(trainer):
+        if internals.is_accumulating(trainer):
             return
         is_late = time.monotonic() - self._saved_at_time >= self.every_n_seconds
         received = self._signals.received
@@ -138,14 +148,11 @@ class RunCheckpoints(Checkpoint):
             return
         score = trainer.strategy.broadcast(float(trainer.callback_metrics[monitor]))
         sign = 1 if self._scores[monitor] == "max" else -1
-        if (
-            self.best
-            and self.best["monitor"] == monitor
-            and not sign * score >= sign * self.best["score"]
-        ):
+        earlier = self.best if self.best and self.best["monitor"] == monitor else None
+        if earlier and not sign * score >= sign * earlier["score"]:
             return
         best = {"monitor": monitor, "score": score, "updates": trainer.global_step}
-        best["env_steps"] = getattr(_datamodule(trainer), "env_steps", None)
+        best["env_steps"] = getattr(datamodule_of(trainer), "env_steps", None)
         checkpoint = _dump(trainer, weights_only=True, best=best)
         _on_every_rank(trainer, lambda: self._write(trainer, checkpoint, "best.ckpt"))
         self.best = best
@@ -155,11 +162,11 @@ class RunCheckpoints(Checkpoint):
         name = trainer.strategy.broadcast(next(n for n in names if not (self.folder / n).exists()))
         side_files = {"folder": name, "ranks": trainer.world_size}
         checkpoint = _dump(trainer, weights_only=False, side_files=side_files)
-        data = _datamodule(trainer)
+        data = datamodule_of(trainer)
         state = {
             "format_version": checkpoints.FORMAT_VERSION,
             "random": _random_state(trainer.lightning_module.device),
-            "data": data.rank_state() if hasattr(data, "rank_state") else None,
+            "data": data.rank_state() if seams.fits(data, Resumes) else None,
         }
         side_file = self.folder / name / f"rank{trainer.global_rank}.pt"
         try:
@@ -195,19 +202,14 @@ class RunCheckpoints(Checkpoint):
             )
         states = [checkpoints.read_file(path) for path in paths]
         if len(states) == trainer.world_size:
-            self._random_state = {
-                k: v.clone() for k, v in states[trainer.global_rank]["random"].items()
-            }
-        if states[0]["data"] is not None and hasattr(_datamodule(trainer), "load_rank_states"):
-            _datamodule(trainer).load_rank_states([state["data"] for state in states])
-
-
-def _datamodule(trainer: Trainer) -> Any:
-    return getattr(trainer, "datamodule", None)
+            saved = states[trainer.global_rank]["random"]
+            self._random_state = {device: state.clone() for device, state in saved.items()}
+        if states[0]["data"] is not None and seams.fits(data := datamodule_of(trainer), Resumes):
+            data.load_rank_states([state["data"] for state in states])
 
 
 def _dump(trainer: Trainer, *, weights_only: bool, **notes: Any) -> dict[str, Any]:
-    checkpoint = lightning_internals.dump_checkpoint(trainer, weights_only=weights_only)
+    checkpoint = internals.dump_checkpoint(trainer, weights_only=weights_only)
     section = {"format_version": checkpoints.FORMAT_VERSION}
     checkpoint.setdefault(checkpoints.SECTION, section).update(notes)
     return checkpoint

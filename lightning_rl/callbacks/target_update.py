@@ -4,8 +4,9 @@ from typing import Any, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_rl._base import seams
 from lightning_rl.errors import ConfigurationError, require_between, require_count
-from lightning_rl.functional import move_towards
+from lightning_rl.learning.weights import move_towards
 from lightning_rl.types import HasTargetNetwork
 
 
@@ -32,13 +33,8 @@ class TargetUpdate(Callback):
         return trainer.global_step // self.every_n_updates
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage == "fit" and not (
-            hasattr(pl_module, "network") and hasattr(pl_module, "target_network")
-        ):
-            raise ConfigurationError(
-                "TargetUpdate copies `network` to `target_network`, and "
-                f"{type(pl_module).__name__} lacks one of them. Add both, or remove the callback."
-            )
+        if stage == "fit":
+            seams.require(pl_module, HasTargetNetwork, "TargetUpdate")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._refreshed_in_loop = self.outer_loops(trainer)

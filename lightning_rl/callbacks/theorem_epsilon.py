@@ -1,14 +1,13 @@
 """The ε schedules that Zhang et al. derive."""
 
-import warnings
 from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_rl.callbacks._measure import errors_of, solution_of
+from lightning_rl.callbacks._measure import errors_of, online_data
 from lightning_rl.callbacks.epsilon_decay import EpsilonSchedule
 from lightning_rl.callbacks.target_update import require_target_update
-from lightning_rl.errors import ConfigurationError, require_between, require_positive
+from lightning_rl.errors import ConfigurationError, require_between, require_positive, warn
 from lightning_rl.theory import zhang
 
 _INPUTS = {26: ("initial_error", "suboptimal_share"), 17: ("suboptimal_share",), 23: ()}
@@ -60,9 +59,7 @@ class TheoremEpsilon(EpsilonSchedule):
         if stage != "fit":
             return
         module: Any = pl_module
-        data: Any = getattr(trainer, "datamodule", None)
-        if not hasattr(data, "replay_buffer"):
-            raise ConfigurationError("TheoremEpsilon takes N from an OnlineDataModule. Use one.")
+        data = online_data(trainer, "TheoremEpsilon")
         self._clock, self._gamma = require_target_update(trainer), module.gamma
         actions = data.num_actions
         self._constants: dict[str, Any] = {
@@ -72,7 +69,7 @@ class TheoremEpsilon(EpsilonSchedule):
             "max_reward": self.max_reward,
             "kappa": self.kappa,
         }
-        self._solution = None if self.equation == 26 else solution_of(trainer)
+        self._solution = None if self.equation == 26 else data.solution()
         if self.equation != 26 and self._solution is None:
             raise ConfigurationError(
                 f"Eq. {self.equation} measures the error, which needs an env with a transition "
@@ -90,14 +87,11 @@ class TheoremEpsilon(EpsilonSchedule):
         return self._by_outer_loop[outer_loop]
 
     def _predicted(self, outer_loop: int) -> float:
-        assert self.initial_error is not None and self.suboptimal_share is not None
-        return zhang.predicted_epsilon(
-            outer_loop,
-            initial_error=self.initial_error,
-            gamma=self._gamma,
-            suboptimal_share=self.suboptimal_share,
-            **self._constants,
-        )
+        given: Any = {
+            "initial_error": self.initial_error,
+            "suboptimal_share": self.suboptimal_share,
+        }
+        return zhang.predicted_epsilon(outer_loop, gamma=self._gamma, **(self._constants | given))
 
     def _measured(self, trainer: Trainer) -> float:
         assert self._solution is not None
@@ -105,19 +99,16 @@ class TheoremEpsilon(EpsilonSchedule):
         # At a loop's start `TargetUpdate` may not have run yet; later, only the target has W(t,0).
         at_start = trainer.global_step % self._clock.every_n_updates == 0
         errors = errors_of(module.network if at_start else module.target_network, self._solution)
-        share = (
-            errors["suboptimal_share"] if self.suboptimal_share is None else self.suboptimal_share
-        )
+        share = errors["suboptimal_share"] if self.equation == 23 else self.suboptimal_share
+        assert share is not None
         error = errors.get("weight_error", errors["q_error"])
         return zhang.measured_epsilon(error, suboptimal_share=share, **self._constants)
 
     def _warn_if_degenerate(self, outer_loop: int, value: float) -> None:
         if not 0 <= value <= 1:
             mend = "Lower" if value > 1 else "Raise"
-            self._warn(
-                f"clipped to {int(value > 1)}",
-                f"it gives {value:.4g} in outer loop {outer_loop}. {mend} level or kappa.",
-            )
+            detail = f"it gives {value:.4g} in outer loop {outer_loop}. {mend} level or kappa."
+            self._warn(f"clipped to {int(value > 1)}", detail)
         is_flat = self.equation == 26 and self._predicted(0) == self._predicted(1)
         if is_flat or (outer_loop == 1 and 0 <= value == self._by_outer_loop.get(0)):
             self._warn("flat", f"it stays at {value:.4g}. Raise kappa or the buffer size.")
@@ -125,4 +116,4 @@ class TheoremEpsilon(EpsilonSchedule):
     def _warn(self, fault: str, detail: str) -> None:
         if fault not in self._warned:
             self._warned.add(fault)
-            warnings.warn(f"The ε of eq. {self.equation} is {fault}: {detail}", stacklevel=2)
+            warn(f"The ε of eq. {self.equation} is {fault}: {detail}")

@@ -1,6 +1,5 @@
 """Lightning's argument parser, with shipped configs and short error messages."""
 
-import argparse
 import contextlib
 import inspect
 import json
@@ -15,7 +14,8 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 import lightning_rl
 from lightning_rl import data, distributions, envs, networks, q_learning, schedules
-from lightning_rl.config_files import find_config, read_config, scientific_number
+from lightning_rl._base.config_files import find_config, read_config, scientific_number
+from lightning_rl._lightning.cli import setting_names
 from lightning_rl.errors import ConfigurationError, suggestion
 
 _UNKNOWN_KEY = re.compile(
@@ -51,12 +51,7 @@ class Parser(LightningArgumentParser):
 
     def _known_words(self) -> Iterator[str]:
         yield from ("class_path", "init_args", "dict_kwargs")
-        parsers: list[argparse.ArgumentParser] = [self]
-        for parser in parsers:
-            for action in parser._actions:
-                yield from action.dest.split(".")
-                if isinstance(action.choices, dict):
-                    parsers += action.choices.values()
+        yield from (word for name in setting_names(self) for word in name.split("."))
         modules = (lightning_rl, data, distributions, envs, networks)
         parts = [getattr(module, name) for module in modules for name in module.__all__]
         parts += [schedules.LinearDecay, q_learning.Munchausen]

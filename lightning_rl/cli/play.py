@@ -7,14 +7,14 @@ from pathlib import Path
 
 from lightning.pytorch import LightningDataModule
 
-from lightning_rl import checkpoints
+from lightning_rl._base import checkpoints
+from lightning_rl._base.clips import as_gif
+from lightning_rl._base.seeds import Stream, derive_seed
 from lightning_rl.cli.parser import Parser
-from lightning_rl.clips import as_gif
-from lightning_rl.data.episodes import film_episode, play_episodes
+from lightning_rl.data.evaluation.episodes import film_episode, play_episodes
 from lightning_rl.envs.saved import saved_source
 from lightning_rl.errors import ConfigurationError, require_count
 from lightning_rl.modules import DQN, load_any_module
-from lightning_rl.seeds import Stream, derive_seed
 
 
 def run(args: list[str]) -> None:
@@ -42,9 +42,8 @@ def run(args: list[str]) -> None:
     model, checkpoint = load_any_module(options.ckpt_path), checkpoints.read_file(options.ckpt_path)
     if not isinstance(model, DQN):
         raise ConfigurationError(f"{options.ckpt_path} holds values and no policy. Use `predict`.")
-    source = saved_source(
-        checkpoint.get(LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY, {}), options.env
-    )
+    settings = checkpoint.get(LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY, {})
+    source = saved_source(settings, options.env)
     seeds = [derive_seed(seed, Stream.TEST, episode) for episode in range(options.episodes)]
     with closing(source.make(1)) as envs:
         model.set_spaces(envs.spaces.description)

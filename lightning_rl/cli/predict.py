@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from lightning.pytorch import Trainer
 
+from lightning_rl._base import checkpoints
 from lightning_rl.errors import ConfigurationError
 
 _BATCH_SIZE = 256
@@ -15,25 +16,14 @@ _BATCH_SIZE = 256
 def write_predictions(trainer: Trainer, model: Any, observations: str, output: str) -> None:
     """Write one array for each of the model's outputs to the `.npz` file `output`."""
     rows = _read_observations(Path(observations).expanduser())
-    batches = (
-        torch.from_numpy(
-            np.concatenate([model.encode(row) for row in rows[start : start + _BATCH_SIZE]])
-        )
-        for start in range(0, len(rows), _BATCH_SIZE)
-    )
+    pieces = (rows[start : start + _BATCH_SIZE] for start in range(0, len(rows), _BATCH_SIZE))
+    batches = (torch.from_numpy(np.concatenate([*map(model.encode, piece)])) for piece in pieces)
     outputs: Any = trainer.predict(model, batches)
     arrays: dict[str, Any] = {
         name: torch.cat([batch[name] for batch in outputs]).numpy() for name in outputs[0]
     }
     path = Path(output).expanduser()
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("wb") as file:
-            np.savez(file, **arrays)
-    except OSError as error:
-        raise ConfigurationError(
-            f"Cannot write {path}: {error.strerror}. Choose another --output."
-        ) from error
+    checkpoints.write_whole(lambda file: np.savez(file, **arrays), path)
     print(f"Wrote {' and '.join(arrays)} for {len(rows):,} observations to {path}")
 
 

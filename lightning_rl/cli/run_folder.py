@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_rl import checkpoints
+from lightning_rl._base import checkpoints
 from lightning_rl.callbacks import RunCheckpoints
 from lightning_rl.errors import ConfigurationError
 

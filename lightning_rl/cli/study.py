@@ -8,11 +8,11 @@ from pathlib import Path
 from filelock import FileLock
 from jsonargparse import Namespace
 
+from lightning_rl._base.config_files import read_value
 from lightning_rl.cli import main
 from lightning_rl.cli.parser import Parser
 from lightning_rl.cli.trainer_cli import parse_fit_arguments
-from lightning_rl.config_files import read_value
-from lightning_rl.errors import ConfigurationError, LightningRLError, require_count
+from lightning_rl.errors import ConfigurationError, LightningRLError, optional_count
 from lightning_rl.studies.figure import write_figure
 from lightning_rl.studies.plan import read_study
 from lightning_rl.studies.results import Results
@@ -34,7 +34,7 @@ def run(args: list[str]) -> None:
         "--set", action="append", default=[], help="KEY=VALUE: a setting of `fit` for every trial."
     )
     options = parser.parse_args(args)
-    jobs = None if options.jobs is None else require_count("--jobs", options.jobs)
+    jobs = optional_count("--jobs", options.jobs)
     shard, shards = _shard(options.shard)
     pairs = (text.partition("=") for text in options.set)
     overrides = {key: read_value(value) for key, _, value in pairs}

@@ -11,11 +11,12 @@ import torch
 from jsonargparse import Namespace
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_rl import checkpoints
+from lightning_rl._base import checkpoints
+from lightning_rl._lightning.cli import OpenCLI
 from lightning_rl.callbacks import (
     EnvStepProgressBar,
     EpsilonDecay,
@@ -43,22 +44,27 @@ _DESCRIPTION = (
 _SECONDS_BETWEEN_EVENT_FLUSHES = 10
 
 
-class TrainerCLI(LightningCLI):
+class TrainerCLI(OpenCLI):
     """Lightning's CLI, with the shapes taken from the data and one folder for each run."""
 
     def __init__(self, args: list[str]) -> None:
         args = _with_saved_config(args)
         self._name = _run_name(args)
         self._new_folder: Path | None = None
-        super().__init__(
-            args=args,
-            parser_class=Parser,
-            parser_kwargs={"prog": "lightning-rl", "description": _DESCRIPTION},
-            trainer_defaults=_TRAINER_DEFAULTS,
-            save_config_callback=None,
-            auto_configure_optimizers=False,
-            load_from_checkpoint_support=False,
-        )
+        try:
+            super().__init__(
+                args=args,
+                parser_class=Parser,
+                parser_kwargs={"prog": "lightning-rl", "description": _DESCRIPTION},
+                trainer_defaults=_TRAINER_DEFAULTS,
+                save_config_callback=None,
+                auto_configure_optimizers=False,
+                load_from_checkpoint_support=False,
+            )
+        finally:
+            # A run that was refused before it started leaves no folder.
+            if self._new_folder and not (self._new_folder / run_folder.CONFIG_NAME).exists():
+                shutil.rmtree(self._new_folder, ignore_errors=True)
 
     # Parsing
 
@@ -105,21 +111,19 @@ class TrainerCLI(LightningCLI):
             help="A checkpoint whose weights a new run starts from, with all else fresh.",
         )
 
-    def _prepare_subcommand_parser(self, klass: type, subcommand: str, **kwargs: Any) -> Any:
-        parser = super()._prepare_subcommand_parser(klass, subcommand, **kwargs)
+    def add_arguments_of(self, subcommand: str, parser: LightningArgumentParser) -> None:
         if subcommand == "predict":
             parser.add_argument(
                 "--observations", required=True, help="A .npy file with an observation in each row."
             )
             parser.add_argument("--output", default="predictions.npz", help="The file to write.")
-        return parser
 
     @property
     def settings(self) -> Namespace:
         return self.config[self.config.subcommand]
 
-    def _parse_ckpt_path(self) -> None:
-        """Unlike Lightning's, this never lets saved arguments beat flags: conflicts are refused."""
+    def after_parsing(self) -> None:
+        """Read the checkpoint. Saved arguments never beat flags: conflicts are refused."""
         settings, self._saved = self.settings, None
         if settings.ckpt_path is None:
             return
@@ -161,8 +165,8 @@ class TrainerCLI(LightningCLI):
         if command == "predict":
             config[command].model = config[command].data = None
         self.config_init = self.parser.instantiate(config)
-        self.datamodule = self._get(self.config_init, "data")
-        self.model = self._get(self.config_init, "model") or load_any_module(settings.ckpt_path)
+        self.datamodule = self.config_init[command].get("data")
+        self.model = self.config_init[command].get("model") or load_any_module(settings.ckpt_path)
         if settings.initial_weights is not None and settings.ckpt_path is None:
             checkpoints.load_weights(self.model, checkpoints.read_file(settings.initial_weights))
         self.trainer = self.instantiate_trainer()
@@ -177,16 +181,13 @@ class TrainerCLI(LightningCLI):
             isinstance(callback, ProgressBar) for callback in callbacks
         ):
             callbacks.append(EnvStepProgressBar())
+        if self.subcommand == "predict":
+            options |= {"logger": False, "enable_checkpointing": False}
         if self.subcommand == "predict" or options["fast_dev_run"]:
-            quiet = (
-                {"logger": False, "enable_checkpointing": False}
-                if self.subcommand == "predict"
-                else {}
-            )
-            return Trainer(**{**options, **quiet, "callbacks": callbacks})
+            return Trainer(**{**options, "callbacks": callbacks})
 
         folder = self._choose_folder(Path(options["default_root_dir"] or ".").expanduser())
-        text = self._parser(self.subcommand).dump(self._repeatable_settings(), skip_unset=False)
+        text = self.parser_of(self.subcommand).dump(self._repeatable_settings(), skip_unset=False)
         callbacks.append(run_folder.SaveConfig(folder, text))
         if self.subcommand == "fit" and options["enable_checkpointing"] is not False:
             callbacks.append(run_folder.CommandLineCheckpoints(folder, **built.checkpoints))
@@ -214,14 +215,6 @@ class TrainerCLI(LightningCLI):
         self._new_folder = run_folder.new_folder(root, self._name + suffix)
         return self._new_folder
 
-    def _run_subcommand(self, subcommand: str) -> None:
-        try:
-            super()._run_subcommand(subcommand)
-        finally:
-            # A run that was refused before it started leaves no folder.
-            if self._new_folder and not (self._new_folder / run_folder.CONFIG_NAME).exists():
-                shutil.rmtree(self._new_folder, ignore_errors=True)
-
     def _tensorboard(self, folder: Path) -> TensorBoardLogger:
         options: dict[str, Any] = {"flush_secs": _SECONDS_BETWEEN_EVENT_FLUSHES}
         if self.subcommand == "fit" and self._saved is not None:
@@ -231,9 +224,8 @@ class TrainerCLI(LightningCLI):
         return TensorBoardLogger(folder, name="", version="", **options)
 
     def predict(self, **_: Any) -> None:
-        write_predictions(
-            self.trainer, self.model, self.settings.observations, self.settings.output
-        )
+        settings = self.settings
+        write_predictions(self.trainer, self.model, settings.observations, settings.output)
 
 
 def parse_fit_arguments(argument_lists: Sequence[list[str]]) -> list[Namespace]:
@@ -273,8 +265,5 @@ def _run_name(args: list[str]) -> str:
     paths = [Path(value) for value in _values_of(("--config", "-c"), args) if "{" not in value]
     if not paths:
         return "run"
-    return (
-        paths[0].absolute().parent.name
-        if paths[0].name == run_folder.CONFIG_NAME
-        else paths[0].stem
-    )
+    is_saved = paths[0].name == run_folder.CONFIG_NAME
+    return paths[0].absolute().parent.name if is_saved else paths[0].stem

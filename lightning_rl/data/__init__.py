@@ -1,10 +1,12 @@
 """The datamodules, and their parts behind TorchRL's interfaces."""
 
-from lightning_rl.data.collector import LeanCollector
+from lightning_rl._torchrl.actors import as_actor
+from lightning_rl._torchrl.interfaces import StepWriter
 from lightning_rl.data.online import OnlineDataModule
-from lightning_rl.data.priorities import PrioritySampler
 from lightning_rl.data.process import ProcessDataModule
-from lightning_rl.data.storage import StepStorage, StepWriter
+from lightning_rl.data.replay.priorities import PrioritySampler
+from lightning_rl.data.replay.storage import StepStorage
+from lightning_rl.data.sources.collector import LeanCollector
 
 __all__ = [
     "LeanCollector",
@@ -13,4 +15,5 @@ __all__ = [
     "ProcessDataModule",
     "StepStorage",
     "StepWriter",
+    "as_actor",
 ]

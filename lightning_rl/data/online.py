@@ -1,34 +1,45 @@
 """The datamodule that learns by acting."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from torchrl.collectors import BaseCollector
 from torchrl.data import ReplayBuffer
 from torchrl.data.replay_buffers import Sampler
+from torchrl.envs import Transform
 
-from lightning_rl.data.collector import LeanCollector
-from lightning_rl.data.episodes import film_episode
-from lightning_rl.data.evaluation import Evaluator
-from lightning_rl.data.experience import Experience, Recipe
-from lightning_rl.data.fixed_policies import fixed_policy
-from lightning_rl.data.pace import Pace
-from lightning_rl.data.policy_values import horizon
-from lightning_rl.data.priorities import PrioritySampler
-from lightning_rl.data.stream import OneBatch, StreamDataModule
+from lightning_rl._base import seams
+from lightning_rl._base.seeds import Stream, derive_seed
+from lightning_rl._base.specs import plain_or_named
+from lightning_rl._lightning.metrics import announce
+from lightning_rl._torchrl.actors import as_policy
+from lightning_rl._torchrl.parts import TorchRLParts
+from lightning_rl.data.evaluation.episodes import film_episode
+from lightning_rl.data.evaluation.evaluator import Evaluator
+from lightning_rl.data.evaluation.policy_values import horizon
+from lightning_rl.data.experience import Experience
+from lightning_rl.data.recipe import Recipe
+from lightning_rl.data.sources.fixed_policies import fixed_policy, uniform_policy
+from lightning_rl.data.stream import StreamDataModule
 from lightning_rl.envs.atari import AtariOptions
 from lightning_rl.envs.source import EnvSource, Wrapper
-from lightning_rl.errors import ConfigurationError, require_between, require_count
-from lightning_rl.metrics import announce
-from lightning_rl.policies import Uniform
-from lightning_rl.seeds import Stream, derive_seed
-from lightning_rl.specs import plain_or_named
+from lightning_rl.errors import (
+    ConfigurationError,
+    NotYetError,
+    optional_count,
+    require_between,
+    require_count,
+)
 from lightning_rl.theory.truth import Solution
 from lightning_rl.types import Agent, Array, Episodes, KnownValues, Policy, Transition
 
 _MOST_ENVS = 65_536
+_KEPT_AS_ATTRIBUTES = (
+    *("num_envs", "batch_size", "buffer_size", "env_steps_per_collect", "updates_per_collect"),
+    *("n_step", "clip_rewards"),
+)
 
 
 class OnlineDataModule(StreamDataModule):
@@ -60,8 +71,12 @@ class OnlineDataModule(StreamDataModule):
         clip_rewards: Whether the learner sees each reward clipped to [-1, 1]; scores never are.
             By default only for an Atari id.
         collector: `torchrl.collectors.Collector`, or `MultiSyncCollector` for a process per env.
-            By default the faster `LeanCollector`.
-        sampler: A TorchRL sampler, such as `lightning_rl.data.PrioritySampler`. By default uniform.
+            By default the faster `LeanCollector`. An instance brings its own envs and policy.
+        sampler: A TorchRL sampler, such as `SliceSampler` or `lightning_rl.data.PrioritySampler`.
+            By default uniform.
+        transform: A TorchRL transform, applied to each sampled batch under TorchRL's keys.
+        as_tensordict: Whether batches, and what `replay_buffer` receives, are TensorDicts in
+            TorchRL's layout.
         replay_buffer: A buffer of your own, in place of the one that the `buffer_` options size.
         buffer_dir: A folder in which to keep the buffer's frames memory-mapped, not in RAM.
         buffer_on_device: Whether to keep the buffer's frames on the training device.
@@ -74,7 +89,7 @@ class OnlineDataModule(StreamDataModule):
 
     _fixed_on_resume = (
         *("env", "env_kwargs", "wrappers", "atari", "clip_rewards", "policy", "policy_epsilon"),
-        *("num_envs", "n_step", "warmup_env_steps", "sampler", "replay_buffer"),
+        *("num_envs", "n_step", "warmup_env_steps", "sampler", "replay_buffer", "as_tensordict"),
     )
 
     def __init__(
@@ -96,8 +111,10 @@ class OnlineDataModule(StreamDataModule):
         wrappers: Sequence[Wrapper] = (),
         atari: AtariOptions | None = None,
         clip_rewards: bool | None = None,
-        collector: type[BaseCollector] | None = None,
+        collector: type[BaseCollector] | BaseCollector | None = None,
         sampler: Sampler | None = None,
+        transform: Transform | Callable[[Any], Any] | None = None,
+        as_tensordict: bool = False,
         replay_buffer: ReplayBuffer | None = None,
         buffer_dir: str | Path | None = None,
         buffer_on_device: bool = False,
@@ -115,44 +132,36 @@ class OnlineDataModule(StreamDataModule):
             )
         self.env_steps_per_collect = require_count("env_steps_per_collect", env_steps_per_collect)
         self.updates_per_collect = require_count("updates_per_collect", updates_per_collect)
-        self.batch_size = None if batch_size is None else require_count("batch_size", batch_size)
-        self.buffer_size = require_count(
-            "buffer_size", env_steps_per_collect if buffer_size is None else buffer_size
-        )
-        if warmup_env_steps is not None:
-            warmup_env_steps = require_count("warmup_env_steps", warmup_env_steps, minimum=0)
-        self._warmup_env_steps = warmup_env_steps
+        self.batch_size = optional_count("batch_size", batch_size)
+        if buffer_size is None:  # A collection is a whole number of vector steps.
+            buffer_size = -(-self.env_steps_per_collect // self.num_envs) * self.num_envs
+        self.buffer_size = require_count("buffer_size", buffer_size)
+        warmup_env_steps = optional_count("warmup_env_steps", warmup_env_steps, minimum=0)
         self.n_step = require_count("n_step", n_step)
         self._policy = policy
         self._policy_epsilon = require_between("policy_epsilon", policy_epsilon, 0, 1)
         if policy is None and policy_epsilon:
             raise ConfigurationError("policy_epsilon needs a policy. For a DQN, use EpsilonDecay.")
-        self._source = EnvSource(env, env_kwargs, wrappers, atari)
-        self.clip_rewards = self._source.is_atari if clip_rewards is None else clip_rewards
-        self.spaces, frame_stack = self._source.layout(self.num_envs)
-        if self.spaces.num_actions is None and policy is None:
-            raise ConfigurationError(
-                f"{self._source.name} has {self.spaces.description['action']['type']} actions, "
-                "and Q-learning needs a Discrete space, not a continuous or compound one. Add the "
-                "wrapper gymnasium.wrappers.DiscretizeAction, or choose another env."
-            )
+        self._env = EnvSource(env, env_kwargs, wrappers, atari)
+        self.clip_rewards = self._env.is_atari if clip_rewards is None else clip_rewards
+        self.spaces, frame_stack = self._env.layout(self.num_envs)
+        if policy is None and self.spaces.description["action"]["type"] != "Box":
+            self.spaces.require_discrete_actions()
+        counts: dict[str, Any] = {name: getattr(self, name) for name in _KEPT_AS_ATTRIBUTES}
         self._recipe = Recipe(
-            self._source,
+            self._env,
             self.spaces,
             frame_stack,
-            num_envs=self.num_envs,
-            batch_size=self.batch_size,
-            buffer_size=self.buffer_size,
-            n_step=self.n_step,
-            clip_rewards=self.clip_rewards,
-            collector=collector or LeanCollector,
-            sampler=sampler,
-            replay_buffer=replay_buffer,
+            **counts,
+            warmup_env_steps=warmup_env_steps,
+            parts=TorchRLParts(collector, sampler, replay_buffer, transform, bool(as_tensordict)),
             buffer_dir=None if buffer_dir is None else Path(buffer_dir).expanduser(),
             buffer_on_device=buffer_on_device,
         )
+        self._run: Experience | None = None
         self._evaluator = Evaluator(
-            self._source,
+            self._env,
+            self.clip_rewards,
             val_episodes=val_episodes,
             test_episodes=test_episodes,
             max_eval_episode_steps=max_eval_episode_steps,
@@ -160,22 +169,13 @@ class OnlineDataModule(StreamDataModule):
             rollouts_per_probe=rollouts_per_probe,
         )
         self._record_hyperparameters(
-            env=self._source.name,
-            num_envs=self.num_envs,
-            batch_size=self.batch_size,
-            buffer_size=self.buffer_size,
+            env=self._env.name,
+            **counts,
             warmup_env_steps=warmup_env_steps,
-            env_steps_per_collect=self.env_steps_per_collect,
-            updates_per_collect=self.updates_per_collect,
-            n_step=self.n_step,
-            clip_rewards=self.clip_rewards,
             policy=plain_or_named(str(policy) if isinstance(policy, Path) else policy),
             policy_epsilon=self._policy_epsilon,
-            sampler=sampler.settings
-            if isinstance(sampler, PrioritySampler)
-            else plain_or_named(sampler),
-            replay_buffer=None if replay_buffer is None else type(replay_buffer).__name__,
-            **self._source.settings,
+            **self._recipe.parts.settings,
+            **self._env.settings,
         )
 
     @property
@@ -185,22 +185,39 @@ class OnlineDataModule(StreamDataModule):
 
     @property
     def num_actions(self) -> int:
+        """The number of discrete actions. For a fixed policy with other actions it is `None`."""
+        if self._policy is None:
+            self.spaces.require_discrete_actions()
         return self.spaces.num_actions  # type: ignore[return-value]
+
+    @property
+    def _experience(self) -> Experience:
+        if self._run is None:
+            raise NotYetError(
+                "The replay buffer, the collector and the scores are made by a fit, as they depend "
+                "on the module. Read them after `trainer.fit`, or in a callback."
+            )
+        return self._run
 
     @property
     def replay_buffer(self) -> ReplayBuffer:
         """The buffer of the latest fit."""
-        return self._experience.replay.buffer
+        given = self._recipe.parts.replay_buffer
+        return self._experience.replay.buffer if given is None else given
 
     @property
     def collector(self) -> BaseCollector:
         """The collector of the latest fit."""
-        collection = self._experience.collection
-        return getattr(collection, "collector", collection)
+        if isinstance(given := self._recipe.parts.collector, BaseCollector):
+            return given
+        if self._experience.source is None:
+            raise NotYetError("The collector is made for the first batch. Read it after that.")
+        return self._experience.source.collector
 
     @property
     def policy_starts_at(self) -> int:
-        return self.env_steps + self._pace.warmup_steps_left * self._env_steps_per_row
+        run = self._experience
+        return self.env_steps + run.pace.warmup_steps_left * run.env_steps_per_row
 
     @property
     def episode_scores(self) -> list[float]:
@@ -209,130 +226,76 @@ class OnlineDataModule(StreamDataModule):
 
     def solution(self) -> Solution | None:
         """The env's exact Q* under the module's γ, if the env has a transition table."""
-        return self._source.solution(self._gamma)
+        return self._env.solution(self._gamma)
 
     def realised_returns(self, count: int = 256) -> Transition | None:
         """Recent steps whose `reward` is the whole discounted return that followed, if any."""
         steps = horizon(self._gamma, self._evaluator.max_eval_episode_steps)
-        return self._experience.replay.storage.realised_returns(steps, count)
+        return self._experience.replay.storage.steps.realised_returns(steps, count)
 
     def film(self, policy: Policy, max_env_steps: int) -> list[Array]:
         """A picture for each step of the first validation episode."""
         seed = derive_seed(self.seed, Stream.VALIDATION, 0)
-        return film_episode(self._source, policy, seed, max_steps=max_env_steps)
+        policy = as_policy(policy, self.spaces, explores=False)
+        return film_episode(self._env, policy, seed, max_steps=max_env_steps)
 
     # Setting up
 
     def setup(self, stage: str) -> None:
-        module: Any = self.trainer.lightning_module
-        if not (isinstance(module, Agent) if self._policy is None else hasattr(module, "gamma")):
-            raise ConfigurationError(
-                f"{type(module).__name__} cannot act. To evaluate a policy, give the datamodule "
-                "policy=; to learn one, give the module gamma, behaviour_policy and greedy_policy."
-            )
-        self._gamma: float = module.gamma
+        spaces = self.spaces
+        self._gamma = self._meet_module(spaces.description)
         if self._policy is None:
-            self._behaviour: Policy = module.behaviour_policy
-            self._warmup_policy: Policy = Uniform(self.num_actions)
+            mend = "To evaluate a fixed policy, give the datamodule policy=."
+            agent = seams.require(self.trainer.lightning_module, Agent, "Acting", mend)
+            usual = as_policy(agent.behaviour_policy, spaces, explores=True)
+            warmup = usual if self._recipe.warmup_env_steps == 0 else uniform_policy(spaces)
         else:
-            self._behaviour = self._warmup_policy = fixed_policy(
-                self._policy, self._policy_epsilon, self._source, self.spaces, self._gamma
-            )
-        if hasattr(module, "set_spaces"):
-            module.set_spaces(self.spaces.description)
+            epsilon = self._policy_epsilon
+            usual = warmup = fixed_policy(self._policy, epsilon, self._env, spaces, self._gamma)
+        self._policies = [seams.require(usual, Policy, "Acting"), warmup]
         super().setup(stage)
 
     def _start_run(self) -> None:
-        self._env_steps_per_row = self.num_envs * self.trainer.world_size
-        warmup = self._warmup_env_steps
-        if warmup is None:
-            warmup = min(1000, self.total_env_steps // (10 * self.trainer.world_size))
-        self._pace = Pace(self.num_envs, self.env_steps_per_collect, self.updates_per_collect)
-        self._pace.lead_in(warmup, self.n_step)
-        if self._batches_left() == 0:
-            raise ConfigurationError(
-                f"total_env_steps={self.total_env_steps} leaves nothing to learn from after "
-                f"warmup_env_steps={warmup} on each of {self.trainer.world_size} rank(s) and "
-                f"n_step={self.n_step}. Raise the budget or shorten the warm-up."
-            )
-        policies = [self._behaviour, self._warmup_policy]
-        self._experience = Experience(
-            self._recipe, self.trainer, policies, self._gamma, self._rank_seed()
-        )
+        self._run = Experience(self, self._recipe, self._policies, self._gamma)
 
     def _close(self) -> None:
-        if hasattr(self, "_experience"):
-            self._experience.close()
+        if self._run is not None:
+            self._run.close()
         self._evaluator.close()
 
     # Training
 
-    def _rows_left(self) -> int:
-        """The vector steps that the budget still allows."""
-        return max(0, -((self.env_steps - self.total_env_steps) // self._env_steps_per_row))
-
     def _batches_left(self) -> int:
-        return self._pace.updates_left(self._rows_left())
+        return self._experience.pace.updates_left(self._experience.rows_left())
 
-    def _next_batch(self) -> Transition:
-        pace, experience = self._pace, self._experience
-        experience.settle_priorities()
-        if experience.collection is None:
-            experience.open(self._rank_seed(), pace, self._rows_left())
-        if pace.warmup_steps_left or pace.fill_steps_left:
-            self._collect(pace.warmup_steps_left, warming_up=True)
-            self._collect(pace.fill_steps_left)
-            pace.warmup_steps_left = pace.fill_steps_left = 0
-        if pace.updates_left_in_round == 0:
-            self._collect(pace.start_round(self._rows_left()))
-        batch = experience.next_batch(
-            pace.updates_left_in_round, progress=self.env_steps / self.total_env_steps
-        )
-        pace.updates_left_in_round -= 1
-        return batch
-
-    def _collect(self, rows: int, *, warming_up: bool = False) -> None:
-        self.env_steps += self._experience.collect(
-            rows, env_steps_before=self.env_steps, warming_up=warming_up
-        )
+    def _next_batch(self) -> Any:
+        return self._experience.next_batch()
 
     def _scalars(self) -> dict[str, float]:
         return self._experience.scalars()
 
     # Evaluating
 
-    def val_dataloader(self) -> Any:
-        return OneBatch(self._evaluate)
-
-    test_dataloader = val_dataloader
-
-    def _evaluate(self) -> Episodes | KnownValues:
-        if isinstance(module := self.trainer.lightning_module, Agent):
-            return self._evaluator.play(self.trainer, module.greedy_policy, self.seed)
-        return self._evaluator.values(
-            self.trainer,
-            self._behaviour,
-            self.seed,
-            gamma=self._gamma,
-            clip_rewards=self.clip_rewards,
-        )
+    def _evaluation_batch(self) -> Episodes | KnownValues:
+        trainer, seed = self.trainer, self.seed
+        if seams.fits(module := trainer.lightning_module, Agent):
+            greedy = as_policy(module.greedy_policy, self.spaces, explores=False)
+            return self._evaluator.play(trainer, greedy, seed)
+        return self._evaluator.values(trainer, self._policies[0], seed, self._gamma)
 
     # Resuming
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
-        if hasattr(self, "_pace"):
-            state["pace"] = dataclasses.asdict(self._pace)
+        if self._run is not None:
+            state["pace"] = dataclasses.asdict(self._run.pace)
         return state
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        if self._is_resuming():
-            # The buffer is empty unless `load_rank_states` follows.
-            self._pace.resume_empty(state_dict["pace"], self.n_step, self._rows_left())
+    def _restart_streams(self, saved: Mapping[str, Any]) -> None:
+        self._experience.pace.resume_empty(saved["pace"], self.n_step, self._experience.rows_left())
 
     def train_dataloader(self) -> Any:
-        if self._batches and self._pace.fill_steps_left and self._batches_left():
+        if self._batches and self._experience.pace.fill_steps_left and self._batches_left():
             announce(
                 self.trainer,
                 "The checkpoint holds no replay and no env state, so the policy first refills the "
@@ -341,7 +304,8 @@ class OnlineDataModule(StreamDataModule):
         return super().train_dataloader()
 
     def rank_state(self) -> dict[str, Any]:
+        """What `RunCheckpoints` keeps in this rank's side file."""
         return self._experience.state_dict()
 
     def load_rank_states(self, states: Sequence[dict[str, Any]]) -> None:
-        self._experience.restore(states, self._pace)
+        self._experience.restore(states)

@@ -47,10 +47,3 @@ class Pace:
         env_steps = for_rounds * self.num_envs + self.env_steps_ahead
         rounds = -(-env_steps // self.env_steps_per_collect)
         return self.updates_left_in_round + rounds * self.updates_per_collect
-
-    def common_divisor(self, budget: int) -> int:
-        """The most vector steps of which every collection to come is a whole multiple."""
-        if self.env_steps_per_collect % self.num_envs or self.env_steps_ahead:
-            return 1
-        per_round = self.env_steps_per_collect // self.num_envs
-        return math.gcd(per_round, budget, self.warmup_steps_left, self.fill_steps_left)

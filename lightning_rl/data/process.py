@@ -1,17 +1,18 @@
 """The datamodule for Markov reward processes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
-from lightning_rl.data.stream import OneBatch, StreamDataModule
-from lightning_rl.envs.processes import Process
+from lightning_rl._base.memory import require_room_for_batch
+from lightning_rl._base.seeds import Stream, derive_seed
+from lightning_rl._base.spaces import Spaces
+from lightning_rl._lightning.metrics import announce
+from lightning_rl.data.stream import StreamDataModule
+from lightning_rl.envs.exact.processes import Process
 from lightning_rl.errors import ConfigurationError, require_choice, require_count
-from lightning_rl.memory import require_room_for_batch
-from lightning_rl.metrics import announce
-from lightning_rl.seeds import Stream, derive_seed
 from lightning_rl.types import KnownValues, Transition
 
 
@@ -51,17 +52,13 @@ class ProcessDataModule(StreamDataModule):
         )
 
     def setup(self, stage: str) -> None:
-        module: Any = self.trainer.lightning_module
-        self._gamma: float = module.gamma
-        if hasattr(module, "set_spaces"):
-            box = {"type": "Box", "shape": list(self.observation_shape), "stored_as": "float32"}
-            module.set_spaces({"observation": box, "action": {}})
+        self._gamma = self._meet_module(Spaces.of_floats(self.observation_shape).description)
         states, values, shares = self.process.solution(self._gamma)
         self._known = KnownValues.from_arrays(self.process.features(states), values, shares)
         super().setup(stage)
 
     def _start_run(self) -> None:
-        self._rng = np.random.default_rng(derive_seed(self._rank_seed(), Stream.SAMPLES))
+        self._rng = np.random.default_rng(derive_seed(self.rank_seed(), Stream.SAMPLES))
         self._state = self.process.draw_states(1, self._rng)[0]
 
     def _samples_left(self) -> int:
@@ -86,15 +83,11 @@ class ProcessDataModule(StreamDataModule):
             torch.from_numpy(process.is_terminal(successors)),
         )
 
-    def val_dataloader(self) -> Any:
-        return OneBatch(lambda: self._known)
+    def _evaluation_batch(self) -> KnownValues:
+        return self._known
 
-    test_dataloader = val_dataloader
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        if self._is_resuming():
-            self._start_run()  # New samples, not the run's first again.
+    def _restart_streams(self, saved: Mapping[str, Any]) -> None:
+        self._start_run()  # New samples, not the run's first again.
 
     def rank_state(self) -> dict[str, Any]:
         return {"rng": self._rng.bit_generator.state, "state": np.asarray(self._state).tolist()}

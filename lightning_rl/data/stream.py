@@ -1,19 +1,32 @@
-"""What the datamodules share: a run is one epoch, measured in env steps."""
+"""What the datamodules share: a run is a stream of batches, measured in env steps."""
 
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lightning_rl import lightning_internals
+from lightning_rl._base import seams, specs
+from lightning_rl._base.seeds import Stream, derive_seed
+from lightning_rl._base.spaces import Description
+from lightning_rl._lightning import log_axis
+from lightning_rl._lightning.internals import record_hyperparameters
+from lightning_rl._lightning.limits import Limits
+from lightning_rl._lightning.metrics import announce, is_logging_update, log_scalars
 from lightning_rl.errors import CheckpointError, ConfigurationError, require_count
-from lightning_rl.metrics import announce, is_logging_update, log_scalars
-from lightning_rl.seeds import Stream, derive_seed
-from lightning_rl.types import Transition
+
+
+class TakesSpaces(Protocol):
+    """A module that wants to know how observations and actions are encoded."""
+
+    def set_spaces(self, description: Description) -> None: ...
+
+
+class Discounts(Protocol):
+    gamma: float
 
 
 class StreamDataModule(LightningDataModule):
@@ -40,10 +53,17 @@ class StreamDataModule(LightningDataModule):
         """Forget any earlier run, and get ready for a new one."""
         raise NotImplementedError
 
+    def _restart_streams(self, saved: Mapping[str, Any]) -> None:
+        """Go on from the saved clocks alone. `load_rank_states` may follow with all the rest."""
+        raise NotImplementedError
+
     def _batches_left(self) -> int:
         raise NotImplementedError
 
-    def _next_batch(self) -> Transition:
+    def _next_batch(self) -> Any:
+        raise NotImplementedError
+
+    def _evaluation_batch(self) -> Any:
         raise NotImplementedError
 
     def _scalars(self) -> dict[str, float]:
@@ -55,9 +75,16 @@ class StreamDataModule(LightningDataModule):
 
     def _record_hyperparameters(self, **plain_values: Any) -> None:
         plain_values |= {"total_env_steps": self.total_env_steps, "seed": self.seed}
-        lightning_internals.record_hyperparameters(self, plain_values)
+        record_hyperparameters(self, **plain_values)
 
-    def _rank_seed(self) -> int:
+    def _meet_module(self, spaces: Description) -> float:
+        """Tell the module the spaces, and return its γ."""
+        module = self.trainer.lightning_module
+        if seams.fits(module, TakesSpaces):
+            module.set_spaces(spaces)
+        return seams.require(module, Discounts, type(self).__name__).gamma
+
+    def rank_seed(self) -> int:
         """This rank's seed from now on: a stream that was not restored must not repeat itself."""
         return derive_seed(self.seed, Stream.RANK, self.trainer.global_rank, self.env_steps)
 
@@ -69,21 +96,19 @@ class StreamDataModule(LightningDataModule):
 
     @trainer.setter
     def trainer(self, trainer: Trainer) -> None:
-        # Lightning warns of an unset `max_epochs` after attaching the data and before any hook.
         if trainer is not None and trainer.state.fn == TrainerFn.FITTING:
-            trainer.fit_loop.max_epochs = 1
+            self._limits = Limits(trainer)
         self._trainer = trainer
 
     def setup(self, stage: str) -> None:
         # Lightning trips this deprecation in PyTorch whenever it looks at a loader.
         warnings.filterwarnings("ignore", message=r".*isinstance\(treespec, LeafSpec\)")
         self.seed = self.trainer.strategy.broadcast(self.seed)
-        for logger in self.trainer.loggers:
-            vars(logger).pop("log_metrics", None)
-            logger.log_metrics = _AgainstEnvSteps(logger.log_metrics, self)  # type: ignore[method-assign]
+        log_axis.log_against_env_steps(self.trainer)
         if stage == "fit":
             self.env_steps = self._batches = 0
             self._start_run()
+            self._limits.fit_to(self._batches_left())
             if (ranks := self.trainer.world_size) > 1:
                 totals = ", ".join(
                     f"{name} {self.hparams[name] * ranks:,}"
@@ -94,16 +119,45 @@ class StreamDataModule(LightningDataModule):
                 announce(self.trainer, f"Totals over {ranks} ranks: {totals}. {budget}")
 
     def train_dataloader(self) -> Any:
-        if self.trainer.current_epoch > 0:
+        if self.trainer.current_epoch > 0 and self._batches == 0:
             raise ConfigurationError(
                 "This Trainer has finished a fit, and would make no update. Use a new Trainer; to "
                 "extend a run, pass it the run's ckpt_path and a larger budget."
             )
-        return _TrainingBatches(self)
+        loader = Loader(self._training_batches, self._total_batches)
+        self._limits.fit_to(len(loader))
+        self._limits.warn_if_out_of_reach(len(loader))
+        return loader
+
+    def _total_batches(self) -> int:
+        return self._batches + self._batches_left()
+
+    def _training_batches(self) -> Iterator[Any]:
+        trainer, then, env_steps_then = self.trainer, time.perf_counter(), self.env_steps
+        for batches_after_this in reversed(range(self._batches_left())):
+            batch = self._next_batch()
+            self._batches += 1
+            if batches_after_this == 0:
+                self._limits.stop_after_this_batch()
+            if is_logging_update(trainer):
+                now, scalars = time.perf_counter(), self._scalars()
+                if self.env_steps > env_steps_then:
+                    speed = (self.env_steps - env_steps_then) / (now - then)
+                    scalars["train/env_steps_per_second"] = speed
+                    then, env_steps_then = now, self.env_steps
+                log_scalars(trainer, {**scalars, "train/updates": trainer.global_step + 1})
+                trainer.progress_bar_metrics["env_steps"] = self.env_steps
+            yield batch
+
+    def val_dataloader(self) -> Any:
+        return Loader(lambda: (self._evaluation_batch() for _ in range(1)), lambda: 1)
+
+    test_dataloader = val_dataloader
 
     def teardown(self, stage: str) -> None:
-        for logger in self.trainer.loggers:
-            vars(logger).pop("log_metrics", None)
+        log_axis.restore_loggers(self.trainer)
+        if self._is_fitting():
+            self._limits.restore()
         self._close()
 
     def on_exception(self, exception: BaseException) -> None:
@@ -115,19 +169,19 @@ class StreamDataModule(LightningDataModule):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.env_steps, self._batches = state_dict["env_steps"], state_dict["batches"]
-        if self._is_resuming():
+        if self._is_fitting():
             self._compare_settings(state_dict["settings"])
-            checkpoint = lightning_internals.checkpoint_being_loaded(self.trainer)
-            lightning_internals.reopen_epoch(checkpoint, self._batches)
+            self._restart_streams(state_dict)
+            self._limits.resume_after(self._batches, self._total_batches())
 
-    def _is_resuming(self) -> bool:
+    def _is_fitting(self) -> bool:
         return self.trainer is not None and self.trainer.state.fn == TrainerFn.FITTING
 
     def _compare_settings(self, saved: Mapping[str, Any]) -> None:
         if not self._seed_is_chosen:
             self.seed = self.hparams["seed"] = saved["seed"]
         for name, value in self.hparams.items():
-            if value == saved.get(name, value):
+            if specs.alike(value, saved.get(name, value)):
                 continue
             change = f"data.{name} is {value!r}, but the saved run has {saved[name]!r}."
             if name in (*self._fixed_on_resume, "seed"):
@@ -140,43 +194,21 @@ class StreamDataModule(LightningDataModule):
                 f"taken {self.env_steps:,}. Raise it."
             )
 
-    # What `RunCheckpoints` keeps in side files
 
-    def rank_state(self) -> dict[str, Any]:
-        """All that this rank needs, beyond `state_dict`, to go on exactly."""
-        raise NotImplementedError
+class Loader:
+    """Makes batches as they are asked for.
 
-    def load_rank_states(self, states: Sequence[dict[str, Any]]) -> None:
-        """Go on from the `rank_state` of every saved rank. Call it after `load_state_dict`."""
-        raise NotImplementedError
+    It has a length, or Lightning would fetch a batch early and skip one on resuming.
+    """
 
-
-class _TrainingBatches:
-    """Has a length, or Lightning would fetch a batch early and skip one on resuming."""
-
-    def __init__(self, data: StreamDataModule) -> None:
-        self._data = data
+    def __init__(self, batches: Callable[[], Iterator[Any]], length: Callable[[], int]) -> None:
+        self._batches, self._length = batches, length
 
     def __len__(self) -> int:
-        return self._data._batches + self._data._batches_left()
+        return self._length()
 
-    def __iter__(self) -> Iterator[Transition]:
-        data, trainer = self._data, self._data.trainer
-        then, env_steps_then = time.perf_counter(), data.env_steps
-        for batches_after_this in reversed(range(data._batches_left())):
-            batch = data._next_batch()
-            data._batches += 1
-            if batches_after_this == 0:
-                trainer.should_stop = True  # Has the final weights validated and logged.
-            if is_logging_update(trainer):
-                now, scalars = time.perf_counter(), data._scalars()
-                if data.env_steps > env_steps_then:
-                    speed = (data.env_steps - env_steps_then) / (now - then)
-                    scalars["train/env_steps_per_second"] = speed
-                    then, env_steps_then = now, data.env_steps
-                log_scalars(trainer, {**scalars, "train/updates": trainer.global_step + 1})
-                trainer.progress_bar_metrics["env_steps"] = data.env_steps
-            yield batch
+    def __iter__(self) -> Iterator[Any]:
+        return self._batches()
 
     # Tells Lightning that resuming within the epoch is safe; the datamodule holds the state.
     def state_dict(self) -> dict[str, Any]:
@@ -184,27 +216,3 @@ class _TrainingBatches:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         pass
-
-
-class OneBatch:
-    """An evaluation loader whose only batch is made when it is asked for."""
-
-    def __init__(self, make: Callable[[], Any]) -> None:
-        self._make = make
-
-    def __len__(self) -> int:
-        return 1
-
-    def __iter__(self) -> Iterator[Any]:
-        yield self._make()
-
-
-class _AgainstEnvSteps:
-    """A logger's `log_metrics` with env steps on the x-axis, whoever calls it."""
-
-    def __init__(self, log_metrics: Callable[..., None], data: StreamDataModule) -> None:
-        self._log_metrics, self._data = log_metrics, data
-
-    def __call__(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        scalars = {name: value for name, value in metrics.items() if name != "epoch"}
-        self._log_metrics(scalars, self._data.env_steps)

@@ -5,9 +5,9 @@ Importing this registers `lightning_rl/Teacher-v0` and `lightning_rl/Chain-v0` w
 
 from lightning_rl.envs.atari import AtariOptions
 from lightning_rl.envs.describe import describe_spaces
-from lightning_rl.envs.processes import FiniteProcess, Process, RandomWalk, Ring, Sphere
-from lightning_rl.envs.solvable import Chain, Teacher
-from lightning_rl.envs.tabular import TabularMDP
+from lightning_rl.envs.exact.processes import FiniteProcess, Process, RandomWalk, Ring, Sphere
+from lightning_rl.envs.exact.solvable import Chain, Teacher
+from lightning_rl.envs.exact.tabular import TabularMDP
 
 __all__ = [
     "AtariOptions",

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from gymnasium.vector import AutoresetMode
 
+from lightning_rl._base.spaces import Spaces
 from lightning_rl.envs.describe import describe_spaces
 from lightning_rl.envs.vector import Envs, Outcome
 from lightning_rl.errors import require_between, require_count
-from lightning_rl.spaces import Spaces
 from lightning_rl.types import Array
 
 _LIMITS = {
@@ -58,9 +58,8 @@ class AtariOptions:
             require_between("sticky_action_probability", self.sticky_action_probability, 0, 1)
         for name, most in _LIMITS.items():
             least = 0 if name == "max_noop_frames" else 1
-            setattr(
-                self, name, require_count(name, getattr(self, name), minimum=least, maximum=most)
-            )
+            count = require_count(name, getattr(self, name), minimum=least, maximum=most)
+            setattr(self, name, count)
 
 
 class AtariEnvs(Envs):

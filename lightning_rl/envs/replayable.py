@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_rl._base.seeds import Stream, derive_seed
 from lightning_rl.envs.vector import Envs, Outcome
-from lightning_rl.seeds import Stream, derive_seed
 from lightning_rl.types import Array
 
 # Replaying this many Atari steps takes seconds, and a reseeding takes a fifth of one.

@@ -7,7 +7,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from lightning_rl import specs
+from lightning_rl._base import specs
 from lightning_rl.envs.atari import AtariOptions
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import CheckpointError

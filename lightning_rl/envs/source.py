@@ -11,23 +11,20 @@ from functools import cached_property
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from torchrl.envs import EnvBase
 
+from lightning_rl._base.spaces import Spaces
+from lightning_rl._base.specs import describe, import_object, plain_or_named
+from lightning_rl._torchrl.their_envs import TorchRLEnvs
 from lightning_rl.envs.atari import AtariEnvs, AtariOptions, FilmedAtariEnv
-from lightning_rl.envs.tabular import TabularMDP
-from lightning_rl.envs.torchrl_envs import TorchRLEnvs
+from lightning_rl.envs.exact.tabular import TabularMDP
 from lightning_rl.envs.vector import Envs, GymEnvs, old_api_error
-from lightning_rl.errors import ConfigurationError, require_extra, suggestion
-from lightning_rl.spaces import Spaces
-from lightning_rl.specs import describe, import_object, plain_or_named
+from lightning_rl.errors import ConfigurationError, require_extra, suggestion, warn
 from lightning_rl.theory.truth import Solution
 
 Wrapper = str | dict[str, Any] | Callable[[Any], Any]
-_TRANSPARENT_WRAPPERS = (
-    gym.wrappers.TimeLimit,
-    gym.wrappers.OrderEnforcing,
-    gym.wrappers.PassiveEnvChecker,
-)
+_TRANSPARENT_WRAPPERS = (TimeLimit, OrderEnforcing, PassiveEnvChecker)
 _ATARI_ID = re.compile(r"ALE/.*|.*NoFrameskip-v\d")
 
 
@@ -162,11 +159,10 @@ class EnvSource:
 def _warn_of_running_statistics(env: Any) -> None:
     while isinstance(env, gym.Wrapper):
         if isinstance(env, gym.wrappers.NormalizeObservation | gym.wrappers.NormalizeReward):
-            warnings.warn(
+            warn(
                 f"{type(env).__name__} keeps statistics in each env, which evaluation, resuming, "
                 "`act` and `export` lack, so their results are wrong. Use a fixed scale, such as "
-                "RescaleObservation or TransformReward.",
-                stacklevel=2,
+                "RescaleObservation or TransformReward."
             )
         env = env.env
 
@@ -174,10 +170,9 @@ def _warn_of_running_statistics(env: Any) -> None:
 def _name_of(part: Any) -> Any:
     """An env's or a wrapper's dotted path if it has one, by which `play` can build it again."""
     spec = describe(part, gym.Env) if callable(part) else {}
-    is_bare = (
-        "class_path" in spec and not spec["init_args"] and "__main__" not in spec["class_path"]
-    )
-    return spec["class_path"] if is_bare else plain_or_named(part)
+    path = spec.get("class_path")
+    is_bare = path and not spec["init_args"] and "__main__" not in path
+    return path if is_bare else plain_or_named(part)
 
 
 def _factory(name: str) -> Callable[..., Any]:

@@ -8,11 +8,21 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
+from gymnasium import wrappers
 
+from lightning_rl._base.spaces import Spaces
 from lightning_rl.envs.describe import describe_spaces
 from lightning_rl.errors import ConfigurationError
-from lightning_rl.spaces import Spaces
 from lightning_rl.types import Array
+
+_STEPS_THAT_PASS_OBSERVATIONS_ON = [
+    wrapper.step
+    for wrapper in (
+        *(gym.Wrapper, gym.ActionWrapper, gym.RewardWrapper, wrappers.NormalizeReward),
+        *(wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker),
+        *(wrappers.RecordEpisodeStatistics, wrappers.RecordVideo, wrappers.RenderCollection),
+    )
+]
 
 
 class Outcome(NamedTuple):
@@ -78,10 +88,9 @@ class GymEnvs(Envs):
         self.spaces = Spaces(describe_spaces(envs[0].observation_space, envs[0].action_space))
         self._shape = (self.num_envs, *self.spaces.observation_shape)
         self.observation = np.zeros(self._shape, self.spaces.observation_dtype)
-        if isinstance(envs[0], gym.wrappers.FrameStackObservation):
-            layout = self.spaces.description["observation"]
-            if layout["type"] == "Box" and not layout["channels_last"]:
-                self.frame_stack = envs[0].stack_size
+        layout = self.spaces.description["observation"]
+        if layout["type"] == "Box" and not layout["channels_last"]:
+            self.frame_stack = _stack_size(envs[0])
 
     def reset(self, seeds: Mapping[int, int | None]) -> None:
         self.observation = self.observation.copy()
@@ -97,11 +106,8 @@ class GymEnvs(Envs):
     def step(self, actions: Array) -> Outcome:
         count, encode = self.num_envs, self.spaces.encode
         observation = np.empty(self._shape, self.spaces.observation_dtype)
-        reward, terminated, truncated = (
-            np.empty(count),
-            np.zeros(count, bool),
-            np.zeros(count, bool),
-        )
+        reward = np.empty(count)
+        terminated, truncated = np.zeros(count, bool), np.zeros(count, bool)
         mask = None if self.action_mask is None else np.ones_like(self.action_mask)
         ended: dict[int, None] = {}
         for index, action in enumerate(self._env_actions(actions)):
@@ -147,8 +153,8 @@ class GymEnvs(Envs):
     def lift_time_limit(self) -> None:
         for env in self.envs:
             while isinstance(env, gym.Wrapper):
-                if isinstance(env, gym.wrappers.TimeLimit):
-                    env._max_episode_steps = sys.maxsize
+                if isinstance(env, wrappers.TimeLimit):
+                    env._max_episode_steps = sys.maxsize  # noqa: SLF001 (It has no setter.)
                 env = env.env
 
     def branch(self, seeds: Sequence[int]) -> None:
@@ -158,6 +164,13 @@ class GymEnvs(Envs):
     def close(self) -> None:
         for env in self.envs:
             env.close()
+
+
+def _stack_size(env: Any) -> int:
+    """That of a frame stack whose observations reach us unchanged, one step at a time."""
+    while type(env).step in _STEPS_THAT_PASS_OBSERVATIONS_ON:
+        env = env.env
+    return env.stack_size if isinstance(env, wrappers.FrameStackObservation) else 1
 
 
 def old_api_error(symptom: str) -> ConfigurationError:

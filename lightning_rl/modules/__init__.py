@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from lightning_rl import checkpoints
+from lightning_rl._base import checkpoints
 from lightning_rl.errors import CheckpointError
 from lightning_rl.modules.dqn import DQN
 from lightning_rl.modules.neural_td import NeuralTD

@@ -4,6 +4,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor
 
+from lightning_rl._lightning.metrics import current_step
+
 
 def log_value_figure(trainer: Trainer, tag: str, true: Tensor, learned: Tensor) -> None:
     """Learned against true values. A perfect fit lies on the diagonal."""
@@ -17,6 +19,5 @@ def log_value_figure(trainer: Trainer, tag: str, true: Tensor, learned: Tensor) 
     axes.axline((float(true.mean()),) * 2, slope=1, color="0.6", linewidth=1)
     axes.plot(true.cpu(), learned.cpu(), ".", markersize=8 if len(true) < 100 else 2)
     axes.set(xlabel="true value", ylabel="learned value")
-    step = getattr(getattr(trainer, "datamodule", None), "env_steps", trainer.global_step)
     for board in boards:
-        board.experiment.add_figure(tag, figure, step, close=False)
+        board.experiment.add_figure(tag, figure, current_step(trainer), close=False)

@@ -1,12 +1,11 @@
 """Deep Q-learning."""
 
-import copy
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
 from functools import cache, partial
-from typing import Any, Literal, Self, cast
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -15,29 +14,33 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from lightning_rl import specs
+from lightning_rl._base import seams, specs
+from lightning_rl._base.spaces import Description, Spaces
+from lightning_rl._lightning.internals import record_hyperparameters
+from lightning_rl._lightning.metrics import is_logging_update, log_scalars, sum_over_ranks
+from lightning_rl._lightning.update import speed_up_adam
+from lightning_rl._torchrl.layout import observations_of
 from lightning_rl.callbacks.target_update import require_target_update
-from lightning_rl.distributions import ReturnDistribution
 from lightning_rl.errors import ConfigurationError, require_between, require_choice, require_count
-from lightning_rl.metrics import is_logging_update, log_scalars, sum_over_ranks
-from lightning_rl.modules import _common
-from lightning_rl.modules._adam import speed_up_adam
-from lightning_rl.modules._overhead import LowOverheadModule
-from lightning_rl.networks.building import build, build_q_network
+from lightning_rl.learning.distributions import ReturnDistribution
+from lightning_rl.learning.learner import QLearner
+from lightning_rl.learning.losses import Loss
+from lightning_rl.learning.munchausen import Munchausen
+from lightning_rl.learning.q_network import build_q_network, default_network, require_outputs
+from lightning_rl.learning.schedules import LinearDecay
+from lightning_rl.learning.targets import TargetRule
+from lightning_rl.modules._value_module import ValueModule
+from lightning_rl.networks.building import build
 from lightning_rl.networks.conv import warn_of_faint_pixels
-from lightning_rl.networks.defaults import default_network
-from lightning_rl.networks.inference import first_weight, run_network
+from lightning_rl.networks.inference import run_network
 from lightning_rl.networks.noisy import Noise
 from lightning_rl.policies import EpsilonGreedy
-from lightning_rl.q_learning import Munchausen, QLearning, TargetRule, Update
-from lightning_rl.schedules import LinearDecay
-from lightning_rl.spaces import Description, Spaces
-from lightning_rl.types import Array, Episodes, Transition, as_transition
+from lightning_rl.types import Episodes, Transition
 
 _EPSILON_WITHOUT_SCHEDULE = 0.05
 
 
-class DQN(LowOverheadModule):
+class DQN(ValueModule):
     """Q-learning against a frozen target network, with ε-greedy exploration.
 
     Args:
@@ -49,7 +52,8 @@ class DQN(LowOverheadModule):
         target_rule: `max` is plain DQN. With `double` the online network picks the next action;
             with `reversed_double`, as Zhang et al. print the rule, it values it. A function of
             your own is called like `lightning_rl.functional.double_target`.
-        loss: `huber`, or `squared`, which is half the squared error.
+        loss: `huber`, or `squared`, which is half the squared error. A function of your own is
+            called like `lightning_rl.functional.huber_loss`.
         optimizer: Builds the optimiser from the parameters. By default Adam, with a step size
             that falls from 2e-3 (2.5e-4 for images) to 0 over the run.
         lr_scheduler: Builds a scheduler from the optimiser. It is stepped after each update.
@@ -63,6 +67,9 @@ class DQN(LowOverheadModule):
         compile_update: Whether to compute the loss through `torch.compile`.
     """
 
+    target_network: nn.Module
+    _copy_name = "target_network"
+
     def __init__(
         self,
         observation_shape: Sequence[int],
@@ -71,7 +78,7 @@ class DQN(LowOverheadModule):
         network: Callable[[Sequence[int], int], nn.Module] | nn.Module | None = None,
         gamma: float = 0.99,
         target_rule: Literal["max", "double", "reversed_double"] | TargetRule = "double",
-        loss: Literal["huber", "squared"] = "huber",
+        loss: Literal["huber", "squared"] | Loss = "huber",
         optimizer: Callable[[Iterable[Any]], Optimizer] | None = None,
         lr_scheduler: Callable[[Optimizer], LRScheduler] | None = None,
         act_with: Literal["online", "target"] = "online",
@@ -81,10 +88,9 @@ class DQN(LowOverheadModule):
         munchausen: Munchausen | None = None,
         compile_update: bool = False,
     ) -> None:
-        super().__init__()
-        self.observation_shape = _common.require_shape(observation_shape)
+        advice = "Lower the optimiser's step size, or set the trainer's gradient_clip_val."
+        super().__init__(observation_shape, gamma, advice)
         self.num_actions = require_count("num_actions", num_actions)
-        self.gamma = require_between("gamma", gamma, 0, 1)
         if isinstance(munchausen, Mapping):
             munchausen = Munchausen(**munchausen)
         if network is None:
@@ -96,70 +102,63 @@ class DQN(LowOverheadModule):
         self._make_optimizer = specs.factory_of(optimizer, Optimizer, "optimizer")
         self._make_scheduler = specs.factory_of(lr_scheduler, LRScheduler, "lr_scheduler")
 
-        self.network = build_q_network(
-            network,
-            self.observation_shape,
-            self.num_actions,
-            dueling=dueling,
-            noisy_std=noisy_std,
-            distribution=distribution,
-        )
-        self.target_network = copy.deepcopy(self.network).requires_grad_(False).eval()
-        self._learning = QLearning(
-            self.network,
-            self.target_network,
-            gamma=self.gamma,
-            target_rule=specs.factory_of(target_rule, Tensor, "target_rule"),
-            loss=loss,
-            munchausen=munchausen,
-        )
-        self._noise = Noise(self.network, self.target_network)
+        shape, actions = self.observation_shape, self.num_actions
+        self.network = build_q_network(network, shape, actions, dueling, noisy_std, distribution)
+        self._rules: dict[str, Any] = {
+            "target_rule": specs.factory_of(target_rule, Tensor, "target_rule"),
+            "loss": specs.factory_of(loss, Tensor, "loss"),
+            "munchausen": munchausen,
+        }
+        self._act_with = require_choice("act_with", act_with, ("online", "target"))
+        self.greedy_policy = EpsilonGreedy(self.network, actions)
+        self.behaviour_policy = EpsilonGreedy(self.network, actions, _EPSILON_WITHOUT_SCHEDULE)
+        self._policies = self.greedy_policy, self.behaviour_policy
+        self._adopt_network()
         self.latest_priorities: Tensor | None = None
         """How wrong the network was on each sample of the latest batch that had weights."""
-        self.greedy_policy = EpsilonGreedy(self.network, self.num_actions)
-        actors = {"online": self.network, "target": self.target_network}
-        self.behaviour_policy = EpsilonGreedy(
-            actors[require_choice("act_with", act_with, actors)],
-            self.num_actions,
-            0.0 if self._noise else _EPSILON_WITHOUT_SCHEDULE,
-            noisy=bool(self._noise),
-        )
         self.compile_update = compile_update
-        self.spaces: Spaces | None = None
-        _common.carry_spaces_with_weights(self)
-        if first_weight(self.network).dtype == torch.float64:
-            self.double()
-        self._loss_watch = _common.LossWatch(
-            "Lower the optimiser's step size, or set the trainer's gradient_clip_val."
-        )
-        _common.record_hyperparameters(
+        record_hyperparameters(
             self,
             observation_shape=self.observation_shape,
             num_actions=self.num_actions,
             network=specs.describe(network, nn.Module),
             gamma=self.gamma,
-            target_rule=target_rule
-            if isinstance(target_rule, str)
-            else specs.describe(target_rule, Tensor),
-            loss=loss,
+            target_rule=specs.describe(target_rule, Tensor),
+            loss=specs.describe(loss, Tensor),
             act_with=act_with,
             dueling=bool(dueling),
             noisy_std=None if noisy_std is None else float(noisy_std),
-            distribution=distribution and specs.describe(distribution, ReturnDistribution),
+            distribution=specs.describe(distribution, ReturnDistribution),
             munchausen=munchausen and asdict(munchausen),
             optimizer=specs.describe(optimizer, Optimizer),
-            lr_scheduler=lr_scheduler and specs.describe(lr_scheduler, LRScheduler),
+            lr_scheduler=specs.describe(lr_scheduler, LRScheduler),
         )
+
+    def _adopt_network(self) -> None:
+        shape, actions = self.observation_shape, self.num_actions
+        require_outputs(self.network, shape, actions, f"there are {actions} actions")
+        super()._adopt_network()
+
+    def _on_new_copy(self) -> None:
+        learner = QLearner(self.network, gamma=self.gamma, **self._rules)
+        self._learner = seams.require(learner, seams.Learner, "DQN")
+        self._is_noisy = bool(Noise(self.network))
+        greedy, exploring = self._policies
+        greedy.network = self.network
+        exploring.network = self.target_network if self._act_with == "target" else self.network
+        if exploring.noisy != self._is_noisy:
+            exploring.noisy = self._is_noisy
+            exploring.epsilon = 0.0 if self._is_noisy else _EPSILON_WITHOUT_SCHEDULE
+
+    def _forget_factory(self) -> None:
+        super()._forget_factory()
+        self.hparams.update(dueling=False, noisy_std=None, distribution=None)  # It comes whole.
 
     # Using the network
 
     def forward(self, observations: Tensor) -> Tensor:
         """Q-values `(B, A)` for a batch of encoded observations."""
         return run_network(self.network, observations, self.dtype)  # type: ignore[arg-type]
-
-    def encode(self, observation: Any) -> Array:
-        """One observation, as the env returned it, as a batch of one for the network."""
-        return _common.encode(self.spaces, observation, self.observation_shape)
 
     def act(self, observation: Any, *, action_mask: Any = None) -> int:
         """The env's greedy action for one observation, as the env returned it."""
@@ -181,13 +180,13 @@ class DQN(LowOverheadModule):
 
     def targets(self, batch: Transition) -> Tensor:
         """What the outputs for the actions taken are moved towards, one row a sample."""
-        return self._learning.targets(batch)
+        return self._learner.targets(self.network, self.target_network, *self._transitions(batch))
 
     def training_step(self, batch: Transition, batch_idx: int) -> Tensor:
-        learn = _compiled_update() if self.compile_update else QLearning.__call__
-        dtype = cast(torch.dtype, self.dtype)
-        with self._noise() if self._noise else nullcontext():
-            update = learn(self._learning, as_transition(batch, dtype), dtype)
+        learn = partial(_compiled_call(), self._learner) if self.compile_update else self._learner
+        networks = self.network, self.target_network
+        with Noise(*networks)() if self._is_noisy else nullcontext():
+            update = learn(*networks, *self._transitions(batch))
         if update.priority is not None:
             self.latest_priorities = update.priority
         self._loss_watch.add(update.loss)
@@ -196,11 +195,12 @@ class DQN(LowOverheadModule):
         return update.loss
 
     def _log_training(self, values: Tensor) -> None:
-        loss = self._loss_watch.take_mean(self, latest_update=self.global_step + 1)
+        loss = self._loss_watch.take_mean(self)
         (q,) = sum_over_ranks(self.trainer, [values.mean().item() / self.trainer.world_size])
         log_scalars(self.trainer, {"train/loss": loss, "train/q": q, "train/epsilon": self.epsilon})
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
+        self._follow_layers()  # `configure_model` runs after `setup`.
         optimizer = build("optimizer", self._make_optimizer, self.network.parameters())
         speed_up_adam(optimizer, self.device)
         if self._make_scheduler is None:
@@ -214,61 +214,40 @@ class DQN(LowOverheadModule):
         return {"optimizer": optimizer, "lr_scheduler": schedule}  # type: ignore[return-value]
 
     def setup(self, stage: str) -> None:
+        super().setup(stage)
         if stage == "fit":
             require_target_update(self.trainer)
 
-    def on_fit_start(self) -> None:
-        # Lightning warns of submodules in eval mode, just before `on_train_start` restores it.
-        self.target_network.train()
-
     def on_train_start(self) -> None:
-        self.train()
+        super().on_train_start()
         for config in self.trainer.lr_scheduler_configs:
             if isinstance(config.scheduler, LinearDecay):
                 updates = self.trainer.estimated_stepping_batches
                 if 0 < updates < math.inf:
                     config.scheduler.span(int(updates))
 
-    def train(self, mode: bool = True) -> Self:
-        """Switch the online network only: the target's Dropout and BatchNorm stay frozen."""
-        super().train(mode)
-        self.target_network.eval()
-        return self
-
     # Evaluating
-
-    def validation_step(self, batch: Episodes | Transition, batch_idx: int) -> None:
-        self._evaluate("val", batch)
-
-    def test_step(self, batch: Episodes | Transition, batch_idx: int) -> None:
-        self._evaluate("test", batch)
 
     def _evaluate(self, stage: str, batch: Episodes | Transition) -> None:
         if isinstance(batch, Episodes):
             local = [len(batch.score), batch.score.sum().item(), batch.length.sum().item()]
-            episodes, score, length = sum_over_ranks(self.trainer, local)
-            means = {
-                f"{stage}/return": score / episodes,
-                f"{stage}/episode_length": length / episodes,
-            }
+            count, score, length = sum_over_ranks(self.trainer, local)
+            means = {f"{stage}/return": score / count, f"{stage}/episode_length": length / count}
             self.log_dict(means, batch_size=1, sync_dist=True)
         else:
-            update = self._learning(batch)
+            update = self._learner(self.network, self.target_network, *self._transitions(batch))
             self.log(f"{stage}/loss", update.loss, batch_size=len(update.q), sync_dist=True)
 
     def predict_step(self, batch: Tensor, batch_idx: int = 0) -> dict[str, Tensor]:
         """Q-values and the env's greedy actions for a batch of encoded observations."""
-        q = self(batch)
-        return {
-            "q_values": q,
-            "actions": q.argmax(-1) + (self.spaces.action_start if self.spaces else 0),
-        }
-
-    # Saving and loading
+        q = self(observations_of(batch))
+        start = self.spaces.action_start if self.spaces else 0
+        return {"q_values": q, "actions": q.argmax(-1) + start}
 
     def set_spaces(self, description: Description) -> None:
         """Learn how to translate the env's observations and actions. The datamodule calls this."""
         spaces = Spaces(description)
+        spaces.require_discrete_actions()
         needed = (spaces.observation_shape, spaces.num_actions)
         if needed != (self.observation_shape, self.num_actions):
             raise ConfigurationError(
@@ -279,22 +258,8 @@ class DQN(LowOverheadModule):
         self.spaces = spaces
         warn_of_faint_pixels(self.network, description["observation"].get("high"))
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        _common.stamp(checkpoint, self, self.spaces)
-        self._loss_watch.save(self, checkpoint)
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        saved = _common.saved_spaces(checkpoint, self)
-        self.spaces = self.spaces or saved
-        self._loss_watch.load(self, checkpoint)
-
-    @classmethod
-    def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:
-        """Rebuild the module, on the CPU by default. Keywords replace saved arguments."""
-        return _common.load_module(cls, *args, **kwargs)
-
 
 @cache
-def _compiled_update() -> Callable[..., Update]:
+def _compiled_call() -> Callable[..., seams.Update]:
     """Kept outside the module, which so stays fit to copy and pickle."""
-    return torch.compile(QLearning.__call__)
+    return torch.compile(lambda learner, *inputs: learner(*inputs))

@@ -1,37 +1,34 @@
 """Projection-free neural TD learning (Cayci et al.)."""
 
-import copy
-import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from lightning_rl import functional, specs
-from lightning_rl.errors import (
-    ConfigurationError,
-    require_between,
-    require_choice,
-    require_positive,
-)
-from lightning_rl.metrics import is_logging_update, log_scalars, sum_over_ranks
-from lightning_rl.modules import _common
+from lightning_rl._base import specs
+from lightning_rl._base.spaces import Description, Spaces
+from lightning_rl._lightning.internals import record_hyperparameters
+from lightning_rl._lightning.metrics import is_logging_update, log_scalars, sum_over_ranks
+from lightning_rl._torchrl.layout import observations_of
+from lightning_rl.errors import ConfigurationError, require_choice, require_positive, warn
+from lightning_rl.learning.losses import squared_loss, weighted_mean
+from lightning_rl.learning.targets import bootstrap_discount
+from lightning_rl.learning.weights import drift, move_towards, project_each_unit, project_onto_ball
 from lightning_rl.modules._figures import log_value_figure
-from lightning_rl.modules._overhead import LowOverheadModule
 from lightning_rl.modules._sequential import run_single_sample_updates
+from lightning_rl.modules._value_module import ValueModule
 from lightning_rl.networks import TwoLayerReLU, UnitBall
 from lightning_rl.networks.building import module_from, output_shape
-from lightning_rl.networks.inference import Inference, first_weight, run_network
-from lightning_rl.spaces import Description, Spaces
-from lightning_rl.types import Array, KnownValues, Transition, as_transition
+from lightning_rl.networks.inference import infer, run_network
+from lightning_rl.types import KnownValues, Transition
 
-_PROJECTIONS = {"ball": functional.project_onto_ball, "per_unit": functional.project_each_unit}
+_PROJECTIONS = {"ball": project_onto_ball, "per_unit": project_each_unit}
 _NORM_TOLERANCE = 1e-4
 _RUNAWAY_ERROR_PER_REWARD = 1e6
 
 
-class NeuralTD(LowOverheadModule):
+class NeuralTD(ValueModule):
     """Evaluates a policy by semi-gradient TD steps. Its output is the network at the mean weights.
 
     Args:
@@ -49,6 +46,9 @@ class NeuralTD(LowOverheadModule):
         radius: The size of the projection: the ball's radius, or the most drift for a unit.
     """
 
+    averaged_network: nn.Module
+    _copy_name = "averaged_network"
+
     def __init__(
         self,
         observation_shape: Sequence[int],
@@ -62,10 +62,10 @@ class NeuralTD(LowOverheadModule):
         projection: Literal["ball", "per_unit"] | None = None,
         radius: float | None = None,
     ) -> None:
-        super().__init__()
-        self.observation_shape = _common.require_shape(observation_shape)
-        self.gamma = require_between("gamma", gamma, 0, 1)
-        self.step_size = require_positive("step_size", step_size)
+        step_size = require_positive("step_size", step_size)
+        advice = f"TD has diverged: lower step_size from {step_size:g}."
+        super().__init__(observation_shape, gamma, advice)
+        self.step_size = step_size
         self.sequential = bool(sequential)
         self.automatic_optimization = not sequential
         if (projection is None) != (radius is None):
@@ -76,39 +76,29 @@ class NeuralTD(LowOverheadModule):
         self.features = module_from("features", features or nn.Identity(), self.observation_shape)
         self.features.requires_grad_(False)
         feature_shape = output_shape(self.features, self.observation_shape)[1:]
-        self.network = self._build_network(network, feature_shape, width)
-        self.averaged_network = copy.deepcopy(self.network).requires_grad_(False).eval()
-        self.initial_weights = nn.Buffer(self._weights().detach().clone())
-        self.steps_taken = 0
-        """TD steps so far. The averaged network is the mean of one more iterate than that."""
-        self.spaces: Spaces | None = None
-        _common.carry_spaces_with_weights(self)
-        if first_weight(self.network).dtype == torch.float64:
-            self.double()
-        self._current = Inference(self.network)
-        self._loss_watch = _common.LossWatch(
-            f"TD has diverged: lower step_size from {step_size:g}."
-        )
-        self._largest_norm: Tensor | None = None
+        if network is None:
+            self.network = TwoLayerReLU(feature_shape, width=width)
+        else:
+            self.network = module_from("network", network, feature_shape)
+        self._adopt_network()
+        self._largest_norm: Any = 0.0
         self._largest_reward: Any = 1.0
         self._watches_norms = network is None
-        _common.record_hyperparameters(
+        record_hyperparameters(
             self,
             observation_shape=self.observation_shape,
             width=int(width),
             gamma=self.gamma,
             step_size=self.step_size,
             sequential=self.sequential,
-            features=None if features is None else specs.describe(features, nn.Module),
-            network=None if network is None else specs.describe(network, nn.Module),
+            features=specs.describe(features, nn.Module),
+            network=specs.describe(network, nn.Module),
             projection=self.projection,
             radius=self.radius,
         )
 
-    def _build_network(self, network: Any, feature_shape: Sequence[int], width: int) -> nn.Module:
-        if network is None:
-            return TwoLayerReLU(feature_shape, width=width)
-        built = module_from("network", network, feature_shape)
+    def _adopt_network(self) -> None:
+        built, feature_shape = self.network, output_shape(self.features, self.observation_shape)[1:]
         if (shape := output_shape(built, feature_shape)) not in ((2,), (2, 1)):
             raise ConfigurationError(
                 f"The network's output for a batch of 2 is shaped {shape}. Give it one output."
@@ -118,17 +108,16 @@ class NeuralTD(LowOverheadModule):
                 "sequential=True and projection='per_unit' are for the paper's network. With your "
                 "own, take single-sample updates through a batch size of 1, and use the 'ball'."
             )
-        return built
+        super()._adopt_network()
+        self.initial_weights = nn.Buffer(self._weights().detach().clone())
+        self.steps_taken = 0
+        """TD steps so far. The averaged network is the mean of one more iterate than that."""
 
     # Using the network
 
     def forward(self, observations: Tensor) -> Tensor:
         """The averaged iterate's values `(B,)` for a batch of encoded observations."""
         return self._values(self.averaged_network, self._featurise(observations))
-
-    def encode(self, observation: Any) -> Array:
-        """One observation, as the env returned it, as a batch of one for the network."""
-        return _common.encode(self.spaces, observation, self.observation_shape)
 
     def value(self, observation: Any) -> float:
         """The value of one observation, as the env returned it."""
@@ -137,7 +126,7 @@ class NeuralTD(LowOverheadModule):
 
     def drift(self) -> float:
         """maxᵢ √m·‖Wᵢ − Wᵢ(0)‖; for a network of your own, ‖W − W(0)‖."""
-        return float(functional.drift(self._displacement(self._weights().detach())))
+        return float(drift(self._displacement(self._weights().detach())))
 
     def _featurise(self, observations: Tensor) -> Tensor:
         return run_network(self.features, observations, self.initial_weights.dtype)
@@ -156,23 +145,21 @@ class NeuralTD(LowOverheadModule):
     def _projected(self, weights: Tensor) -> Tensor:
         assert self.projection is not None and self.radius is not None
         displacement = _PROJECTIONS[self.projection](self._displacement(weights), self.radius)
-        return self.initial_weights.to(weights).view(weights.shape) + displacement.view(
-            weights.shape
-        )
+        return self.initial_weights.to(weights).view_as(weights) + displacement.view_as(weights)
 
     # Learning
 
     def training_step(self, batch: Transition, batch_idx: int) -> Tensor:
-        batch = as_transition(batch, self.initial_weights.dtype)
+        batch, _ = self._transitions(batch)
         x, next_x = self._featurise(batch.observation), self._featurise(batch.next_observation)
-        discount = functional.bootstrap_discount(batch, self.gamma)
+        discount = bootstrap_discount(batch, self.gamma)
         if self.sequential:
             loss = self._update_sample_by_sample(x, next_x, batch, discount)
         else:
             # No gradient flows through the target: that makes it the semi-gradient of eq. 7.
-            targets = batch.reward + discount * self._current(next_x).reshape(-1)
-            losses = functional.squared_loss(self._values(self.network, x), targets)
-            loss = functional.weighted_mean(losses, batch.weight)
+            targets = batch.reward + discount * infer(self.network, next_x).reshape(-1)
+            losses = squared_loss(self._values(self.network, x), targets)
+            loss = weighted_mean(losses, batch.weight)
         self._watch(loss, x, batch.reward)
         if self.sequential:
             self.optimizers().step()  # type: ignore[union-attr]  # Only advances Lightning's clock.
@@ -191,7 +178,7 @@ class NeuralTD(LowOverheadModule):
         )
         self.steps_taken += len(errors)
         share = len(errors) / (self.steps_taken + 1)
-        functional.move_towards(self.averaged_network.parameters(), [mean_iterate], share)
+        move_towards(self.averaged_network.parameters(), [mean_iterate], share)
         return errors.square().mean() / 2
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
@@ -201,81 +188,61 @@ class NeuralTD(LowOverheadModule):
         if self.projection:
             parts = self._projected(self._weights().detach()).split([w.numel() for w in weights])
             projected = (part.view(w.shape) for part, w in zip(parts, weights, strict=True))
-            functional.move_towards(weights, projected, 1)
+            move_towards(weights, projected, 1)
         self.steps_taken += 1
         averaged = self.averaged_network
-        functional.move_towards(averaged.parameters(), weights, 1 / (self.steps_taken + 1))
-        functional.move_towards(averaged.buffers(), self.network.buffers(), 1)
+        move_towards(averaged.parameters(), weights, 1 / (self.steps_taken + 1))
+        move_towards(averaged.buffers(), self.network.buffers(), 1)
 
     def _watch(self, loss: Tensor, features: Tensor, reward: Tensor) -> None:
         self._loss_watch.add(loss)
         self._largest_reward = reward.abs().max().clamp(min=self._largest_reward)
         if self._watches_norms:
             norm = features.flatten(1).norm(dim=1).max()
-            self._largest_norm = (
-                norm if self._largest_norm is None else norm.max(self._largest_norm)
-            )
+            self._largest_norm = norm.clamp(min=self._largest_norm)
         if is_logging_update(self.trainer):
             self._warn_of_large_features()
-            mean_loss = self._loss_watch.take_mean(self, latest_update=self.global_step + 1)
+            mean_loss = self._loss_watch.take_mean(self)
             td_error = (2 * mean_loss) ** 0.5
             (reward_size,) = sum_over_ranks(self.trainer, [float(self._largest_reward)])
             # Weights that run away can kill every unit, and the loss then never overflows.
             if td_error > _RUNAWAY_ERROR_PER_REWARD * reward_size:
-                self._loss_watch.stop(
-                    f"The TD error reached {td_error:.1e}", self, self.global_step + 1
-                )
+                fault = f"The TD error reached {td_error:.1e}"
+                self._loss_watch.stop(fault, self, self.global_step + 1)
             log_scalars(self.trainer, {"train/td_error": td_error, "train/drift": self.drift()})
 
     def _warn_of_large_features(self) -> None:
-        norm, self._largest_norm = self._largest_norm, None
-        if norm is not None and norm > 1 + _NORM_TOLERANCE:
+        norm, self._largest_norm = self._largest_norm, 0.0
+        if norm > 1 + _NORM_TOLERANCE:
             self._watches_norms = False
-            warnings.warn(
+            warn(
                 f"A feature vector has norm {norm:.3g}, outside the unit ball that the step size "
-                "and the theory assume. Pass features=lightning_rl.networks.UnitBall.",
-                stacklevel=2,
+                "and the theory assume. Pass features=lightning_rl.networks.UnitBall."
             )
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
+        self._follow_layers()  # `configure_model` runs after `setup`.
         return torch.optim.SGD(self.network.parameters(), lr=self.step_size)
 
     def setup(self, stage: str) -> None:
+        super().setup(stage)
         if stage == "fit" and self.sequential and self.trainer.world_size > 1:
             raise ConfigurationError(
                 "sequential=True takes one sample after another, so it runs on one device. Set it "
                 "to false, which makes each batch a mini-batch, or use one device."
             )
 
-    def on_fit_start(self) -> None:
-        # Lightning warns of submodules in eval mode, just before `on_train_start` restores it.
-        self.averaged_network.train()
-
-    def on_train_start(self) -> None:
-        self.train()
-
     def on_train_end(self) -> None:
         self._warn_of_large_features()
         self._loss_watch.check(self)
 
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        self.averaged_network.eval()
-        return self
-
     # Evaluating
-
-    def validation_step(self, batch: KnownValues | Transition, batch_idx: int) -> None:
-        self._evaluate("val", batch)
-
-    def test_step(self, batch: KnownValues | Transition, batch_idx: int) -> None:
-        self._evaluate("test", batch)
 
     def _evaluate(self, stage: str, batch: KnownValues | Transition) -> None:
         if not isinstance(batch, KnownValues):
-            batch = as_transition(batch, self.initial_weights.dtype)
-            future = functional.bootstrap_discount(batch, self.gamma) * self(batch.next_observation)
-            loss = functional.squared_loss(self(batch.observation), batch.reward + future).mean()
+            batch, _ = self._transitions(batch)
+            future = bootstrap_discount(batch, self.gamma) * self(batch.next_observation)
+            loss = squared_loss(self(batch.observation), batch.reward + future).mean()
             self.log(f"{stage}/loss", loss, batch_size=len(future), sync_dist=True)
             return
         learned, true, share = self(batch.observation), batch.value, batch.weight
@@ -289,7 +256,7 @@ class NeuralTD(LowOverheadModule):
             log_value_figure(self.trainer, f"{stage}/values", true, learned)
 
     def predict_step(self, batch: Tensor, batch_idx: int = 0) -> dict[str, Tensor]:
-        return {"values": self(batch)}
+        return {"values": self(observations_of(batch))}
 
     # Saving and loading
 
@@ -310,17 +277,3 @@ class NeuralTD(LowOverheadModule):
 
     def set_extra_state(self, state: Tensor) -> None:
         self.steps_taken = int(state)
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        _common.stamp(checkpoint, self, self.spaces)
-        self._loss_watch.save(self, checkpoint)
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        saved = _common.saved_spaces(checkpoint, self)
-        self.spaces = self.spaces or saved
-        self._loss_watch.load(self, checkpoint)
-
-    @classmethod
-    def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:
-        """Rebuild the module, on the CPU by default. Keywords replace saved arguments."""
-        return _common.load_module(cls, *args, **kwargs)

@@ -1,17 +1,13 @@
 """The Q-network for images."""
 
-import warnings
 from collections.abc import Sequence
-from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from lightning_rl.errors import ConfigurationError, require_count, require_positive
+from lightning_rl._lightning.block_convolution import convolve_blocks, suits_blocks
+from lightning_rl.errors import ConfigurationError, require_count, require_positive, warn
 from lightning_rl.networks.layers import dense_layers, require_room_for
-
-_SMALLEST_BATCH_FOR_BLOCKS = 8
 
 
 class ConvNet(nn.Module):
@@ -88,8 +84,8 @@ class ConvNet(nn.Module):
 
     def forward(self, observations: Tensor) -> Tensor:
         pixels = observations[:, :, self.rows]
-        if self._suits_blocks(pixels):
-            features = self._convolve_blocks(pixels)
+        if suits_blocks(self.convolutions, pixels):
+            features = convolve_blocks(self.convolutions, pixels, self._scaled)
         else:
             # Stacking the planes is the quickest way to channels-last, which convolutions want.
             features = self.convolutions(self._scaled(torch.stack(pixels.unbind(1), dim=-1)))
@@ -102,41 +98,12 @@ class ConvNet(nn.Module):
             pixels.sub_(self.pixel_offset)
         return pixels.mul_(1 / self.pixel_scale)
 
-    def _suits_blocks(self, pixels: Tensor) -> bool:
-        first = self.convolutions[0]
-        return (
-            not torch.compiler.is_compiling()
-            and pixels.is_cpu
-            and pixels.dtype == torch.uint8
-            and len(pixels) >= _SMALLEST_BATCH_FOR_BLOCKS
-            and pixels.is_contiguous()
-            and type(first) is nn.Conv2d
-            and (first.kernel_size, first.stride) == ((8, 8), (4, 4))
-            and not (first._forward_hooks or first._forward_pre_hooks)
-            and pixels.shape[2] % 4 == pixels.shape[3] % 4 == pixels.storage_offset() % 4 == 0
-        )
-
-    def _convolve_blocks(self, pixels: Tensor) -> Tensor:
-        """The same sums, with each 4×4 block of pixels as channels and the 8×8 kernel as 2×2.
-
-        A CPU convolves many channels faster than a few, and moves four bytes as fast as one.
-        """
-        first, *later = cast(list[Any], self.convolutions)
-        words = pixels.view(torch.int32).unflatten(2, (-1, 4)).permute(0, 2, 4, 1, 3)
-        blocks = words.contiguous().view(torch.uint8).flatten(3)
-        kernel = first.weight.unflatten(3, (2, 4)).unflatten(2, (2, 4)).permute(0, 2, 4, 1, 3, 5)
-        features = F.conv2d(self._scaled(blocks), kernel.flatten(3).permute(0, 3, 1, 2), first.bias)
-        for layer in later:
-            features = layer(features)
-        return features
-
 
 def warn_of_faint_pixels(network: nn.Module, brightest: object) -> None:
     """An image that is scaled to [0, 1] already would be scaled twice, and hardly be seen."""
     scales = [part.pixel_scale for part in network.modules() if isinstance(part, ConvNet)]
     if scales == [255] and isinstance(brightest, float) and brightest <= 1:
-        warnings.warn(
+        warn(
             "The env's pixels are at most 1, and ConvNet divides them by 255. Give it "
-            "pixel_scale=1.",
-            stacklevel=2,
+            "pixel_scale=1."
         )

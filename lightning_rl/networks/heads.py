@@ -1,19 +1,26 @@
 """Wrappers that give a meaning to the outputs of any network."""
 
+from typing import TYPE_CHECKING
+
 from torch import Tensor, nn
 
-from lightning_rl import functional
-from lightning_rl.distributions import ReturnDistribution
+if TYPE_CHECKING:
+    from lightning_rl.learning.distributions import ReturnDistribution
 
 
-class _Head(nn.Module):
+def dueling(value: Tensor, advantage: Tensor) -> Tensor:
+    """Q = V + A − mean A (Wang et al. 2016, eq. 9). Dimension 1 counts the actions."""
+    return advantage + (value - advantage.mean(dim=1, keepdim=True))
+
+
+class _Wrapper(nn.Module):
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.network = network
         self.takes_uint8 = getattr(network, "takes_uint8", False)
 
 
-class Dueling(_Head):
+class Dueling(_Wrapper):
     """Reads a network's outputs as a state value, followed by an advantage for each action.
 
     The network has one output more than there are actions, or K times that for a distribution.
@@ -25,13 +32,13 @@ class Dueling(_Head):
 
     def forward(self, observations: Tensor) -> Tensor:
         outputs = self.network(observations).unflatten(1, (sum(self._parts), -1))
-        return functional.dueling(*outputs.split_with_sizes(self._parts, dim=1)).flatten(1)
+        return dueling(*outputs.split_with_sizes(self._parts, dim=1)).flatten(1)
 
 
-class Expectation(_Head):
+class Expectation(_Wrapper):
     """Reads a network's outputs as a distribution for each action, and gives their means."""
 
-    def __init__(self, network: nn.Module, distribution: ReturnDistribution) -> None:
+    def __init__(self, network: nn.Module, distribution: "ReturnDistribution") -> None:
         super().__init__(network)
         self.distribution = distribution
 

@@ -5,30 +5,11 @@ import itertools
 import torch
 from torch import Tensor, nn
 
-from lightning_rl.networks.conv import ConvNet
-from lightning_rl.networks.heads import Dueling, Expectation
-from lightning_rl.networks.layers import FullPrecisionLinear, WideLinear
+from lightning_rl._lightning.numpy_layers import NumPyLayers
+from lightning_rl._lightning.torch_internals import runs_as_written
+from lightning_rl.networks.layers import FullPrecisionLinear
 from lightning_rl.networks.mlp import MLP
-from lightning_rl.networks.noisy import NoisyLinear
-from lightning_rl.networks.numpy_mlp import NumPyMLP
 from lightning_rl.types import Array
-
-# Layers that compute the same in train and eval mode, and so need no switching.
-_MODELESS = (
-    MLP,
-    ConvNet,
-    Dueling,
-    Expectation,
-    NoisyLinear,
-    WideLinear,
-    FullPrecisionLinear,
-    nn.Sequential,
-    nn.Linear,
-    nn.Conv2d,
-    nn.LayerNorm,
-    nn.ReLU,
-    nn.Flatten,
-)
 
 
 def run_network(network: nn.Module, observations: Tensor, dtype: torch.dtype) -> Tensor:
@@ -51,33 +32,33 @@ def first_weight(network: nn.Module) -> Tensor:
     return next((weight for weight in weights if weight.is_floating_point()), torch.empty(0))
 
 
-class Inference:
-    """Calls a network in eval mode and without gradients, and leaves its mode as it was.
+def infer(network: nn.Module, observations: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Call a network in eval mode and without gradients, and leave its mode as it was.
 
-    Dropout must not shake the greedy action, and BatchNorm must not learn from acting.
+    Dropout must not shake the greedy action, and BatchNorm must not learn from acting. `dtype` is
+    that of the weights, for a caller who knows it.
     """
-
-    def __init__(self, network: nn.Module) -> None:
-        self.network = network
-        self._switched = [part for part in network.modules() if type(part) not in _MODELESS]
-        self._shortcut = NumPyMLP(network) if type(network) is MLP else None
-
-    def __call__(self, observations: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """`dtype` is that of the weights, for a caller who knows it."""
-        training = [part for part in self._switched if part.training]
+    training = [part for part in network.modules() if part.training]
+    for part in training:
+        part.training = False
+    try:
+        with torch.no_grad():
+            return run_network(network, observations, dtype or first_weight(network).dtype)
+    finally:
         for part in training:
-            part.training = False
-        try:
-            with torch.no_grad():
-                return run_network(
-                    self.network, observations, dtype or first_weight(self.network).dtype
-                )
-        finally:
-            for part in training:
-                part.training = True
+            part.training = True
 
-    def from_numpy(self, observations: Array) -> Array:
-        if self._shortcut is not None and (q := self._shortcut(observations)) is not None:
+
+class ArrayInference:
+    """`infer` from NumPy to NumPy. A plain `MLP` on a CPU never leaves NumPy."""
+
+    def __init__(self) -> None:
+        self._shortcut = NumPyLayers(linear_types=(nn.Linear, FullPrecisionLinear))
+
+    def __call__(self, network: nn.Module, observations: Array) -> Array:
+        is_plain = runs_as_written(network, MLP)
+        if is_plain and (q := self._shortcut(network.layers, observations)) is not None:
             return q
-        weight = first_weight(self.network)
-        return self(torch.from_numpy(observations).to(weight.device), weight.dtype).cpu().numpy()
+        weight = first_weight(network)
+        inputs = torch.from_numpy(observations).to(weight.device)
+        return infer(network, inputs, weight.dtype).cpu().numpy()

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lightning_rl._base.memory import free_memory, gigabytes
 from lightning_rl.errors import ConfigurationError, require_count
-from lightning_rl.memory import free_memory, gigabytes
 
 # A float32 weight, its gradient, its target copy and Adam's two moments.
 _BYTES_PER_TRAINED_WEIGHT = 20

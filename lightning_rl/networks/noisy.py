@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lightning_rl._lightning.torch_internals import all_children
 from lightning_rl.errors import ConfigurationError
 
 
@@ -55,7 +56,7 @@ def add_noise(network: nn.Module, std: float) -> nn.Module:
     for parent in list(network.modules()):
         # Attention reads its layers' weights and never calls them.
         if not isinstance(parent, NoisyLinear | nn.MultiheadAttention):
-            for name, child in list(parent._modules.items()):
+            for name, child in all_children(parent):
                 if isinstance(child, nn.Linear):
                     setattr(parent, name, NoisyLinear(child, std))
     if not Noise(network):
@@ -70,11 +71,14 @@ class Noise:
     """The switch of the noisy layers in some networks. It is false if they have none."""
 
     def __init__(self, *networks: nn.Module) -> None:
-        parts = (part for network in networks for part in network.modules())
-        self._layers = [part for part in parts if isinstance(part, NoisyLinear)]
+        self._networks = networks
+
+    def _layers(self) -> list[NoisyLinear]:
+        parts = (part for network in self._networks for part in network.modules())
+        return [part for part in parts if isinstance(part, NoisyLinear)]
 
     def __bool__(self) -> bool:
-        return bool(self._layers)
+        return bool(self._layers())
 
     @contextmanager
     def __call__(self, rng: np.random.Generator | None = None) -> Iterator[None]:
@@ -89,12 +93,12 @@ class Noise:
             normal = rng.standard_normal((*input.shape[:-1], size), np.float32)
             return torch.from_numpy(normal).to(input)
 
-        for layer in self._layers:
+        for layer in (layers := self._layers()):
             layer.draw.append(_for_the_batch if rng is None else for_each_row)
         try:
             yield
         finally:
-            for layer in self._layers:
+            for layer in layers:
                 layer.draw.pop()
 
 

@@ -57,10 +57,8 @@ def _curves(axes: Axes, results: Results, scalar: str) -> None:
             continue
         steps, values = _on_common_steps(curves)
         mean, low, high = np.array([statistics.mean(column) for column in values.T]).T
-        colour, dashes = (
-            _COLOURS[index % len(_COLOURS)],
-            ["-", "--", ":"][index // len(_COLOURS) % 3],
-        )
+        round_of_colours, place = divmod(index, len(_COLOURS))
+        colour, dashes = _COLOURS[place], ["-", "--", ":"][round_of_colours % 3]
         label = describe(point, results.study.axes)
         axes.plot(steps, mean, dashes, color=colour, label=label, marker="." * (len(steps) < 25))
         if len(curves) < _FEWEST_SEEDS_FOR_A_BAND:
@@ -99,23 +97,14 @@ def _measure(axes: Axes, results: Results, name: str) -> None:
         mean, low, high = np.array([statistics.mean(sample) for sample in samples]).T
         for place, sample in zip(x, samples, strict=True):
             axes.plot(np.full(len(sample), place), sample, ".", color=colour, alpha=0.2, ms=4)
-        if study.x_scale != "linear" and not math.isnan(
-            (slope := results.slope(points, name)).value
-        ):
+        slope = None if study.x_scale == "linear" else results.slope(points, name)
+        if slope is not None and not math.isnan(slope.value):
             label = f"{label}{': ' * bool(label)}slope {slope}"
             _fitted_line(axes, x, mean, slope.value, colour, is_log=study.x_scale == "log")
         is_joined = numbers is not None and study.x_scale == "linear"
         errors = np.nan_to_num([mean - low, high - mean]).clip(0)
-        axes.errorbar(
-            x,
-            mean,
-            errors,
-            fmt="o-" if is_joined else "o",
-            color=colour,
-            capsize=3,
-            ms=4,
-            label=label,
-        )
+        style = "o-" if is_joined else "o"
+        axes.errorbar(x, mean, errors, fmt=style, color=colour, capsize=3, ms=4, label=label)
     title = short(study.axes[0]) if study.axes and study.axes[0] != "variant" else ""
     if numbers is None:
         labels = [str(next(iter(point.labels.values()), "")) for point in points]

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning_rl.config_files import find_config, read_config
+from lightning_rl._base.config_files import find_config, read_config
 from lightning_rl.errors import ConfigurationError, require_choice, require_count, suggestion
 from lightning_rl.studies.measures import Measure
 

@@ -13,13 +13,12 @@ from typing import Any
 import psutil
 import torch
 from filelock import FileLock
-from tqdm.auto import tqdm
 
+from lightning_rl.callbacks.progress import progress_bar
 from lightning_rl.studies.trials import Command, Trial
 
 # A fork server imports these once for all trials. That takes longer than a small trial.
 _PRELOADED = ["lightning_rl.cli.trainer_cli", "lightning_rl.studies.runner", "torch._dynamo"]
-_SECONDS_BETWEEN_LINES_IN_A_FILE = 30
 
 
 def run_trials(trials: Sequence[Trial], command: Command, jobs: int | None) -> None:
@@ -33,13 +32,7 @@ def run_trials(trials: Sequence[Trial], command: Command, jobs: int | None) -> N
 
     waiting = [trial for trial in trials if trial.status != "finished"]
     running: dict[int, tuple[Any, Trial, int]] = {}
-    bar = tqdm(
-        total=len(trials),
-        initial=len(trials) - len(waiting),
-        unit=" trials",
-        file=sys.stdout,
-        mininterval=0.2 if sys.stdout.isatty() else _SECONDS_BETWEEN_LINES_IN_A_FILE,
-    )
+    bar = progress_bar(len(trials) - len(waiting), len(trials), "trials")
     try:
         while waiting or running:
             while waiting and free_slots:

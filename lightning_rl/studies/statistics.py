@@ -53,12 +53,6 @@ def _estimate(samples: Sequence[Array], statistic: Callable[..., Array]) -> Esti
     value = float(statistic(*samples, axis=-1))
     if fewest == 1:
         return Estimate(value)
-    result = stats.bootstrap(
-        samples,
-        statistic,
-        n_resamples=_RESAMPLES,
-        vectorized=True,
-        method="percentile",
-        rng=np.random.default_rng(0),
-    )
+    options = {"n_resamples": _RESAMPLES, "vectorized": True, "method": "percentile"}
+    result = stats.bootstrap(samples, statistic, **options, rng=np.random.default_rng(0))
     return Estimate(value, *map(float, result.confidence_interval))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning_rl import checkpoints
+from lightning_rl._base import checkpoints
 from lightning_rl.studies import statistics
 from lightning_rl.studies.results import Results
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning_rl import checkpoints
-from lightning_rl.config_files import read_config
+from lightning_rl._base import checkpoints
+from lightning_rl._base.config_files import read_config
 from lightning_rl.errors import CheckpointError, ConfigurationError
 from lightning_rl.studies.measures import Scalars, read_scalars
 from lightning_rl.studies.plan import Point, Study
@@ -104,11 +104,9 @@ class Trial:
                 command(["fit", f"--ckpt_path={run / 'last.ckpt'}", *flags])
             else:
                 shutil.rmtree(run, ignore_errors=True)
-                flags_of_new_run = [
-                    f"--seed_everything={self.seed}",
-                    f"--trainer.default_root_dir={self.folder}",
-                ]
-                command(["fit", *self.study.arguments(self.point), *flags, *flags_of_new_run])
+                new_run = [f"--seed_everything={self.seed}"]
+                new_run.append(f"--trainer.default_root_dir={self.folder}")
+                command(["fit", *self.study.arguments(self.point), *flags, *new_run])
                 run = self._run_folder()
             self._save(scalars=read_scalars(run))
         if self._needs_test:

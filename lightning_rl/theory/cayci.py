@@ -32,10 +32,8 @@ def td_bounds(*, nu: float, gamma: float, dim: int, error: float, delta: float) 
     )
     gap = 1 - discount
     radius = 3 * norm**2 / (gap * epsilon * risk)
-    width = (
-        8 * norm**2 / (gap * epsilon) ** 2
-        + 16 * (radius + norm) ** 4 * radius**2 / (gap * epsilon) ** 4
-    )
+    width = 8 * norm**2 / (gap * epsilon) ** 2
+    width += 16 * (radius + norm) ** 4 * radius**2 / (gap * epsilon) ** 4
     if not 1e-300 < width < 1e300:
         raise ConfigurationError("The width is beyond floating point. Bring error nearer to nu.")
     spread = Fraction(math.sqrt(dim) + math.sqrt(2 * math.log(max(float(width), 1.0) / risk)))

@@ -2,7 +2,13 @@
 
 import math
 
-from lightning_rl.errors import ConfigurationError, require_between, require_count, require_positive
+from lightning_rl.errors import (
+    ConfigurationError,
+    optional_count,
+    require_between,
+    require_count,
+    require_positive,
+)
 from lightning_rl.theory.report import Bound
 
 
@@ -134,11 +140,7 @@ def dqn_bounds(
         require_count(name, count)
     for name, value in sizes.items():
         require_positive(name, value)
-    loops = (
-        _loops_for(size, gamma)
-        if outer_loops is None
-        else require_count("outer_loops", outer_loops)
-    )
+    loops = optional_count("outer_loops", outer_loops) or _loops_for(size, gamma)
     factor = mixing_factor(num_actions, mixing_scale, mixing_rate)
 
     noise = num_actions * max_reward / (gap**2 * math.sqrt(size))

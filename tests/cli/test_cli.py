@@ -7,8 +7,8 @@ import torch
 import yaml
 
 from lightning_rl import DQN
+from lightning_rl._base.config_files import find_config, read_config, shipped_configs
 from lightning_rl.cli import main
-from lightning_rl.config_files import find_config, read_config, shipped_configs
 from tests.helpers import ROOT, assert_same, read_scalars, run_python
 
 BRIEF = ["--config", "dqn/cartpole", "--data.total_env_steps=260", "--data.warmup_env_steps=100"]

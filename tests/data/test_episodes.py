@@ -2,7 +2,7 @@ import gymnasium as gym
 import pytest
 
 from lightning_rl import DQN, OnlineDataModule
-from lightning_rl.data.episodes import play_episodes
+from lightning_rl.data.evaluation.episodes import play_episodes
 from lightning_rl.envs.vector import GymEnvs
 from lightning_rl.policies import Uniform
 from tests.helpers import fit, frozen_dqn, make_trainer

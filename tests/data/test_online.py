@@ -6,12 +6,14 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.spaces import Box
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 
 from lightning_rl import DQN, EpsilonDecay, OnlineDataModule
-from lightning_rl.errors import ConfigurationError, NonFiniteError
-from tests.helpers import AfterUpdate, assert_same, fit, frozen_dqn, read_scalars
-from tests.toy_envs import BreaksAt, Counter, Masked
+from lightning_rl.errors import ConfigurationError, LightningRLError, NonFiniteError
+from tests.helpers import AfterUpdate, assert_same, batches_of, fit, frozen_dqn, read_scalars
+from tests.toy_envs import BreaksAt, Counter, Masked, Stamped
 
 STORAGE_MODES = {
     "ram": dict,
@@ -202,3 +204,66 @@ def test_a_model_for_another_env_is_refused():
 def test_numpy_integers_and_whole_floats_are_counts():
     data = OnlineDataModule(Counter, total_env_steps=1e2, batch_size=np.int64(4))
     assert (data.total_env_steps, type(data.batch_size)) == (100, int)
+
+
+def test_a_buffer_of_no_size_keeps_a_whole_collection():
+    options = {"num_envs": 16, "env_steps_per_collect": 8, "buffer_size": None, "batch_size": None}
+    data = OnlineDataModule(Stamped, total_env_steps=64, warmup_env_steps=0, n_step=1, **options)
+    assert [len(batch.observation.unique(dim=0)) for batch in batches_of(data)] == [16] * 8
+
+
+def stacked():
+    return gym.wrappers.FrameStackObservation(gym.make("CartPole-v1"), 3)
+
+
+class Twice(gym.Wrapper):
+    def step(self, action):
+        result = self.env.step(action)
+        return result if result[2] or result[3] else self.env.step(action)
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "stack"),
+    [
+        (partial(gym.wrappers.TimeLimit, max_episode_steps=7), 3),
+        (gym.wrappers.RecordEpisodeStatistics, 3),
+        (partial(gym.wrappers.ClipReward, max_reward=0.5), 3),
+        (
+            partial(
+                gym.wrappers.TransformObservation,
+                func=np.cumsum,
+                observation_space=Box(-99, 99, (12,)),
+            ),
+            1,
+        ),
+        (Twice, 1),
+    ],
+)
+def test_a_frame_stack_is_found_under_wrappers_that_pass_it_on(wrapper, stack, monkeypatch):
+    monkeypatch.setitem(
+        gym.registry, "Stacked-v0", EnvSpec("Stacked-v0", stacked, max_episode_steps=9)
+    )
+
+    def stored(*wrappers):
+        options = {"total_env_steps": 100, "warmup_env_steps": 90, "seed": 0}
+        data = OnlineDataModule("Stacked-v0", wrappers=wrappers, **options)
+        fit(data, EpsilonDecay(1, 1))
+        return data.replay_buffer.storage.frame_stack, data.replay_buffer[:][:6]
+
+    opaque = partial(gym.wrappers.TransformObservation, func=np.copy, observation_space=None)
+    assert_same(stored(wrapper), (stack, stored(wrapper, opaque)[1]))
+
+
+def test_the_buffer_and_the_collector_work_or_name_the_cause():
+    data = OnlineDataModule(Counter, total_env_steps=20, n_step=1)
+    for name in ("replay_buffer", "collector", "episode_scores", "policy_starts_at"):
+        with pytest.raises(LightningRLError, match="made by a fit"):
+            getattr(data, name)
+    model = fit(data)
+    assert_same(data.replay_buffer[-1], data.replay_buffer[19])
+    assert data.replay_buffer[[-2, -20]].observation.tolist() == [[0], [0]]
+    with pytest.raises(IndexError, match="holds 20"):
+        data.replay_buffer[-21]
+    data.collector.update_policy_weights_()
+    with pytest.raises(ConfigurationError, match="module's own network"):
+        data.collector.update_policy_weights_(model.state_dict())

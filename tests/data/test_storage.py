@@ -5,8 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torchrl.data import ReplayBuffer, SamplerWithoutReplacement
 
+from lightning_rl._base.steps import Steps
+from lightning_rl._torchrl.layout import from_steps
 from lightning_rl.data import StepStorage, StepWriter
-from lightning_rl.data.steps import Steps
 from lightning_rl.errors import CheckpointError, ConfigurationError
 
 GAMMA = 0.5
@@ -143,7 +144,7 @@ def test_serves_a_stock_replay_buffer_and_sampler():
         )
 
     steps, buffer = play(np.random.default_rng(0), 65, 2, 4, 0.1), new_buffer()
-    buffer.extend(steps.to_tensordict())
+    buffer.extend(from_steps(steps))
     assert sorted(buffer.sample(100).index.tolist()) == list(range(100))
     buffer.dumps("replay")
     loaded = new_buffer()

@@ -136,7 +136,7 @@ def test_fast_dev_run_takes_one_update():
 def test_a_nan_loss_is_dated_and_never_saved(save_every, tmp_path):
     def poison(trainer, model, batch):
         if trainer.global_step == 6:
-            model._learning._loss = lambda value, target: value * torch.nan
+            model.network.register_forward_hook(lambda _, __, q: q * torch.nan)
 
     saver = ModelCheckpoint(every_n_train_steps=save_every)
     with pytest.raises(NonFiniteError, match="The loss became NaN or infinite at update 7 "):
@@ -169,3 +169,20 @@ def test_a_trainer_that_has_finished_is_refused():
     model = fit(cartpole(120))
     with pytest.raises(ConfigurationError, match="Use a new Trainer"):
         model.trainer.fit(model, cartpole(240))
+
+
+def log_cosh(value, target):
+    return (value - target).cosh().log()
+
+
+def test_a_loss_of_ones_own_is_used_and_saved():
+    model = fit(cartpole(120), model=DQN((4,), 2, loss=log_cosh))
+    model.trainer.save_checkpoint("dqn.ckpt")
+    loaded, loader = (
+        DQN.load_from_checkpoint("dqn.ckpt"),
+        [model.trainer.datamodule.replay_buffer[:]],
+    )
+    (batch,) = loader
+    q = model(batch.observation).gather(1, batch.action[:, None])[:, 0]
+    (result,) = make_trainer(limit_val_batches=1.0).validate(loaded, iter(loader))
+    assert result["val/loss"] == pytest.approx(log_cosh(q, model.targets(batch)).mean().item())

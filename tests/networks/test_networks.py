@@ -1,5 +1,3 @@
-import copy
-
 import numpy as np
 import pytest
 import torch
@@ -9,7 +7,7 @@ from torch.nn import functional as F
 from lightning_rl import DQN
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.networks import MLP, ConvNet
-from lightning_rl.networks.inference import Inference
+from lightning_rl.networks.inference import ArrayInference
 
 
 def test_the_default_image_network_is_the_three_convolution_one():
@@ -38,32 +36,9 @@ def test_convnet_equals_a_literal_one_and_leaves_its_input_alone():
     assert torch.equal(pixels, before)
 
 
-@pytest.mark.parametrize("layer_norm", [False, True])
-def test_acting_in_numpy_follows_every_change_of_the_weights(layer_norm):
-    inference = Inference(MLP((2, 3), 4, layer_norm=layer_norm))
-    observations = np.random.default_rng(0).normal(size=(5, 2, 3)).astype(np.float32)
-
-    def check(inference):
-        with torch.no_grad():
-            for weight in inference.network.parameters():
-                weight.add_(0.1 * torch.randn_like(weight))
-        expected = inference(torch.from_numpy(observations)).numpy()
-        np.testing.assert_allclose(inference.from_numpy(observations), expected, atol=1e-4)
-
-    check(inference)
-    check(inference)
-    check(copy.deepcopy(inference))
-    inference.network.load_state_dict(
-        MLP((2, 3), 4, layer_norm=layer_norm).state_dict(), assign=True
-    )
-    check(inference)
-    inference.network.double()
-    check(inference)
-
-
 def test_acting_uses_eval_mode_and_restores_train_mode():
     network = nn.Sequential(nn.BatchNorm1d(2), nn.Dropout(0.9))
-    q = Inference(network).from_numpy(np.ones((1, 2), np.float32))
+    q = ArrayInference()(network, np.ones((1, 2), np.float32))
     np.testing.assert_allclose(q, 1, atol=1e-4)
     assert network[0].num_batches_tracked == 0
     assert all(part.training for part in network.modules())

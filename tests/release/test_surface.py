@@ -1,11 +1,13 @@
 """What a release offered, every later one offers. A file here describes one release."""
 
+import importlib
 import json
 import pkgutil
 from pathlib import Path
 
 import pytest
 
+from lightning_rl._base.moved import NEW_PATHS
 from tests.release import surface
 
 
@@ -39,3 +41,8 @@ def test_every_flag_and_config_key_keeps_its_default(released):
 def test_every_shipped_config_keeps_its_model_and_env(released):
     configs = surface.configs()
     assert {name: configs.get(name) for name in released["configs"]} == released["configs"]
+
+
+@pytest.mark.parametrize(("old", "new"), NEW_PATHS.items())
+def test_a_moved_module_is_the_same_under_its_old_path(old, new):
+    assert importlib.import_module(old) is importlib.import_module(new)

@@ -1,0 +1,140 @@
+"""Spaces as plain data, so that a checkpoint can act with no env and no Gymnasium present."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from lightning_rl.errors import ConfigurationError
+from lightning_rl.types import Array
+
+Description = Mapping[str, Any]
+
+
+class Spaces:
+    """Translates between an env's observations and actions and those of a network.
+
+    A network sees arrays of one shape. Boxes keep theirs, with the channels of an image first;
+    discrete values become one-hot; the parts of a Tuple or Dict are flattened and joined.
+    Pixels stay `uint8` and everything else is `float32`. A network's actions count from 0.
+
+    Args:
+        description: What `lightning_rl.envs.describe_spaces` returns.
+    """
+
+    def __init__(self, description: Description) -> None:
+        self.description = description
+        self._observation = description["observation"]
+        self.observation_shape = _shape(self._observation)
+        self.observation_dtype = np.dtype(self._observation.get("stored_as", "float32"))
+        self.observation_bytes = math.prod(self.observation_shape) * self.observation_dtype.itemsize
+        action = description["action"]
+        self.num_actions: int | None = action.get("n")
+        self.action_start: int = action.get("start", 0)
+        self.action_shape = tuple(action.get("shape", ()))
+
+    @classmethod
+    def of_floats(cls, shape: Sequence[int]) -> Self:
+        """For observations that are encoded already, and no actions."""
+        box = {"type": "Box", "shape": list(shape), "stored_as": "float32"}
+        return cls({"observation": box, "action": {}})
+
+    def require_discrete_actions(self) -> int:
+        if self.num_actions is None:
+            raise ConfigurationError(
+                f"The env has {self.description['action'].get('type', 'no')} actions, and "
+                "Q-learning needs a Discrete space, not a continuous or compound one. Add the "
+                "wrapper gymnasium.wrappers.DiscretizeAction, or choose another env."
+            )
+        return self.num_actions
+
+    def encode(self, observation: Any) -> Array:
+        """The network's input for one raw observation. It may share memory with the original."""
+        try:
+            return _encode(self._observation, observation)
+        except (ValueError, TypeError, KeyError, IndexError) as error:
+            raise ConfigurationError(
+                f"An observation does not fit the observation space {dict(self._observation)}: "
+                f"{error}. Pass observations as the env returns them, one at a time, and make "
+                "its observation_space describe them."
+            ) from error
+
+    def decode(self, code: Array) -> Any:
+        """The env's observation for one encoded observation."""
+        return _decode(self._observation, code)
+
+    def observation_bounds(self) -> Array:
+        """The least and the greatest value of each encoded coordinate, shaped `(2, size)`."""
+        return _bounds(self._observation)
+
+
+def _shape(space: Description) -> tuple[int, ...]:
+    match space["type"]:
+        case "Box":
+            shape = tuple(space["shape"]) or (1,)
+            return (shape[2], *shape[:2]) if space.get("channels_last") else shape
+        case "Discrete":
+            return (space["n"],)
+        case _:
+            return (sum(_part_sizes(space)),)
+
+
+def _encode(space: Description, value: Any) -> Array:
+    match space["type"]:
+        case "Box":
+            box = np.asarray(value, dtype=space["stored_as"])
+            shape = tuple(space["shape"]) or (1,)
+            if box.shape != shape:
+                if box.squeeze().shape != tuple(size for size in shape if size != 1):
+                    raise ValueError(f"its shape is {box.shape}")
+                box = box.reshape(shape)
+            return box.transpose(2, 0, 1) if space.get("channels_last") else box
+        case "Discrete":
+            return _one_hot(np.asarray(value).item(), space["n"], space["start"])
+        case "MultiDiscrete":
+            entries = zip(np.ravel(value), space["n"], space["start"], strict=True)
+            return np.concatenate([_one_hot(*entry) for entry in entries])
+        case _:
+            parts = [_encode(part, value[key]).ravel() for key, part in space["parts"]]
+            return np.concatenate(parts, dtype=np.float32)
+
+
+def _one_hot(value: float, size: int, start: int) -> Array:
+    if not start <= value < start + size:
+        raise ValueError(f"{value} is outside {start} to {start + size - 1}")
+    code = np.zeros(size, dtype=np.float32)
+    code[int(value) - start] = 1
+    return code
+
+
+def _part_sizes(space: Description) -> list[int]:
+    if space["type"] == "MultiDiscrete":
+        return list(space["n"])
+    return [math.prod(_shape(part)) for _, part in space["parts"]]
+
+
+def _decode(space: Description, code: Array) -> Any:
+    if space["type"] == "Box":
+        box = code.reshape(_shape(space))
+        box = box.transpose(1, 2, 0) if space.get("channels_last") else box
+        return box.reshape(space["shape"]).copy()
+    if space["type"] == "Discrete":
+        return int(code.argmax()) + space["start"]
+    pieces = np.split(code, np.cumsum(_part_sizes(space))[:-1])
+    if space["type"] == "MultiDiscrete":
+        return (np.array([p.argmax() for p in pieces]) + space["start"]).reshape(space["shape"])
+    parts = {
+        key: _decode(part, piece) for (key, part), piece in zip(space["parts"], pieces, strict=True)
+    }
+    return parts if space["type"] == "Dict" else tuple(parts.values())
+
+
+def _bounds(space: Description) -> Array:
+    size = math.prod(_shape(space))
+    if "parts" in space:
+        return np.hstack([_bounds(part) for _, part in space["parts"]])
+    if space["type"] != "Box":
+        return np.repeat([[-1.0], [1.0]], size, axis=1)  # A one-hot code needs no centring.
+    ends = (space.get("low", -np.inf), space.get("high", np.inf))
+    return np.array([np.broadcast_to(np.ravel(end), size) for end in ends], dtype=float)

@@ -1,0 +1,169 @@
+"""Factories of networks, optimisers and schedulers, written down as plain data.
+
+A checkpoint holds `{"class_path": ..., "init_args": ...}` in place of a pickled object, whether the
+run was set up in Python or from a config.
+"""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import sys
+import sysconfig
+import typing
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lightning_rl.errors import CheckpointError
+
+_UNSAVED = "unsaved"
+
+
+def describe(part: object, kind: type) -> Any:
+    """The spec that rebuilds `part`, or a marker that makes loading ask for it.
+
+    A name or `None` stands for itself.
+
+    Args:
+        part: A class or function, or a `functools.partial` of one with plain keyword arguments,
+            or an object that keeps such a `partial` as `built_by`.
+        kind: The base class of what the part builds.
+    """
+    if isinstance(part, Mapping | str | None):
+        return dict(part) if isinstance(part, Mapping) else part
+    built_by = getattr(part, "built_by", None)
+    if isinstance(built_by, functools.partial) and built_by.func is type(part):
+        part = built_by
+    factory, arguments = part, {}
+    if isinstance(part, functools.partial):
+        if not part.args:
+            factory, arguments = part.func, part.keywords
+        elif part.func.__module__.startswith("jsonargparse"):  # How LightningCLI binds a class.
+            factory, arguments = part.args[-1], part.keywords
+    name = getattr(factory, "__qualname__", type(factory).__qualname__)
+    path = f"{getattr(factory, '__module__', '')}.{name}"
+    try:
+        if import_allowed(path, kind) is factory:
+            return {"class_path": path, "init_args": _plain(_not_default(factory, arguments))}
+    except (CheckpointError, TypeError):
+        pass
+    return {_UNSAVED: name}
+
+
+def _not_default(factory: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The CLI passes every default and Python none; without them both give the same spec."""
+
+    def as_tuple(value: Any) -> Any:
+        return tuple(value) if isinstance(value, list) else value
+
+    defaults = {name: p.default for name, p in inspect.signature(factory).parameters.items()}
+    return {
+        name: as_tuple(value) if isinstance(defaults.get(name), tuple) else value
+        for name, value in arguments.items()
+        if name not in defaults or repr(as_tuple(value)) != repr(as_tuple(defaults[name]))
+    }
+
+
+def factory_of(part: Any, kind: type, argument: str) -> Callable[..., Any]:
+    """`part` itself, or the factory that it describes if it is a spec.
+
+    The factory of a part that was not saved raises only when called: a checkpoint whose optimiser
+    was a lambda can still act.
+    """
+    if not isinstance(part, Mapping):
+        return typing.cast(Callable[..., Any], part)
+    return functools.partial(_build, part, kind, argument)
+
+
+def _build(spec: Mapping[str, Any], kind: type, argument: str, *inputs: Any) -> Any:
+    mend = f"Pass it again, in Python: load_from_checkpoint(path, {argument}=...)."
+    if _UNSAVED in spec:
+        raise CheckpointError(
+            f"The checkpoint's {argument} ({spec[_UNSAVED]}) was not an importable factory with "
+            f"plain arguments, so the checkpoint cannot rebuild it. {mend}"
+        )
+    try:
+        factory = import_allowed(spec["class_path"], kind)
+    except CheckpointError as error:
+        raise CheckpointError(f"Cannot rebuild the {argument}: {error} {mend}") from error
+    return factory(*inputs, **spec.get("init_args", {}))
+
+
+def alike(now: Any, saved: Any) -> bool:
+    """Whether two plain values are equal, whichever of its paths each names our parts by."""
+    return bool(now == saved or _with_parts(now) == _with_parts(saved))
+
+
+def _with_parts(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_parts(entry) for key, entry in value.items()}
+    if isinstance(value, str) and value.startswith("lightning_rl."):
+        with contextlib.suppress(ImportError, AttributeError):
+            return import_object(value)
+    return value
+
+
+def import_object(path: str) -> Any:
+    """The object at a dotted path. Raises `ImportError` or `AttributeError` if there is none."""
+    module, _, name = path.rpartition(".")
+    if not module or module.startswith("."):
+        raise ImportError(f"{path!r} is not of the form package.name")
+    return getattr(importlib.import_module(module), name)
+
+
+def import_allowed(path: str, kind: type) -> Any:
+    """Import a factory of `kind`, and nothing else: a checkpoint must not name `os.system`."""
+    package, *inner = path.split(".")
+    refusal = f"{path} is not a kind of {kind.__name__}, nor a function that builds one."
+    if (package in sys.stdlib_module_names and package != "__main__") or "__main__" in inner:
+        raise CheckpointError(refusal)
+    try:
+        factory = import_object(path)
+    except (ImportError, AttributeError) as error:
+        raise CheckpointError(f"{path} cannot be imported ({error}).") from error
+    if _is_subclass(factory, kind) or (inspect.isfunction(factory) and _builds(factory, kind)):
+        return factory
+    raise CheckpointError(refusal)
+
+
+def _builds(function: Callable[..., Any], kind: type) -> bool:
+    """A library's function must declare that it returns `kind`; the user's own need not."""
+    source = Path(function.__code__.co_filename)
+    installed = {"site-packages", "dist-packages"} & set(source.parts)
+    in_library = installed or source.is_relative_to(sysconfig.get_path("stdlib"))
+    ours = function.__module__.partition(".")[0] == "lightning_rl"
+    if not (in_library or ours or source.name.startswith("<frozen")):
+        return True
+    try:
+        return _is_subclass(typing.get_type_hints(function).get("return"), kind)
+    except NameError:
+        return False
+
+
+def _is_subclass(candidate: object, kind: type) -> bool:
+    return inspect.isclass(candidate) and issubclass(candidate, kind)
+
+
+def plain_or_named(value: Any) -> Any:
+    """`value` as plain data, with `<name>` in place of each object that is not."""
+    return _plain(value, lambda odd: f"<{getattr(odd, '__qualname__', type(odd).__qualname__)}>")
+
+
+def _refuse(value: object) -> None:
+    raise TypeError(f"{value!r} is not plain data")
+
+
+def _plain(value: Any, otherwise: Callable[[Any], Any] = _refuse) -> Any:
+    """`value` in the types that `torch.load(weights_only=True)` accepts."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if type(value) in (list, tuple):
+        return type(value)(_plain(entry, otherwise) for entry in value)
+    if isinstance(value, dict):
+        return {_plain(k, otherwise): _plain(v, otherwise) for k, v in value.items()}
+    return otherwise(value)

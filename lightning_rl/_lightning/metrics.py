@@ -1,0 +1,46 @@
+"""Sparse logging. `LightningModule.log` costs as much as a small update, even when not written."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+
+
+def is_logging_update(trainer: Trainer) -> bool:
+    """Whether the update under way is one to log: every `log_every_n_steps`-th, and the last."""
+    period = trainer.log_every_n_steps  # type: ignore[attr-defined]
+    return trainer.should_stop or (period > 0 and (trainer.global_step + 1) % period == 0)
+
+
+def log_scalars(trainer: Trainer, scalars: Mapping[str, float]) -> None:
+    """Write to every logger, and show the values to callbacks such as `EarlyStopping`."""
+    tensors = {name: torch.tensor(float(value)) for name, value in scalars.items()}
+    trainer.callback_metrics.update(tensors)
+    trainer.logged_metrics.update(tensors)
+    for logger in trainer.loggers:
+        logger.log_metrics(dict(scalars), step=current_step(trainer))
+        logger.save()
+
+
+def datamodule_of(trainer: Trainer) -> Any:
+    return getattr(trainer, "datamodule", None)
+
+
+def current_step(trainer: Trainer) -> int:
+    """The env steps so far, or the updates where the data counts none."""
+    return getattr(datamodule_of(trainer), "env_steps", trainer.global_step)
+
+
+def announce(trainer: Trainer, text: str) -> None:
+    """Tell the user something, once for all ranks."""
+    if trainer.is_global_zero:
+        print(text, flush=True)
+
+
+def sum_over_ranks(trainer: Trainer, values: Sequence[float]) -> list[float]:
+    """Add up each value over all ranks. Every rank must call this at the same update."""
+    if trainer.world_size == 1:
+        return list(values)
+    local = torch.tensor(values, dtype=torch.float64, device=trainer.strategy.root_device)
+    return list(trainer.strategy.reduce(local, reduce_op="sum").tolist())

@@ -1,0 +1,112 @@
+"""Our policies as TorchRL's, and TorchRL's as ours."""
+
+import inspect
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import TensorDictModule, TensorDictModuleBase
+from torch import nn
+from torchrl.collectors import BaseCollector
+from torchrl.data import OneHot, TensorSpec
+from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
+
+from lightning_rl._base import seams
+from lightning_rl._base.spaces import Spaces
+from lightning_rl._torchrl import observations
+from lightning_rl.errors import ConfigurationError
+from lightning_rl.networks.inference import first_weight
+from lightning_rl.types import Agent, Array
+
+
+def as_actor(model: nn.Module, *, action_spec: TensorSpec | None = None) -> TensorDictModule:
+    """The model's greedy policy, for `env.rollout` and TorchRL's collectors, batched or not.
+
+    It reads the env's own observation, and `action_mask` if there is one, and writes `action`. It
+    holds the model and no copy, so it follows the training.
+
+    Args:
+        model: A `DQN`, or any module with `gamma`, `behaviour_policy` and `greedy_policy`.
+        action_spec: Says whether actions are one-hot or indices. By default it is that of the env
+            whose rollout or collector calls the actor; called by hand, the actor writes indices.
+    """
+    seams.require(model, Agent, "as_actor", "Pass a DQN.")
+    return _GreedyActor(model, action_spec)
+
+
+class _GreedyActor(TensorDictModule):  # type: ignore[misc]
+    def __init__(self, model: Any, action_spec: TensorSpec | None) -> None:
+        spaces = getattr(model, "spaces", None)
+        keys = (
+            observations.keys_of(spaces.description["observation"]) if spaces else ["observation"]
+        )
+        super().__init__(model, in_keys=keys, out_keys=["action"])
+        self.action_spec = action_spec
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        model, shape = self.module, tensordict.batch_size
+        spaces = getattr(model, "spaces", None)
+        if spaces is None:
+            spaces = Spaces.of_floats(tensordict["observation"].shape[len(shape) :])
+        seen = observations.encoded(tensordict, spaces)
+        chosen = model.greedy_policy(
+            seen, np.random.default_rng(0), observations.mask_of(tensordict)
+        )
+        action = torch.as_tensor(chosen).reshape((*shape, *chosen.shape[1:]))
+        spec = _spec_of_calling_env() if self.action_spec is None else self.action_spec
+        if isinstance(spec, OneHot):
+            action = nn.functional.one_hot(action, spec.n).to(spec.dtype)
+        else:
+            action = action + spaces.action_start
+            if spec is not None and spec.shape.numel() == action.numel():
+                action = action.reshape(spec.shape)
+        return tensordict.set("action", action)
+
+
+def _spec_of_calling_env() -> Any:
+    """TorchRL tells a policy nothing of the env, and a one-hot env takes any index for action 0."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        caller = frame.f_locals.get("self") if "torchrl" in frame.f_code.co_filename else None
+        env = getattr(caller, "env", None) if isinstance(caller, BaseCollector) else caller
+        if isinstance(env, EnvBase):
+            return env.full_action_spec[env.action_key]
+        frame = frame.f_back
+    return None
+
+
+def as_policy(policy: Any, spaces: Spaces, *, explores: bool) -> Any:
+    """A `TensorDictModule` as a `Policy`. Anything else is returned as it is."""
+    if not isinstance(policy, TensorDictModuleBase):
+        return policy
+    if isinstance(policy, _GreedyActor):
+        return policy.module.greedy_policy
+    return _TensorDictPolicy(policy, spaces, explores)
+
+
+class _TensorDictPolicy:
+    def __init__(self, network: nn.Module, spaces: Spaces, explores: bool) -> None:
+        self.network, self._spaces = network, spaces
+        self._mode = ExplorationType.RANDOM if explores else ExplorationType.DETERMINISTIC
+
+    def __call__(
+        self, seen: Array, rng: np.random.Generator, action_mask: Array | None = None
+    ) -> Array:
+        device = first_weight(self.network).device
+        entries = {"observation": seen} | (
+            {} if action_mask is None else {"action_mask": action_mask}
+        )
+        data = TensorDict({k: torch.tensor(v) for k, v in entries.items()}, len(seen), device)
+        gpus, seed = [device] if device.type == "cuda" else [], int(rng.integers(2**63))
+        # Its chance comes from `rng`, so that acting leaves training's generator alone.
+        with torch.no_grad(), torch.random.fork_rng(gpus), set_exploration_type(self._mode):
+            torch.default_generator.manual_seed(seed)
+            if gpus:
+                torch.cuda.default_generators[device.index].manual_seed(seed)
+            action = self.network(data).get("action", None)
+        if action is None:
+            raise ConfigurationError(
+                f"The policy {type(self.network).__name__} wrote no 'action'. Mend its out_keys."
+            )
+        return observations.action_indices(action, len(seen), self._spaces)

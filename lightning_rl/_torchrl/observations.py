@@ -1,0 +1,70 @@
+"""The observations of a TorchRL env, as a network of ours takes them."""
+
+import math
+from typing import Any
+
+import numpy as np
+from tensordict import TensorDictBase
+
+from lightning_rl._base.spaces import Description, Spaces
+from lightning_rl._torchrl.layout import observations_of
+from lightning_rl.errors import ConfigurationError
+from lightning_rl.types import Array
+
+
+def keys_of(space: Description) -> list[Any]:
+    """The entries that hold an observation of this space."""
+    if "keys" in space:
+        return list(space["keys"])
+    return [key for key, _ in space["parts"]] if space["type"] == "Dict" else ["observation"]
+
+
+def encoded(data: TensorDictBase, spaces: Spaces) -> Array:
+    """One row for each element of `data`, whatever its batch dimensions."""
+    space = spaces.description["observation"]
+    try:
+        keys = keys_of(space)
+        entries = [observations_of(data)] if keys == ["observation"] else [data[k] for k in keys]
+    except KeyError as error:
+        raise ConfigurationError(
+            f"The TorchRL env has no entry {error}, which the observation space has. Use the same "
+            "env on both sides."
+        ) from error
+    entry = entries[0]
+    if "parts" in space:
+        if len(entries) != len(space["parts"]):
+            raise ConfigurationError("TorchRL has no Tuple observations. Give the env a Dict.")
+        entry = {key: part for (key, _), part in zip(space["parts"], entries, strict=True)}
+    rows = _rows(space, entry, math.prod(data.batch_size))
+    return np.stack([spaces.encode(row) for row in rows])
+
+
+def _rows(space: Description, entry: Any, count: int) -> Any:
+    """Each row as Gymnasium would give it. TorchRL makes discrete values one-hot by default."""
+    if "parts" in space:
+        parts = {key: _rows(part, entry[key], count) for key, part in space["parts"]}
+        return [{key: rows[row] for key, rows in parts.items()} for row in range(count)]
+    array = entry.detach().cpu().numpy()
+    if space["type"] == "Discrete" and array.size == count * space["n"] > count:
+        return array.reshape(count, -1).argmax(axis=1) + space["start"]
+    if space["type"] == "Box" and array.size == count * math.prod(space["shape"]):
+        return array.reshape(count, *array.shape[max(0, array.ndim - len(space["shape"])) :])
+    return array.reshape(count, -1)
+
+
+def mask_of(data: TensorDictBase) -> Array | None:
+    mask = data.get("action_mask", None)
+    return None if mask is None else mask.reshape(-1, mask.shape[-1]).cpu().numpy().astype(bool)
+
+
+def action_indices(action: Any, count: int, spaces: Spaces) -> Array:
+    """`count` actions as ours: discrete ones count from 0, whether they came one-hot or not."""
+    actions = action.detach().cpu().numpy().reshape(count, -1)
+    if spaces.num_actions is None:
+        return actions.reshape(count, *spaces.action_shape)
+    if actions.shape[1] not in (1, spaces.num_actions):
+        raise ConfigurationError(
+            f"An action has {actions.shape[1]} entries, but the env has {spaces.num_actions} "
+            "actions. Give each action as an index, or one-hot."
+        )
+    return actions.argmax(axis=1) if actions.shape[1] > 1 else actions[:, 0].astype(np.int64)

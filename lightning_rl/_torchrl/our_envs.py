@@ -1,0 +1,89 @@
+"""Our envs as a TorchRL env, for TorchRL's collectors."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torchrl.data import Categorical, Composite, Unbounded
+from torchrl.envs import EnvBase
+
+from lightning_rl._base.seeds import Stream, derive_seed
+from lightning_rl.envs.source import EnvSource
+
+
+class AsTorchRLEnv(EnvBase):  # type: ignore[misc]
+    """`Envs` as a batched TorchRL env.
+
+    TorchRL's own wrapper of a vector env stores a false transition at each episode's end, and a
+    collector's first reset comes before any seeding.
+    """
+
+    def __init__(self, source: EnvSource, indices: range, seed: int) -> None:
+        count = len(indices)
+        super().__init__(batch_size=torch.Size([count]))
+        self._envs = envs = source.make(count)
+        envs.reset({i: derive_seed(seed, Stream.ENV, index, 0) for i, index in enumerate(indices)})
+        self._policy_seed = torch.full((count,), derive_seed(seed, Stream.POLICY, indices[0]))
+
+        flag = partial(Categorical, 2, (count, 1), dtype=torch.bool)
+        start = self._reset(None)
+        self.observation_spec = Composite(
+            {key: Unbounded(value.shape, dtype=value.dtype) for key, value in start.items()},
+            shape=self.batch_size,
+        )
+        if envs.spaces.num_actions:
+            self.action_spec = Categorical(envs.spaces.num_actions, (count,))
+        else:
+            self.action_spec = Unbounded((count, *envs.spaces.action_shape))
+        self.reward_spec = Unbounded((count, 1), dtype=torch.float64)
+        self.done_spec = Composite(
+            done=flag(), terminated=flag(), truncated=flag(), shape=self.batch_size
+        )
+
+    def _entries(self, observation: Any, mask: Any, life_lost: Any = None) -> TensorDictBase:
+        if life_lost is None:
+            life_lost = np.zeros(self.batch_size, bool)
+        entries = TensorDict({"policy_seed": self._policy_seed}, self.batch_size)
+        entries["observation"] = torch.tensor(observation)
+        entries["life_lost"] = torch.tensor(life_lost[:, None])
+        return entries if mask is None else entries.set("action_mask", torch.tensor(mask))
+
+    def _reset(self, tensordict: TensorDictBase | None, **_: Any) -> TensorDictBase:
+        # The envs have restarted by themselves.
+        return self._entries(self._envs.observation, self._envs.action_mask)
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        outcome = self._envs.step(tensordict["action"].numpy())
+        after = self._entries(outcome.next_observation, outcome.next_action_mask, outcome.life_lost)
+        for key in ("reward", "terminated", "truncated"):
+            after[key] = torch.tensor(getattr(outcome, key)[:, None])
+        return after.set("done", after["terminated"] | after["truncated"])
+
+    def _set_seed(self, seed: int | None) -> None:
+        if seed is not None:
+            self._envs.reset(
+                {i: derive_seed(seed, Stream.ENV, i, 0) for i in range(len(self._policy_seed))}
+            )
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        self._envs.close()
+        super().close(raise_if_closed=False)
+
+
+def worker_env(source: EnvSource, index: int, seed: int) -> EnvBase:
+    if (parent := multiprocessing.parent_process()) is not None:
+        # Ctrl-C reaches the whole process group, and the trainer still needs its workers to save.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        threading.Thread(target=_exit_after, args=(parent,), daemon=True).start()
+    return AsTorchRLEnv(source, range(index, index + 1), seed)
+
+
+def _exit_after(parent: multiprocessing.process.BaseProcess) -> None:
+    parent.join()
+    os._exit(1)

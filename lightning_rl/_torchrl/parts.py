@@ -1,0 +1,160 @@
+"""The TorchRL parts that a user gives to `OnlineDataModule`, fitted to our seams."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from torchrl.collectors import BaseCollector, Collector, MultiSyncCollector
+from torchrl.data import ReplayBuffer, SliceSampler
+from torchrl.data.replay_buffers import Sampler
+
+from lightning_rl._base.seams import Source, Storage, View
+from lightning_rl._base.spaces import Spaces
+from lightning_rl._base.specs import plain_or_named
+from lightning_rl._torchrl import buffers, layout, slices
+from lightning_rl._torchrl.collectors import StockCollection, UsersCollector
+from lightning_rl.envs.source import EnvSource
+from lightning_rl.errors import ConfigurationError
+from lightning_rl.types import Array, Policy, Transition
+
+if TYPE_CHECKING:
+    from lightning_rl.data.pace import Pace
+    from lightning_rl.data.replay.batches import Delivery
+    from lightning_rl.data.replay.storage import StepStorage
+
+_BUILT: list[tuple[str, Any, str]] = [
+    ("sampler", Sampler, "PrioritySampler()"),
+    ("replay_buffer", ReplayBuffer, "ReplayBuffer(storage=LazyTensorStorage(1000))"),
+    ("transform", Callable, "RewardScaling(0, 0.1)"),
+]
+
+
+@dataclass(frozen=True)
+class TorchRLParts:
+    """The fields are arguments of `OnlineDataModule`."""
+
+    collector: Any
+    sampler: Sampler | None
+    replay_buffer: ReplayBuffer | None
+    transform: Callable[[Any], Any] | None
+    as_tensordict: bool
+
+    def check(self, default_collector: type, batch_size: int | None) -> None:
+        collector = default_collector if self.collector is None else self.collector
+        stock = (Collector, MultiSyncCollector)
+        is_class = isinstance(collector, type) and issubclass(
+            collector, (default_collector, *stock)
+        )
+        if not (is_class or isinstance(collector, stock)):
+            raise ConfigurationError(
+                "collector must be Collector or MultiSyncCollector of torchrl.collectors, or a "
+                f"subclass or an instance of one, but is {collector!r}. Replay needs each env's "
+                "steps in order."
+            )
+        for name, base, example in _BUILT:
+            part = getattr(self, name)
+            if part is not None and (isinstance(part, type) or not isinstance(part, base)):
+                raise ConfigurationError(
+                    f"{name} must be a built one, such as {example}, but is {part!r}."
+                )
+        if self.sampler is not None and self.replay_buffer is not None:
+            raise ConfigurationError("A replay_buffer has its own sampler. Give the sampler to it.")
+        if self.sampler is not None and batch_size is None:
+            raise ConfigurationError(
+                "batch_size=None takes the whole buffer, so a sampler has no say. Remove either."
+            )
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """As plain data. Objects appear by name only."""
+        buffer = self.replay_buffer
+        return {
+            "sampler": plain_or_named(getattr(self.sampler, "settings", self.sampler)),
+            "replay_buffer": None if buffer is None else type(buffer).__name__,
+            "transform": plain_or_named(self.transform),
+            "as_tensordict": self.as_tensordict,
+        }
+
+    @property
+    def sampler_in_use(self) -> Sampler | None:
+        return self.sampler if self.replay_buffer is None else self.replay_buffer.sampler
+
+    @property
+    def leave_batches_alone(self) -> bool:
+        """Whether none of them sees a batch, so that one sample may be cut into several."""
+        return self.sampler_in_use is None and not self._wants_torchrl_keys
+
+    @property
+    def _wants_torchrl_keys(self) -> bool:
+        return self.as_tensordict or self.transform is not None
+
+    def source(
+        self,
+        env: EnvSource,
+        spaces: Spaces,
+        policies: list[Policy],
+        seed: int,
+        pace: "Pace",
+        rows_left: int,
+    ) -> Source:
+        if isinstance(self.collector, BaseCollector):
+            return UsersCollector(self.collector, spaces, pace.num_envs)
+        rows = _common_divisor(pace, rows_left)
+        return StockCollection(self.collector, env, policies, pace.num_envs, rows, seed)
+
+    def storage(
+        self, steps: "StepStorage", default: Callable[..., Storage], batch_size: int | None
+    ) -> tuple[Storage, "Delivery | None"]:
+        """The storage around `steps`, and the delivery of its samples if the default will not do.
+
+        The view of `steps` is changed where these parts need another layout.
+        """
+        deliver = partial(self._deliver, steps)
+        if (buffer := self.replay_buffer) is not None:
+            if self._wants_torchrl_keys or buffers.needs_torchrl_layout(buffer):
+                steps.view = partial(_with_torchrl_keys, steps.view)
+                return buffers.UsersBuffer(buffer, steps), deliver
+            steps.view = partial(_with_flat_keys, steps.view)
+            return buffers.UsersBuffer(buffer, steps), buffers.from_flat
+        if self.as_tensordict:
+            steps.view = partial(_with_torchrl_keys, steps.view)
+        if isinstance(self.sampler, SliceSampler):
+            return default(steps, slices.InEpisodeOrder(self.sampler)), deliver
+        # Only such a sampler needs the size, and a buffer that has one warns of any other.
+        size = batch_size if getattr(self.sampler, "drop_last", False) else None
+        storage = default(steps, self.sampler, batch_size=size)
+        return storage, deliver if self._wants_torchrl_keys else None
+
+    def _deliver(self, steps: "StepStorage", batch: Any, info: dict[Any, Any]) -> Any:
+        batch = _as_tensordict(steps, batch) if isinstance(batch, Transition) else batch
+        shape = slices.shape_of_slices(info)
+        batch = layout.with_sampler_info(batch, info).reshape(shape or batch.shape)
+        if self.transform is not None:
+            batch = layout.transformed(batch, self.transform)
+        return batch if self.as_tensordict else layout.to_transition(batch, steps.gamma)
+
+
+def _common_divisor(pace: "Pace", rows_left: int) -> int:
+    """The most vector steps of which every collection to come is a whole multiple."""
+    per_round, rest = divmod(pace.env_steps_per_collect, pace.num_envs)
+    if rest or pace.env_steps_ahead:
+        return 1
+    return math.gcd(per_round, rows_left, pace.warmup_steps_left, pace.fill_steps_left)
+
+
+def _with_torchrl_keys(view: View, storage: "StepStorage", index: Array) -> Any:
+    return _as_tensordict(storage, view(storage, index))
+
+
+def _with_flat_keys(view: View, storage: "StepStorage", index: Array) -> Any:
+    return buffers.to_flat(view(storage, index))
+
+
+def _as_tensordict(storage: "StepStorage", batch: Any) -> Any:
+    """A `Transition` leaves out how many steps it spans, and whether it was cut off."""
+    window = storage.window(storage.places(batch.index.cpu().numpy()), storage.n_step)
+    ended, terminated = (storage.columns[name][window.last] for name in ("ended", "terminated"))
+    horizons = {"steps": window.length, "gamma": window.discount, "truncated": ended & ~terminated}
+    return layout.from_transition(batch, {k: storage.as_tensor(v) for k, v in horizons.items()})

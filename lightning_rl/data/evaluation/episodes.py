@@ -1,0 +1,117 @@
+"""Keeping score: of the episodes met in training, and of those played to evaluate."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from lightning_rl._base.steps import Steps
+from lightning_rl.envs.source import EnvSource
+from lightning_rl.envs.vector import Envs
+from lightning_rl.errors import ConfigurationError, NonFiniteError, require_extra, warn
+from lightning_rl.policies import PolicyActor
+from lightning_rl.types import Array, Episodes, Policy
+
+
+class Scoreboard:
+    """Adds up the env's own rewards over the training episodes."""
+
+    def __init__(self, num_envs: int) -> None:
+        self._score, self._length = np.zeros(num_envs), np.zeros(num_envs, np.int64)
+        self._finished = [0.0, 0.0, 0.0]
+        self.scores: list[float] = []
+
+    def add(self, steps: Steps) -> None:
+        ended = steps.terminated | steps.truncated
+        count, start = len(ended), 0
+        for stop in (np.flatnonzero(ended.any(axis=1)) + 1).tolist():
+            self._score += steps.reward[start:stop].sum(axis=0)
+            self._length += stop - start
+            for env in ended[stop - 1].nonzero()[0].tolist():
+                self.scores.append(float(self._score[env]))
+                self._finished[0] += 1
+                self._finished[1] += float(self._score[env])
+                self._finished[2] += int(self._length[env])
+                self._score[env] = self._length[env] = 0
+            start = stop
+        self._score += steps.reward[start:].sum(axis=0)
+        self._length += count - start
+
+    def take_totals(self) -> list[float]:
+        """The number, total score and total length of the episodes finished since the last call."""
+        totals, self._finished = self._finished, [0.0, 0.0, 0.0]
+        return totals
+
+    def state_dict(self) -> dict[str, Any]:
+        running = {"score": self._score.tolist(), "length": self._length.tolist()}
+        scores = torch.tensor(self.scores, dtype=torch.float64)
+        return {**running, "finished": list(self._finished), "scores": scores}
+
+    def load_state_dict(self, state: dict[str, Any], *, episodes_go_on: bool) -> None:
+        if episodes_go_on:
+            self._score[:], self._length[:] = state["score"], state["length"]
+        self._finished, self.scores = list(state["finished"]), state["scores"].tolist()
+
+
+def play_episodes(
+    envs: Envs, policy: Policy, seeds: Sequence[int], *, max_steps: int, warn_if_cut: bool = True
+) -> Episodes:
+    """Play one whole episode from each seed.
+
+    Each env plays exactly one episode a wave. Taking the first episodes to finish instead would
+    favour the short ones.
+    """
+    scores, lengths, cut = [], [], 0
+    for first in range(0, len(seeds), envs.num_envs):
+        wave = seeds[first : first + envs.num_envs]
+        envs.reset({index: wave[index % len(wave)] for index in range(envs.num_envs)})
+        actor = PolicyActor(policy, np.random.default_rng(wave))
+        playing = np.arange(envs.num_envs) < len(wave)
+        score, length = np.zeros(envs.num_envs), np.zeros(envs.num_envs)
+        for step in range(1, max_steps + 1):
+            outcome = envs.step(actor.act(envs))
+            score += np.where(playing, outcome.reward, 0)
+            length += playing
+            if not np.isfinite(score).all():
+                raise NonFiniteError(
+                    f"The env gave a NaN or infinite reward at step {step:,} of an evaluation "
+                    "episode. The run is stopped and its checkpoints are intact. Mend the env."
+                )
+            playing &= ~(outcome.terminated | outcome.truncated)
+            if not playing.any():
+                break
+        cut += int(playing.sum())
+        scores += score[: len(wave)].tolist()
+        lengths += length[: len(wave)].tolist()
+    if cut and warn_if_cut:
+        warn(
+            f"Evaluation stopped an episode at the cap of {max_steps:,} env steps, and counts its "
+            "score so far. The cap is data.max_eval_episode_steps."
+        )
+    return Episodes(torch.tensor(scores), torch.tensor(lengths))
+
+
+def film_episode(source: EnvSource, policy: Policy, seed: int, *, max_steps: int) -> list[Array]:
+    """A picture for each step of one episode."""
+    frames: list[Array] = []
+
+    def filmed(observations: Array, rng: np.random.Generator, action_mask: Any = None) -> Array:
+        try:
+            frame = envs.render()
+        except gym.error.DependencyNotInstalled as error:
+            require_extra("render", "pygame", f"A clip of {source.name}")
+            raise ConfigurationError(f"{source.name} cannot render: {error}") from error
+        if frame is None:
+            raise ConfigurationError(
+                f"{source.name} gives no pictures. For a clip, let it take render_mode='rgb_array' "
+                "and return an image from render()."
+            )
+        frames.append(np.array(frame))
+        return policy(observations, rng, action_mask)
+
+    with closing(source.make_filmed()) as envs:
+        play_episodes(envs, filmed, [seed], max_steps=max_steps, warn_if_cut=False)
+    return frames

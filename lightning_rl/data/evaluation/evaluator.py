@@ -1,0 +1,69 @@
+"""Validation and test of an `OnlineDataModule`, on envs and seeds of their own."""
+
+import math
+from dataclasses import dataclass, field
+
+from lightning.pytorch import Trainer
+
+from lightning_rl._base.seeds import Stream, derive_seed
+from lightning_rl.data.evaluation.episodes import play_episodes
+from lightning_rl.data.evaluation.policy_values import exact_values, monte_carlo_values
+from lightning_rl.envs.source import EnvSource
+from lightning_rl.envs.vector import Envs
+from lightning_rl.errors import require_count
+from lightning_rl.types import Episodes, KnownValues, Policy
+
+_MOST_ENVS = 10
+_MOST_EPISODES = 1_000_000
+_TRIAL_EPISODE_STEPS = 10
+
+
+@dataclass
+class Evaluator:
+    source: EnvSource
+    clip_rewards: bool
+    val_episodes: int
+    test_episodes: int
+    max_eval_episode_steps: int
+    probe_states: int
+    rollouts_per_probe: int
+    _envs: Envs | None = None
+    _values: dict[Stream, KnownValues] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if name not in ("source", "clip_rewards") and not name.startswith("_"):
+                most = math.inf if name.endswith("steps") else _MOST_EPISODES
+                setattr(self, name, require_count(name, value, maximum=most))
+
+    def play(self, trainer: Trainer, policy: Policy, seed: int) -> Episodes:
+        """This rank's share of the episodes. Each has its own seed, whichever rank plays it."""
+        stream, episodes = self._stage(trainer)
+        mine = range(trainer.global_rank, episodes, trainer.world_size)
+        if self._envs is None:
+            self._envs = self.source.make(max(1, min(len(mine), _MOST_ENVS)))
+        seeds = [derive_seed(seed, stream, episode) for episode in mine]
+        is_trial = trainer.sanity_checking or trainer.fast_dev_run  # type: ignore[attr-defined]
+        steps = _TRIAL_EPISODE_STEPS if is_trial else self.max_eval_episode_steps
+        return play_episodes(self._envs, policy, seeds, max_steps=steps, warn_if_cut=not is_trial)
+
+    def values(self, trainer: Trainer, policy: Policy, seed: int, gamma: float) -> KnownValues:
+        """A fixed policy's true values. They are found once, and are the same on every rank."""
+        stream, episodes = self._stage(trainer)
+        if stream not in self._values:
+            seed = derive_seed(seed, stream)
+            exact = None if self.clip_rewards else exact_values(self.source, policy, gamma)
+            states = 2 if trainer.fast_dev_run else self.probe_states  # type: ignore[attr-defined]
+            values = exact or monte_carlo_values(self, policy, gamma, episodes, states, seed)
+            self._values[stream] = values
+        return self._values[stream]
+
+    def _stage(self, trainer: Trainer) -> tuple[Stream, int]:
+        if trainer.testing:
+            return Stream.TEST, self.test_episodes
+        return Stream.VALIDATION, self.val_episodes
+
+    def close(self) -> None:
+        if self._envs is not None:
+            self._envs.close()
+        self._envs, self._values = None, {}

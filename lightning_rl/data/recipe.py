@@ -1,0 +1,111 @@
+"""From the arguments of `OnlineDataModule` to its parts. This is where they are chosen."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from lightning.pytorch import Trainer
+
+from lightning_rl._base import seams
+from lightning_rl._base.memory import require_room_for_batch, require_room_for_replay
+from lightning_rl._base.spaces import Spaces
+from lightning_rl._torchrl.parts import TorchRLParts
+from lightning_rl.data.pace import Pace
+from lightning_rl.data.replay.batches import Replay, pinned, with_weights
+from lightning_rl.data.replay.priorities import PrioritySampler
+from lightning_rl.data.replay.step_buffer import StepBuffer
+from lightning_rl.data.replay.storage import BOOKKEEPING_BYTES_PER_STEP, StepStorage
+from lightning_rl.data.sources.collector import LeanCollector
+from lightning_rl.envs.source import EnvSource
+from lightning_rl.errors import ConfigurationError
+from lightning_rl.types import Policy
+
+# One `sample` call serves several updates, but no more than stays in the processor's cache.
+_BYTES_PER_DRAW = 4_000_000
+# With a buffer of the user's own, steps only pass through our storage, to become transitions.
+_ROWS_IN_PASSING = 64
+
+
+class GivesPriorities(Protocol):
+    latest_priorities: torch.Tensor | None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The arguments of `OnlineDataModule` that say how experience is gathered and kept."""
+
+    env: EnvSource
+    spaces: Spaces
+    frame_stack: int
+    num_envs: int
+    batch_size: int | None
+    buffer_size: int
+    warmup_env_steps: int | None
+    env_steps_per_collect: int
+    updates_per_collect: int
+    n_step: int
+    clip_rewards: bool
+    parts: TorchRLParts
+    buffer_dir: Path | None
+    buffer_on_device: bool
+
+    def __post_init__(self) -> None:
+        is_users = self.parts.replay_buffer is not None
+        if is_users + bool(self.buffer_dir) + self.buffer_on_device > 1:
+            raise ConfigurationError(
+                "replay_buffer, buffer_dir and buffer_on_device each place the buffer. Keep one."
+            )
+        self.parts.check(LeanCollector, self.batch_size)
+        require_room_for_batch(self.batch_size or 1, self.spaces.observation_shape)
+
+    def new_pace(self, total_env_steps: int, ranks: int) -> Pace:
+        warmup = self.warmup_env_steps
+        warmup = min(1000, total_env_steps // (10 * ranks)) if warmup is None else warmup
+        pace = Pace(self.num_envs, self.env_steps_per_collect, self.updates_per_collect)
+        pace.lead_in(warmup, self.n_step)
+        if pace.updates_left(-(-total_env_steps // (self.num_envs * ranks))) == 0:
+            raise ConfigurationError(
+                f"total_env_steps={total_env_steps} leaves nothing to learn from after "
+                f"warmup_env_steps={warmup} on each of {ranks} rank(s) and "
+                f"n_step={self.n_step}. Raise the budget or shorten the warm-up."
+            )
+        return pace
+
+    def new_source(self, policies: list[Policy], seed: int, pace: Pace, rows_left: int) -> Any:
+        collector = LeanCollector if self.parts.collector is None else self.parts.collector
+        if isinstance(collector, type) and issubclass(collector, LeanCollector):
+            envs, steps = self.env.make(self.num_envs), self.env_steps_per_collect
+            return collector(envs, policies[0], frames_per_batch=steps, seed=seed)
+        return self.parts.source(self.env, self.spaces, policies, seed, pace, rows_left)
+
+    def new_replay(self, trainer: Trainer, gamma: float, seed: int) -> Replay:
+        steps = self._new_steps(trainer, gamma)
+        storage, deliver = self.parts.storage(steps, StepBuffer, self.batch_size)
+        deliver = deliver or with_weights
+        batch_bytes = 2 * self.spaces.observation_bytes * (self.batch_size or 0)
+        per_draw = _BYTES_PER_DRAW // max(1, batch_bytes) if self.parts.leave_batches_alone else 1
+        if trainer.strategy.root_device.type == "cuda":
+            deliver = partial(pinned, deliver)
+        return Replay(storage, self.batch_size, seed, deliver, max(1, per_draw))
+
+    def _new_steps(self, trainer: Trainer, gamma: float) -> StepStorage:
+        device = trainer.strategy.root_device if self.buffer_on_device else torch.device("cpu")
+        size, folder = _ROWS_IN_PASSING * self.num_envs, self.buffer_dir
+        if self.parts.replay_buffer is None:
+            size, frame = self.buffer_size, self.spaces.observation_bytes // self.frame_stack
+            step = frame + BOOKKEEPING_BYTES_PER_STEP
+            require_room_for_replay(size, step, folder, device, trainer.num_devices)
+        shape = {"num_envs": self.num_envs, "n_step": self.n_step, "frame_stack": self.frame_stack}
+        return StepStorage(size, **shape, gamma=gamma, directory=folder, device=device)
+
+    def annealing(self, trainer: Trainer) -> Callable[[float], None]:
+        """What to tell the share of the budget that is spent."""
+        sampler = self.parts.sampler_in_use
+        if not isinstance(sampler, PrioritySampler):
+            return lambda progress: None
+        mend = "Set it to each sample's error in training_step, or remove the sampler."
+        seams.require(trainer.lightning_module, GivesPriorities, "PrioritySampler", mend)
+        return partial(setattr, sampler, "progress")

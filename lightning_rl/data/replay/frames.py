@@ -1,0 +1,184 @@
+"""Observations stored one frame a step, and rebuilt into stacks when sampled."""
+
+import math
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_rl.errors import ConfigurationError
+from lightning_rl.types import Array
+
+
+class FrameRing:
+    """The newest frame of each step's next observation, in a ring of `rows` vector steps.
+
+    Steps are numbered row by row from the first ever stored. The observation that opens an episode
+    is kept whole in a side table, so whatever the env pads a fresh stack with comes back exactly.
+    With `stack == 1` the whole observation is the frame. Frames are in a NumPy array on the CPU,
+    where that is the quicker to index, and in a tensor on any other device.
+    """
+
+    def __init__(
+        self, example: Array, rows: int, stack: int, directory: Path | None, device: torch.device
+    ) -> None:
+        self._num_envs, *self._shape = example.shape
+        self._rows, self._stack, self._device = rows, stack, device
+        self._is_on_cpu = device.type == "cpu"
+        self._size = rows * self._num_envs
+        frame_size = math.prod(self._shape) // stack
+        self._frames = _allocate((self._size, frame_size), example.dtype, directory, device)
+        first_openings = (2 * self._num_envs, stack, frame_size)
+        self._openings = _allocate(first_openings, example.dtype, None, device)
+        # For each step: steps since its opening (capped at `stack`), and the opening's number.
+        self._age = np.zeros(self._size, np.int16)
+        self._opening = np.zeros(self._size, np.int64)
+        self._openings_before_row = np.zeros(rows, np.int64)
+        self._rows_written = self._openings_written = 0
+        self._latest = np.zeros_like(example)
+        self._lags = (np.arange(stack) - (stack - 1)) * self._num_envs
+
+    def append(self, observation: Array, next_observation: Array, after_end: Array) -> None:
+        """Store rows that fit before the ring's end. `after_end` marks steps that follow an end."""
+        count, row = len(observation), self._rows_written % self._rows
+        place = slice(row * self._num_envs, (row + count) * self._num_envs)
+        opens = after_end
+        if self._stack > 1:
+            opens = self._check_stacks(observation, next_observation, after_end)
+        self._date_steps(opens, place)
+        if opens.any():
+            per_row = opens.sum(axis=1)
+            before = self._openings_written + per_row.cumsum() - per_row
+            self._openings_before_row[row : row + count] = before
+            self._rows_written += count
+            self._add_openings(observation[opens])
+        else:
+            self._openings_before_row[row : row + count] = self._openings_written
+            self._rows_written += count
+        newest = next_observation.reshape(count * self._num_envs, self._stack, -1)[:, -1]
+        self._frames[place] = self._on_device(newest)
+
+    def _check_stacks(self, observation: Array, next_observation: Array, after_end: Array) -> Array:
+        """Which steps open an episode. After a lost life the stack runs on, and needs none."""
+        if not np.array_equal(observation[:, :, 1:], next_observation[:, :, :-1]):
+            raise ConfigurationError(
+                f"Observations are not a sliding stack of {self._stack} frames along their first "
+                "axis. If the env under FrameStackObservation reuses its array, return a copy."
+            )
+        opens = after_end.copy()
+        if self._rows_written:
+            for row, env in np.argwhere(after_end):
+                previous = next_observation[row - 1, env] if row else self._latest[env]
+                opens[row, env] = not np.array_equal(previous, observation[row, env])
+        self._latest = next_observation[-1].copy()
+        return opens
+
+    def _date_steps(self, opens: Array, place: slice) -> None:
+        if self._stack == 1:  # Only a step that opens an episode reads its opening.
+            flat = opens.ravel()
+            self._age[place] = ~flat
+            self._opening[place] = flat.cumsum() + (self._openings_written - 1)
+            return
+        previous = np.arange(place.start - self._num_envs, place.start)
+        rows = np.arange(len(opens))[:, None]
+        opened_in_row = np.maximum.accumulate(np.where(opens, rows, -1 - self._age[previous]))
+        numbers = opens.cumsum().reshape(opens.shape) + (self._openings_written - 1)
+        opening = np.maximum.accumulate(np.where(opens, numbers, self._opening[previous]))
+        self._age[place] = np.minimum(rows - opened_in_row, self._stack).ravel()
+        self._opening[place] = opening.ravel()
+
+    def _live_openings(self) -> Array:
+        oldest_row = self._rows_written % self._rows if self._rows_written >= self._rows else 0
+        return np.arange(self._openings_before_row[oldest_row], self._openings_written)
+
+    def _add_openings(self, observations: Array) -> None:
+        live = self._live_openings()
+        if (needed := len(live) + len(observations)) > len(self._openings):
+            old = self._openings
+            shape = (max(needed, 2 * len(old)), *old.shape[1:])
+            self._openings = _allocate(shape, observations.dtype, None, self._device)
+            self._openings[self._slots(live)] = old[self._on_device(live % len(old))]
+        numbers = np.arange(self._openings_written, self._openings_written + len(observations))
+        stacks = self._on_device(observations)
+        self._openings[self._slots(numbers)] = stacks.reshape(-1, *self._openings.shape[1:])
+        self._openings_written += len(observations)
+
+    def observations(self, steps: Array, last_steps: Array) -> tuple[Tensor, Tensor]:
+        """The observations before `steps`, and those after `last_steps`."""
+        count = len(steps)
+        place = np.concatenate([steps, last_steps]) % self._size
+        age = self._age[place]
+        age[count:] += 1
+        newest = place.copy()
+        newest[:count] -= self._num_envs
+        wanted = (newest[:, None] + self._lags) % self._size
+        frames = self._take(self._frames, wanted.ravel())
+
+        # A frame from before its episode's first step is in the opening observation.
+        depth = (age[:, None] + np.arange(self._stack)).ravel()
+        (early,) = (depth < self._stack).nonzero()
+        if len(early):
+            slots = self._opening[place[early // self._stack]] % len(self._openings)
+            planes = self._openings.reshape(-1, frames.shape[1])
+            frames[self._on_device(early)] = self._take(planes, slots * self._stack + depth[early])
+        frames = frames.reshape(2, count, *self._shape)
+        return torch.as_tensor(frames[0]), torch.as_tensor(frames[1])
+
+    def _take(self, rows: Any, indices: Array) -> Any:
+        return rows.take(indices, 0) if self._is_on_cpu else rows[self._on_device(indices)]
+
+    def _slots(self, numbers: Array) -> Any:
+        return self._on_device(numbers % len(self._openings))
+
+    def _on_device(self, array: Array) -> Any:
+        if self._is_on_cpu:
+            return array
+        return torch.from_numpy(array).to(self._device, non_blocking=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The filled part only, as views: nothing large is copied."""
+        filled = min(self._rows_written, self._rows) * self._num_envs
+        return {
+            "rows_written": self._rows_written,
+            "openings_written": self._openings_written,
+            "frames": torch.as_tensor(self._frames[:filled]).cpu(),
+            "age": torch.from_numpy(self._age[:filled]),
+            "opening": torch.from_numpy(self._opening[:filled]),
+            "openings_before_row": torch.from_numpy(
+                self._openings_before_row[: filled // self._num_envs]
+            ),
+            "openings": torch.as_tensor(self._openings[self._slots(self._live_openings())]).cpu(),
+            "latest": torch.from_numpy(self._latest),
+        }
+
+    def load_state_dict(self, state: dict[str, Any], *, adopt: bool = False) -> None:
+        """With `adopt`, read the saved frames in place; the ring is then for reading only."""
+        if adopt:
+            self._frames = state["frames"].numpy()
+            self._size = len(self._frames)
+        else:
+            self._frames[: len(state["frames"])] = self._on_device(state["frames"].numpy())
+        for name in ("age", "opening", "openings_before_row"):
+            getattr(self, f"_{name}")[: len(state[name])] = state[name].numpy()
+        self._rows_written, self._latest = state["rows_written"], state["latest"].numpy().copy()
+        self._openings_written = state["openings_written"] - len(state["openings"])
+        self._add_openings(state["openings"].numpy())
+
+
+def _allocate(
+    shape: tuple[int, ...], dtype: np.dtype[Any], directory: Path | None, device: torch.device
+) -> Any:
+    if device.type != "cpu":
+        return torch.empty(shape, dtype=getattr(torch, dtype.name), device=device)
+    if directory is None:
+        return np.empty(shape, dtype)
+    directory.mkdir(parents=True, exist_ok=True)
+    # A file with no name: its space is freed however the process ends.
+    with tempfile.TemporaryFile(dir=directory) as file:
+        if hasattr(os, "posix_fallocate"):  # Else a full disk kills the process at some write.
+            os.posix_fallocate(file.fileno(), 0, math.prod(shape) * dtype.itemsize)
+        return np.asarray(np.memmap(file, dtype, "r+", shape=shape))

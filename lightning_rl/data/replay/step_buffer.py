@@ -1,0 +1,48 @@
+"""The default storage, behind TorchRL's buffer and writer."""
+
+from typing import Any
+
+from torchrl.data import ReplayBuffer
+from torchrl.data.replay_buffers import Sampler
+
+from lightning_rl._base.seams import State
+from lightning_rl._base.steps import Steps
+from lightning_rl._torchrl.interfaces import StepWriter
+from lightning_rl.data.replay.storage import StepStorage
+
+
+class StepBuffer:
+    """The `Storage` whose buffer samples `steps` in place. `options` are the buffer's."""
+
+    def __init__(self, steps: StepStorage, sampler: Sampler | None = None, **options: Any) -> None:
+        self.steps = steps
+        self.buffer = ReplayBuffer(
+            storage=steps, sampler=sampler, writer=StepWriter(), collate_fn=_as_is, **options
+        )
+        self.buffer.empty()  # The sampler may have served an earlier fit.
+
+    def add(self, steps: Steps) -> None:
+        self.buffer.extend(steps)
+
+    def state_dict(self) -> State:
+        return {"storage": self.steps.state_dict()}
+
+    def load_state_dict(self, state: State) -> bool:
+        saved = state["storage"]["layout"]
+        if saved["max_size"] != self.steps.max_size:
+            return False
+        self.steps.restack(saved["frame_stack"])
+        self.steps.load_state_dict(state["storage"])
+        return True
+
+    def take_share(self, state: State, share: int, shares: int) -> None:
+        saved = StepStorage.reader(state["storage"])
+        rows = saved.stored_rows
+        mine = rows[len(rows) * share // shares : len(rows) * (share + 1) // shares]
+        for steps in saved.steps(mine):
+            self.add(steps)
+        self.steps.interrupt()
+
+
+def _as_is(batch: Any) -> Any:
+    return batch

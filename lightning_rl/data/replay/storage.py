@@ -1,0 +1,228 @@
+"""The default replay storage: a ring of steps, from which a view forms batches."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_rl._base.seams import View
+from lightning_rl._base.steps import Steps
+from lightning_rl._torchrl.interfaces import StorageInterface
+from lightning_rl.data.replay import views
+from lightning_rl.data.replay.frames import FrameRing
+from lightning_rl.errors import CheckpointError
+from lightning_rl.learning.returns import n_step_return
+from lightning_rl.types import Array, Transition
+
+BOOKKEEPING_BYTES_PER_STEP = 32
+"""An upper bound on what is stored beside a step's frame, for one discrete action."""
+
+
+class StepStorage(StorageInterface):
+    """Stores each frame once, and rebuilds stacks and n-step returns when sampled.
+
+    No stock TorchRL recipe does that and stays right at the ends of episodes. A transition can be
+    sampled once its `n_step` steps are all in, so every index below `len(storage)` is whole and
+    any TorchRL sampler will do. Write to it through `StepWriter`.
+
+    Args:
+        max_size: The number of transitions kept; the oldest leave first.
+        num_envs: The number of envs whose steps arrive side by side.
+        n_step: Rewards summed in a transition, unless the episode ends sooner.
+        gamma: The discount per step.
+        frame_stack: Above 1, an observation is this many latest frames along its first axis.
+        directory: Where to keep the frames as a memory-mapped file. By default they are in RAM.
+        device: The device that holds the frames and receives the samples.
+    """
+
+    def __init__(
+        self,
+        max_size: int,
+        *,
+        num_envs: int = 1,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        frame_stack: int = 1,
+        directory: str | Path | None = None,
+        device: str | torch.device = "cpu",
+    ) -> None:
+        super().__init__(max_size)
+        self.num_envs, self.n_step, self.gamma = num_envs, n_step, gamma
+        self._directory = None if directory is None else Path(directory)
+        self._device = torch.device(device)
+        self.view: View = views.n_step_transitions
+        self.restack(frame_stack)
+
+    def restack(self, frame_stack: int) -> None:
+        """Empty the storage, and take observations as stacks of this many frames from now on."""
+        self.frame_stack = frame_stack
+        # Beyond the transitions: the steps that the newest await, and the frames the oldest need.
+        self._rows = -(-self.max_size // self.num_envs) + (self.n_step - 1) + frame_stack
+        self._size = self._rows * self.num_envs
+        self._ring = self._rows, frame_stack, self._directory, self._device
+        self._empty()
+
+    def _empty(self) -> None:
+        self._steps_written = 0
+        self.columns: dict[str, Array] = {}
+        """All of a step but its observations, by the step's place in the ring."""
+
+    @property
+    def transitions_written(self) -> int:
+        return max(0, self._steps_written - (self.n_step - 1) * self.num_envs)
+
+    def __len__(self) -> int:
+        return min(self.transitions_written, int(self.max_size))
+
+    def append(self, steps: Steps) -> Array:
+        """Store the steps, and return the indices of the transitions that they complete."""
+        before, start, count = self.transitions_written, 0, len(steps.reward)
+        while start < count:
+            room = self._rows - self._steps_written // self.num_envs % self._rows
+            whole = count <= room and not start
+            self._write(steps if whole else steps.between(start, start + room))
+            start += room
+        after = self.transitions_written
+        return np.arange(max(before, after - self.max_size), after) % int(self.max_size)
+
+    def _write(self, steps: Steps) -> None:
+        ended = steps.terminated | steps.truncated
+        values = {"action": steps.action, "reward": steps.reward, "terminated": steps.terminated}
+        values["ended"] = ended
+        if steps.next_action_mask is not None:
+            values["next_action_mask"] = steps.next_action_mask
+        first = self._steps_written % self._size
+        if self._steps_written:
+            ended_before = self._latest_ended()[None]
+        else:
+            ended_before = np.ones((1, self.num_envs), bool)
+            self.frames = FrameRing(steps.observation[0], *self._ring)
+        after_end = np.concatenate([ended_before, ended[:-1]])
+        self.frames.append(steps.observation, steps.next_observation, after_end)
+        for name, value in values.items():
+            flat = value.reshape(ended.size, *value.shape[2:])
+            self._column(name, flat)[first : first + ended.size] = flat
+        self._steps_written += ended.size
+
+    def _column(self, name: str, example: Array) -> Array:
+        if name not in self.columns:
+            dtype = np.float32 if example.dtype.kind == "f" else example.dtype
+            fill = np.ones if name == "next_action_mask" else np.zeros
+            self.columns[name] = fill((self._size, *example.shape[1:]), dtype)
+        return self.columns[name]
+
+    def _latest_ended(self) -> Array:
+        first = (self._steps_written - self.num_envs) % self._size
+        return self.columns["ended"][first : first + self.num_envs]
+
+    def interrupt(self) -> None:
+        """Treat the running episodes as cut off, because the next steps start new ones."""
+        if self._steps_written:
+            self._latest_ended()[:] = True
+
+    def get(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            index = np.arange(*index.indices(len(self)))
+        index = index.numpy() if isinstance(index, Tensor) else np.asarray(index)
+        if index.ndim == 0:
+            batch = self.get(index[None])
+            if not isinstance(batch, Transition):
+                return batch[0]
+            return Transition._make(None if column is None else column[0] for column in batch)
+        count = len(self)
+        if len(index) and not -count <= index.min() <= index.max() < count:
+            raise IndexError(f"The storage holds {count:,} transitions.")
+        return self.view(self, index % max(1, count))
+
+    def places(self, index: Array) -> Array:
+        """Where in the ring the first step of each of these transitions is."""
+        newest = self.transitions_written - 1
+        return (newest - (newest - index) % self.max_size) % self._size
+
+    def window(self, first: Array, n_step: int) -> views.Window:
+        """The steps from each of these places on, to the `n_step`-th or the episode's end."""
+        reward, ended = self.columns["reward"], self.columns["ended"]
+        powers = (self.gamma ** np.arange(n_step + 1.0)).astype(np.float32)
+        if n_step == 1:
+            length = np.ones_like(first)
+            return views.Window(first, first, length, reward[first], powers[length])
+        places = (first + np.arange(n_step)[:, None] * self.num_envs) % self._size
+        total, length = n_step_return(reward[places], ended[places], self.gamma)
+        last = (first + (length - 1) * self.num_envs) % self._size
+        return views.Window(first, last, length, total, powers[length])
+
+    def realised_returns(self, horizon: int, count: int) -> Transition | None:
+        """Of the latest `count` steps that are `horizon` steps old, those with a whole return.
+
+        `reward` is then that return, discounted. Steps whose episode was cut off are left out.
+        """
+        stop = self._steps_written - (horizon - 1) * self.num_envs
+        numbers = np.arange(max(stop - count, self.transitions_written - len(self)), stop)
+        if not len(numbers):
+            return None
+        window = self.window(numbers % self._size, horizon)
+        is_whole = (window.length == horizon) | self.columns["terminated"][window.last]
+        window = views.Window._make(column[is_whole] for column in window)
+        return views.transitions(self, window, window.first) if is_whole.any() else None
+
+    def as_tensor(self, array: Array) -> Tensor:
+        tensor = torch.from_numpy(array)
+        return tensor if self._device.type == "cpu" else tensor.to(self._device, non_blocking=True)
+
+    @property
+    def layout(self) -> dict[str, int]:
+        """The arguments that must be equal for one storage to load another's state."""
+        names = ("max_size", "num_envs", "n_step", "frame_stack")
+        return {name: getattr(self, name) for name in names}
+
+    def state_dict(self) -> dict[str, Any]:
+        """The filled part only, as views: nothing large is copied."""
+        filled = min(self._steps_written, self._size)
+        return {
+            "layout": self.layout,
+            "steps_written": self._steps_written,
+            "columns": {k: torch.from_numpy(v[:filled]) for k, v in self.columns.items()},
+            "frames": self.frames.state_dict() if filled else None,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any], *, adopt: bool = False) -> None:
+        if state_dict["layout"] != self.layout:
+            raise CheckpointError(
+                f"The saved replay has the layout {state_dict['layout']}, not {self.layout}. "
+                "Build the storage with the saved arguments."
+            )
+        self._empty()
+        self._steps_written = state_dict["steps_written"]
+        for name, saved in state_dict["columns"].items():
+            self._column(name, saved.numpy())[: len(saved)] = saved.numpy()
+        if (frames := state_dict["frames"]) is not None:
+            self.frames = FrameRing(frames["latest"].numpy(), *self._ring)
+            self.frames.load_state_dict(frames, adopt=adopt)
+
+    @classmethod
+    def reader(cls, state_dict: dict[str, Any]) -> Self:
+        """A saved storage, to be read in place with `steps`."""
+        storage = cls(**state_dict["layout"])
+        storage.load_state_dict(state_dict, adopt=True)
+        return storage
+
+    @property
+    def stored_rows(self) -> range:
+        """The numbers of the vector steps that `steps` can give back."""
+        oldest = self.transitions_written - len(self)
+        return range(oldest // self.num_envs, self._steps_written // self.num_envs)
+
+    def steps(self, rows: range, rows_at_once: int = 64) -> Iterator[Steps]:
+        """The stored steps as they were appended, oldest first."""
+        for start in rows[::rows_at_once]:
+            stop = min(start + rows_at_once, rows.stop)
+            place = np.arange(start * self.num_envs, stop * self.num_envs) % self._size
+            fields = {name: column[place] for name, column in self.columns.items()}
+            fields["truncated"] = fields.pop("ended") & ~fields["terminated"]
+            before, after = self.frames.observations(place, place)
+            fields |= {"observation": before.cpu().numpy(), "next_observation": after.cpu().numpy()}
+            shape = (stop - start, self.num_envs)
+            yield Steps(**{k: v.reshape(*shape, *v.shape[1:]) for k, v in fields.items()})

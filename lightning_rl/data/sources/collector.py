@@ -1,0 +1,58 @@
+"""The default source."""
+
+from typing import Any
+
+import numpy as np
+
+from lightning_rl._base.seeds import Stream, derive_seed
+from lightning_rl._base.steps import Steps
+from lightning_rl._torchrl.interfaces import CollectorInterface
+from lightning_rl.envs.replayable import ReplayableEnvs
+from lightning_rl.envs.vector import Envs
+from lightning_rl.policies import PolicyActor
+from lightning_rl.types import Policy
+
+
+class LeanCollector(CollectorInterface):
+    """A `Source`, and a TorchRL collector, that is a plain loop over NumPy arrays.
+
+    TorchRL's `Collector` builds several TensorDicts a step, which costs far more than CartPole
+    itself, and its state holds neither the envs nor the random stream, so it cannot resume.
+
+    Args:
+        envs: The envs to step. The collector resets them and closes them.
+        policy: Chooses the actions. It is called, not copied, so it is never stale.
+        frames_per_batch: Env steps in each batch that iteration yields.
+        seed: Seeds the envs and the policy's random choices.
+    """
+
+    def __init__(self, envs: Envs, policy: Policy, *, frames_per_batch: int, seed: int) -> None:
+        super().__init__(frames_per_batch)
+        self.envs = envs
+        self.policy = policy
+        self.set_seed(seed)
+
+    def collect(self, vector_steps: int, policy: Policy | None = None) -> Steps:
+        """Step every env this many times, with `policy` in place of the collector's if given."""
+        actor, envs, rows = PolicyActor(policy or self.policy, self._rng), self.envs, []
+        for _ in range(vector_steps):
+            observation, action = envs.observation, actor.act(envs)
+            rows.append((observation, action, *self._replayable.step(action)))
+        return Steps.stack(rows)
+
+    def set_seed(self, seed: int, static_seed: bool = False) -> int:
+        """Restart the envs and the policy's random stream."""
+        self._replayable = ReplayableEnvs(self.envs, seed)
+        self._rng = np.random.default_rng(derive_seed(seed, Stream.POLICY, 0))
+        return seed
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rng": self._rng.bit_generator.state, "envs": self._replayable.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> bool:
+        """Returns whether the envs are where they were; if not, they start new episodes."""
+        self._rng.bit_generator.state = state_dict["rng"]
+        return self._replayable.load_state_dict(state_dict["envs"])
+
+    def shutdown(self, timeout: float | None = None, **_: Any) -> None:
+        self.envs.close()

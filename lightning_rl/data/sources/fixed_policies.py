@@ -1,0 +1,133 @@
+"""From what the user wrote for `policy` to a `Policy` that fits the env."""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lightning_rl._base import checkpoints, specs
+from lightning_rl._base.spaces import Spaces
+from lightning_rl._torchrl.actors import as_policy
+from lightning_rl.envs.source import EnvSource
+from lightning_rl.errors import ConfigurationError
+from lightning_rl.learning.q_network import build_q_network
+from lightning_rl.policies import EpsilonGreedy, TablePolicy, Uniform, UniformInBox
+from lightning_rl.types import Array, Policy
+
+
+def fixed_policy(
+    choice: Any, epsilon: float, source: EnvSource, spaces: Spaces, gamma: float
+) -> Policy:
+    if isinstance(choice, str) and choice == "optimal":
+        return _optimal(epsilon, source, gamma)
+    if hasattr(choice, "greedy_policy"):
+        _require_fit("The policy", choice.observation_shape, choice.num_actions, spaces)
+        return EpsilonGreedy(choice.greedy_policy.network, choice.num_actions, epsilon)
+    path = Path(choice) if isinstance(choice, str | Path) else None
+    if path and (path.is_file() or path.suffix == ".ckpt"):
+        return _from_checkpoint(path.expanduser(), epsilon, spaces)
+    if epsilon:
+        raise ConfigurationError(
+            "policy_epsilon applies to a DQN, its checkpoint, or 'optimal'. Remove it."
+        )
+    if isinstance(choice, str) and choice == "uniform":
+        return uniform_policy(spaces)
+    function = _imported(choice) if isinstance(choice, str | Path) else choice
+    function = as_policy(function, spaces, explores=True)
+    return function if _takes_rng(function) else OneAtATime(function, spaces)
+
+
+class OneAtATime:
+    """A function from the env's observation to the env's action, as a `Policy`."""
+
+    def __init__(self, function: Callable[[Any], Any], spaces: Spaces) -> None:
+        self._function, self._spaces = function, spaces
+
+    def __call__(
+        self, observations: Array, rng: np.random.Generator, action_mask: Array | None = None
+    ) -> Array:
+        return np.stack([self._act(self._spaces.decode(row)) for row in observations])
+
+    def _act(self, observation: Any) -> Array:
+        spaces = self._spaces
+        try:
+            given = self._function(observation)
+        except (ValueError, TypeError, IndexError, RuntimeError) as error:
+            raise ConfigurationError(
+                f"The policy failed on the observation {observation!r}: {error!r}. It must take "
+                "one observation of this env and return one action."
+            ) from error
+        action = np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
+        if action.size == np.prod(spaces.action_shape) and action.dtype.kind in "biuf":
+            if spaces.num_actions is None:
+                return action.reshape(spaces.action_shape)
+            if (index := action.item() - spaces.action_start) in range(spaces.num_actions):
+                return np.array(int(index))
+        raise ConfigurationError(
+            f"The policy returned {given!r}, which is no action of this env: its action space is "
+            f"{spaces.description['action']}."
+        )
+
+
+def _takes_rng(function: Any) -> bool:
+    try:
+        return "rng" in inspect.signature(function).parameters
+    except ValueError:  # Some built-in functions have no signature.
+        return False
+
+
+def _imported(path: str | Path) -> Any:
+    try:
+        return specs.import_object(str(path))
+    except (ImportError, AttributeError) as error:
+        raise ConfigurationError(
+            f"policy must be 'uniform', 'optimal', a DQN checkpoint or the dotted path of a "
+            f"function, but is {str(path)!r} ({error})."
+        ) from error
+
+
+def uniform_policy(spaces: Spaces) -> Policy:
+    if spaces.num_actions is not None:
+        return Uniform(spaces.num_actions)
+    low, high = (np.array(spaces.description["action"].get(end, np.inf)) for end in ("low", "high"))
+    if not (np.isfinite(low).all() and np.isfinite(high).all()):
+        raise ConfigurationError(
+            "A uniform policy or warm-up needs bounded actions. Give the space bounds."
+        )
+    return UniformInBox(low, high)
+
+
+def _optimal(epsilon: float, source: EnvSource, gamma: float) -> Policy:
+    if (mdp := source.table) is None:
+        raise ConfigurationError(
+            f"policy='optimal' needs a transition table, and {source.name} has none or is wrapped. "
+            "Train a DQN and pass its checkpoint."
+        )
+    q = mdp.optimal_q(gamma)
+    greedy = np.eye(q.shape[1])[q.argmax(axis=1)]
+    return TablePolicy(mdp.observations, (1 - epsilon) * greedy + epsilon / q.shape[1])
+
+
+def _from_checkpoint(path: Path, epsilon: float, spaces: Spaces) -> Policy:
+    checkpoint = checkpoints.read_file(path)
+    checkpoints.check_format(checkpoint)
+    saved = checkpoint["hyper_parameters"]
+    shape, actions = saved["observation_shape"], saved.get("num_actions")
+    _require_fit(f"The policy in {path}", shape, actions, spaces)
+    parts = {name: saved[name] for name in ("dueling", "noisy_std", "distribution")}
+    network = build_q_network(saved["network"], shape, actions, **parts)
+    weights = checkpoint["state_dict"]
+    network.load_state_dict({name: weights[f"network.{name}"] for name in network.state_dict()})
+    return EpsilonGreedy(network, saved["num_actions"], epsilon)
+
+
+def _require_fit(who: str, observation_shape: Any, num_actions: Any, spaces: Spaces) -> None:
+    needed = (spaces.observation_shape, spaces.num_actions)
+    if num_actions is None or (observation_shape, num_actions) != needed:
+        raise ConfigurationError(
+            f"{who} takes observations shaped {observation_shape} and has {num_actions} actions, "
+            f"but the env has {spaces.observation_shape} and {spaces.num_actions}. Use a DQN that "
+            "was trained on this env."
+        )

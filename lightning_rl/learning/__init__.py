@@ -1,0 +1,1 @@
+"""The learning rules: targets, losses, returns, and the learner that composes them."""

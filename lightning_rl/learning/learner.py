@@ -1,0 +1,110 @@
+"""The Q-learning rule with its variants, for `DQN` or for a plain PyTorch loop."""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from lightning_rl._base import seams
+from lightning_rl._base.seams import Head, Update
+from lightning_rl.errors import ConfigurationError, require_choice
+from lightning_rl.learning import losses, targets
+from lightning_rl.learning.batches import as_transition
+from lightning_rl.learning.heads import DistributionHead, ScalarHead
+from lightning_rl.learning.losses import LOSSES, Loss
+from lightning_rl.learning.munchausen import Munchausen, soft_next_policy
+from lightning_rl.learning.targets import RULES, TargetRule, bootstrap_discount
+from lightning_rl.networks.heads import Expectation
+from lightning_rl.networks.inference import first_weight, infer, run_network
+from lightning_rl.types import Transition
+
+
+class QLearner:
+    """The `Learner` of Q-values, for networks like `network`. The keywords are those of `DQN`."""
+
+    def __init__(
+        self,
+        network: nn.Module,
+        gamma: float,
+        target_rule: str | TargetRule,
+        loss: str | Loss,
+        munchausen: Munchausen | None,
+    ) -> None:
+        self.head = seams.require(_head(network, loss), Head, "The learner")
+        self.target_rule, self.gamma = _target_rule(target_rule, self.head, munchausen), gamma
+
+    def __call__(
+        self, online: nn.Module, frozen: nn.Module, batch: Transition, dtype: torch.dtype
+    ) -> Update:
+        target = self.targets(online, frozen, batch, dtype)
+        outputs = run_network(self.head.body(online), batch.observation, dtype)
+        each, q, error = self.head.loss(outputs, batch.action.reshape(-1).long(), target)
+        priority = None if batch.weight is None else error.abs()
+        return Update(losses.weighted_mean(each, batch.weight), q, priority)
+
+    def targets(
+        self, online: nn.Module, frozen: nn.Module, batch: Transition, dtype: torch.dtype | None
+    ) -> Tensor:
+        outputs = [partial(infer, self.head.body(each), dtype=dtype) for each in (online, frozen)]
+        return self.target_rule(batch, bootstrap_discount(batch, self.gamma), *outputs)
+
+
+def _head(network: nn.Module, loss: str | Loss) -> Head:
+    distance = loss if callable(loss) else LOSSES[require_choice("loss", loss, LOSSES)]
+    if not isinstance(network, Expectation):
+        return ScalarHead(distance)
+    if loss != "huber":
+        given = "loss" if callable(loss) else f"loss={loss!r}"
+        raise ConfigurationError(f"A distribution has its own loss. Remove {given}.")
+    return DistributionHead(network)
+
+
+def _target_rule(rule: str | TargetRule, head: Head, munchausen: Munchausen | None) -> TargetRule:
+    if not isinstance(munchausen, Munchausen | None):
+        raise ConfigurationError(f"munchausen must be Munchausen() or None, but is {munchausen!r}.")
+    is_plain = isinstance(head, ScalarHead) and munchausen is None
+    if callable(rule):
+        if is_plain:
+            return rule
+        part = "munchausen" if munchausen else "distribution"
+        raise ConfigurationError(
+            f"A target_rule of your own gives the whole target as one number, which leaves "
+            f"nothing for {part} to do. Remove {part}, or use 'max' or 'double'."
+        )
+    require_choice("target_rule", rule, RULES)
+    if is_plain:
+        return partial(targets.greedy_target, rule)
+    policy = partial(soft_next_policy, munchausen) if munchausen else targets.greedy_next_policy
+    return partial(targets.expected_target, rule, head=head, next_policy=policy)
+
+
+class QLearning:
+    """The loss of `network` against targets from `target_network`. It owns neither.
+
+    The keywords are those of `DQN`. An `Expectation` network is trained in distribution.
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        target_network: nn.Module,
+        *,
+        gamma: float = 0.99,
+        target_rule: str | TargetRule = "double",
+        loss: str | Loss = "huber",
+        munchausen: Munchausen | None = None,
+    ) -> None:
+        self._networks = network, target_network
+        self._learner = QLearner(network, gamma, target_rule, loss, munchausen)
+
+    def __call__(self, batch: Transition, dtype: torch.dtype | None = None) -> Update:
+        """`dtype` is that of the weights, for a caller who knows it."""
+        return self._learner(*self._networks, *self._prepared(batch, dtype))
+
+    def targets(self, batch: Transition, dtype: torch.dtype | None = None) -> Tensor:
+        """What the outputs for the actions taken are moved towards. It carries no gradient."""
+        return self._learner.targets(*self._networks, *self._prepared(batch, dtype))
+
+    def _prepared(self, batch: object, dtype: torch.dtype | None) -> tuple[Transition, torch.dtype]:
+        dtype = dtype or first_weight(self._networks[0]).dtype
+        return as_transition(batch, dtype, self._learner.gamma), dtype

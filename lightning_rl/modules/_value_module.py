@@ -1,0 +1,137 @@
+"""What the modules do alike: take observations in, evaluate, save and load."""
+
+from collections.abc import Sequence
+from typing import Any, Self, TypeVar, cast
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor
+
+from lightning_rl._base import checkpoints, specs
+from lightning_rl._base.spaces import Spaces
+from lightning_rl._lightning import internals
+from lightning_rl._lightning.update import LowOverheadModule
+from lightning_rl.errors import CheckpointError, require_between, require_count
+from lightning_rl.learning.batches import as_transition
+from lightning_rl.modules._following import FollowsNetwork
+from lightning_rl.modules._loss_watch import LossWatch
+from lightning_rl.types import Array, Transition
+
+ModuleT = TypeVar("ModuleT", bound=LightningModule)
+
+
+class ValueModule(LowOverheadModule, FollowsNetwork):
+    """The base of `DQN` and `NeuralTD`. `if_diverged` is the advice for a loss that blows up."""
+
+    def __init__(self, observation_shape: Sequence[int], gamma: float, if_diverged: str) -> None:
+        super().__init__()
+        sizes = np.atleast_1d(observation_shape).tolist()
+        self.observation_shape = tuple(
+            require_count("Each size in observation_shape", size) for size in sizes
+        )
+        self.gamma = require_between("gamma", gamma, 0, 1)
+        self.spaces: Spaces | None = None
+        self._loss_watch = LossWatch(if_diverged)
+        # The metadata of `state_dict` is all that `ddp_spawn` sends back.
+        self.register_state_dict_post_hook(_note_spaces)
+        self.register_load_state_dict_pre_hook(_adopt_spaces)
+
+    def encode(self, observation: Any) -> Array:
+        """One observation, as the env returned it, as a batch of one for the network."""
+        if isinstance(observation, Tensor):
+            observation = observation.detach().cpu().numpy()
+        spaces = self.spaces or Spaces.of_floats(self.observation_shape)
+        return np.array(spaces.encode(observation)[None])
+
+    def _transitions(self, batch: Any) -> tuple[Transition, torch.dtype]:
+        """Any loader's batch as the learning rules take it, and the dtype of the weights."""
+        dtype = cast(torch.dtype, self.dtype)
+        return as_transition(batch, dtype, self.gamma), dtype
+
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        self._evaluate("val", batch)
+
+    def test_step(self, batch: Any, batch_idx: int) -> None:
+        self._evaluate("test", batch)
+
+    def _evaluate(self, stage: str, batch: Any) -> None:
+        raise NotImplementedError
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[checkpoints.SECTION] = {
+            "format_version": checkpoints.FORMAT_VERSION,
+            "module": f"{type(self).__module__}.{type(self).__qualname__}",
+            "spaces": self.spaces and self.spaces.description,
+        }
+        self._loss_watch.save(self, checkpoint)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        saved = _saved_spaces(checkpoint, self)
+        self.spaces = self.spaces or saved
+        self._loss_watch.load(self, checkpoint)
+
+    @classmethod
+    def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:
+        """Rebuild the module, on the CPU by default. Keywords replace saved arguments."""
+        return _load_module(cls, *args, **kwargs)
+
+
+def _note_spaces(module: Any, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
+    metadata["spaces"] = module.spaces and module.spaces.description
+
+
+def _adopt_spaces(module: Any, state: Any, prefix: str, metadata: dict[str, Any], *_: Any) -> None:
+    if module.spaces is None and metadata.get("spaces"):
+        module.spaces = Spaces(metadata["spaces"])
+
+
+def _saved_spaces(checkpoint: dict[str, Any], module: LightningModule) -> Spaces | None:
+    """The spaces that the checkpoint was trained on; raises unless its weights fit `module`."""
+    description = checkpoints.check_format(checkpoint)["spaces"]
+    for name, saved in checkpoint.get(module.CHECKPOINT_HYPER_PARAMS_KEY, {}).items():
+        if specs.alike(now := module.hparams.get(name), saved):
+            continue
+        if name in ("observation_shape", "num_actions"):
+            raise CheckpointError(
+                f"The checkpoint was trained with {name}={saved}, but this run has {now}. Use the "
+                "env that it was trained on."
+            )
+        if internals.is_fitting(module):
+            raise CheckpointError(
+                f"model.{name} is {now!r}, but the saved run has {saved!r}. Set it back, or start "
+                "a new run from the saved weights."
+            )
+    if internals.is_fitting(module) and module.trainer.precision == "64-true":
+        module.double()  # Lightning would round the saved weights to float32 on their way in.
+    if module.strict_loading:
+        checkpoints.require_fitting_weights(module, checkpoint)
+    return None if description is None else Spaces(description)
+
+
+def _load_module(
+    cls: type[ModuleT],
+    /,
+    checkpoint_path: Any,
+    map_location: Any = None,
+    *,
+    strict: bool | None = None,
+    weights_only: bool | None = True,
+    **overrides: Any,
+) -> ModuleT:
+    """Pickled objects are never loaded, whatever `weights_only` says."""
+    checkpoint = checkpoints.read_file(checkpoint_path)
+    written_by = checkpoints.check_format(checkpoint)["module"]
+    family = [f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__]
+    if written_by.startswith("lightning_rl.") and written_by not in family:
+        name = written_by.rpartition(".")[2]
+        raise CheckpointError(
+            f"{checkpoint_path} holds a {name}. Load it with {name}.load_from_checkpoint."
+        )
+    module = cls(**{**checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY], **overrides})
+    module.strict_loading = strict is not False
+    weights = checkpoint["state_dict"].values()
+    if any(getattr(weight, "dtype", None) == torch.float64 for weight in weights):
+        module.double()
+    checkpoints.load_weights(module, checkpoint)
+    return module.to(map_location or "cpu")
