@@ -13,13 +13,16 @@ import warnings
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
+from unittest import mock
 
 os.environ["OMP_NUM_THREADS"] = "1"  # Read when PyTorch and NumPy load.
 
 import lightning as L
 
 from benchmarks import contenders
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import WORKLOADS
+from lightning_rl._lightning import adam
 from lightning_rl._lightning.update import LowOverheadModule
 
 
@@ -41,23 +44,25 @@ def race(name: str, repeats: int) -> str:
 
 
 def shortcuts(repeats: int) -> str:
-    """What each of `LowOverheadModule`'s overrides is worth. One that falls below 5% should go."""
+    """What each shortcut through Lightning or Adam is worth. One below 5% should go."""
+    work = dataclasses.replace(WORKLOADS["cartpole-wide"], timed_env_steps=512)
 
-    def speed(work: Workload) -> float:
+    def speed() -> float:
         L.seed_everything(0)
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
             return contenders.lightning_rl(work, Path(folder))
 
-    def gain(name: str) -> float:
-        work = dataclasses.replace(WORKLOADS["cartpole-small"], timed_env_steps=3000)
-        with_it, override = speed(work), vars(LowOverheadModule)[name]
-        delattr(LowOverheadModule, name)
-        without = speed(work)
-        setattr(LowOverheadModule, name, override)
-        return with_it / without - 1
+    def gain(removal: Any) -> float:
+        with_it = speed()
+        with removal:
+            return with_it / speed() - 1
 
-    names = ("__setattr__", "clip_gradients")
-    gains = {name: median(gain(name) for _ in range(5 * repeats)) for name in names}
+    removals = {
+        name: mock.patch.object(LowOverheadModule, name, getattr(L.LightningModule, name))
+        for name in ("__setattr__", "clip_gradients")
+    }
+    removals["Adam"] = mock.patch.dict(adam.SHORT_ROUTES, clear=True)
+    gains = {k: median(gain(each) for _ in range(5 * repeats)) for k, each in removals.items()}
     return "; ".join(f"{name} {gain:+.1%}" for name, gain in gains.items())
 
 

@@ -60,13 +60,13 @@ class EpsilonGreedy:
     ) -> Array:
         if self.epsilon == 0:
             return self.greedy(observations, action_mask)
-        explores = rng.random(len(observations)) < self.epsilon
-        explorers = np.count_nonzero(explores)
-        if explorers == 0:
+        draws = rng.random(len(observations)).tolist()
+        if min(draws, default=1) >= self.epsilon:
             return self.greedy(observations, action_mask)
         uniform = self._uniform(observations, rng, action_mask)
-        if explorers == len(observations):
+        if max(draws) < self.epsilon:
             return uniform
+        explores = np.less(draws, self.epsilon)
         return np.where(explores, uniform, self.greedy(observations, action_mask))
 
     def greedy(self, observations: Array, action_mask: Array | None = None) -> Array:

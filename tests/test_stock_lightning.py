@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 
 from lightning_rl import DQN, OnlineDataModule, RunCheckpoints, TargetUpdate
+from lightning_rl._lightning import adam
 from lightning_rl._lightning.update import LowOverheadModule
 from tests.helpers import AfterUpdate, assert_same, fit, make_trainer, read_scalars
 
@@ -62,8 +63,8 @@ def test_a_datamodules_transfer_and_a_global_hook_reach_the_default_adam():
     with register_optimizer_step_post_hook(lambda *_: calls.update(["global hook"])):
         model = fit(data("CartPole-v1", total_env_steps=62))
     assert calls == {"transfer_batch_to_device": 7, "global hook": 7}
-    (adam,) = model.trainer.optimizers
-    assert (type(adam), adam.param_groups[0]["fused"]) == (torch.optim.Adam, True)
+    (optimizer,) = model.trainer.optimizers
+    assert (type(optimizer), optimizer.param_groups[0]["fused"]) == (torch.optim.Adam, True)
 
 
 @pytest.mark.parametrize(
@@ -80,28 +81,32 @@ def test_the_shortcuts_change_no_bit(clipping, monkeypatch):
     with_shortcuts = weights()
     for name in ("__setattr__", "clip_gradients"):
         monkeypatch.delattr(LowOverheadModule, name)
+    monkeypatch.setattr(adam, "SHORT_ROUTES", {})
     assert_same(with_shortcuts, weights())
 
 
 def test_denormal_moments_are_flushed_and_no_weight_feels_it():
-    def run(flushes):
+    def run(step):
         torch.manual_seed(0)
-        model = DQN((4,), 2, optimizer=partial(torch.optim.Adam, betas=(0.01, 0.999), fused=True))
-        adam = (
-            model.configure_optimizers()
-            if flushes
-            else model._make_optimizer(model.network.parameters())
-        )
-        adam.param_groups[0]["betas"] = (0.05, 0.999)
+        model = DQN((4,), 2, optimizer=partial(torch.optim.Adam, betas=(0.05, 0.999)))
+        optimizer = model.configure_optimizers()
         for update in range(32):
             for weight in model.network.parameters():
                 weight.grad = torch.full_like(weight, float(update == 0))
-            adam.step()
-        return model.state_dict(), adam.state[weight]["exp_avg"].max().item()
+            step(optimizer)
+        return model.state_dict(), optimizer.state[weight]["exp_avg"].max().item()
 
-    (weights, moment), (stock_weights, stock_moment) = run(True), run(False)
+    weights, moment = run(lambda optimizer: optimizer.step())
+    stock_weights, stock_moment = run(torch.optim.Adam.step)
     assert moment == 0 < stock_moment < 1e-38
     assert_same(weights, stock_weights)
+
+
+def test_pytorchs_profiler_sees_every_step_of_adam():
+    with torch.profiler.profile() as profile:
+        fit(cartpole(3))
+    counts = {event.key: event.count for event in profile.key_averages()}
+    assert counts["Optimizer.step#Adam.step"] == counts["Optimizer.zero_grad#Adam.zero_grad"] == 3
 
 
 def test_a_step_of_the_users_is_kept_and_all_else_is_logged_against_env_steps(tmp_path):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_rl._lightning.torch_internals import runs_as_written
+from lightning_rl._lightning.torch_internals import backward_hooks, forward_hooks
 
 _SMALLEST_BATCH = 8
 
@@ -24,8 +24,10 @@ def suits_blocks(layers: nn.Module, pixels: Tensor) -> bool:
         and len(pixels) >= _SMALLEST_BATCH
         and pixels.is_contiguous()
         and pixels.shape[2] % 4 == pixels.shape[3] % 4 == pixels.storage_offset() % 4 == 0
-        and runs_as_written(layers, nn.Sequential)
-        and runs_as_written(first := layers[0], nn.Conv2d)
+        and type(layers) is nn.Sequential
+        and type(first := layers[0]) is nn.Conv2d
+        and not any(forward_hooks(layers, first) + backward_hooks(layers, first))
+        and "forward" not in vars(layers) | vars(first)
         and (first.kernel_size, first.stride, first.groups) == ((8, 8), (4, 4), 1)
         and (first.padding, first.dilation) == ((0, 0), (1, 1))
     )

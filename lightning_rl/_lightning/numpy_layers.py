@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from lightning_rl._lightning.torch_internals import runs_as_written
+from lightning_rl._lightning.torch_internals import forward_hooks
 
 _MOST_ROWS = 64
 
@@ -18,28 +18,29 @@ class NumPyLayers:
 
     def __init__(self, linear_types: Sequence[type[nn.Module]]) -> None:
         self._linear_types = linear_types
-        self._made_from: list[Any] = []
+        self._parts: list[Any] = []
+        self._addresses: list[Any] | None = None
         self._views: list[tuple[Any, ...]] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._linear_types,)  # Copied views would no longer follow the weights.
 
-    def __call__(self, layers: object, observations: NDArray[Any]) -> NDArray[Any] | None:
-        """The outputs, or `None` where PyTorch must compute them."""
-        if len(observations) > _MOST_ROWS or torch.is_autocast_enabled("cpu"):
+    def __call__(self, network: nn.Module, observations: NDArray[Any]) -> NDArray[Any] | None:
+        """The outputs of a network that only runs its `layers`, or `None` if PyTorch must."""
+        sequence: Any = network._modules["layers"]
+        parts = [network, sequence, *sequence._modules.values()]
+        if parts != self._parts:
+            self._parts, self._hooks, self._addresses = parts, forward_hooks(*parts), None
+        if len(observations) > _MOST_ROWS or any(self._hooks) or torch.is_autocast_enabled("cpu"):
             return None
-        if not runs_as_written(layers, nn.Sequential):
-            return None
-        made_from: list[Any] = []
-        for layer in layers:
-            if not runs_as_written(layer, type(layer)):
+        addresses = []  # Moving, casting or replacing a weight changes its address.
+        for part in map(vars, parts):
+            if "forward" in part:
                 return None
-            made_from.append(layer)
-            # Moving, casting or replacing a weight changes its address.
-            for weight in layer._parameters.values():
-                made_from.append(None if weight is None else weight.data_ptr())
-        if made_from != self._made_from:
-            self._made_from, self._views = made_from, self._make_views(layers)
+            for weight in part["_parameters"].values():
+                addresses.append(None if weight is None else weight.data_ptr())
+        if addresses != self._addresses:
+            self._addresses, self._views = addresses, self._make_views(sequence)
         if self._views is None:
             return None
         x = observations.reshape(len(observations), -1)
@@ -61,7 +62,7 @@ class NumPyLayers:
             # Only a linear layer may come first: the others would write into the observations.
             kinds = (*self._linear_types, nn.LayerNorm, nn.ReLU) if views else self._linear_types
             weights: list[Any] = [layer._parameters.get(name) for name in ("weight", "bias")]
-            if type(layer) not in kinds:
+            if type(layer) not in kinds or type(layers) is not nn.Sequential:
                 return None
             if type(layer) is nn.ReLU:
                 views.append((None, None, None))

@@ -1,31 +1,21 @@
 """The private parts of PyTorch that we read."""
 
-from typing import Any, TypeGuard, TypeVar
+from typing import Any
 
 from torch import nn
 from torch.nn.modules import module as modules
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
-ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+def forward_hooks(*layers: nn.Module) -> list[Any]:
+    """The live tables of the hooks that a call would run. A shortcut needs them all empty."""
+    own = [table for m in layers for table in (m._forward_hooks, m._forward_pre_hooks)]
+    return [*own, modules._global_forward_hooks, modules._global_forward_pre_hooks]
 
 
-def runs_as_written(module: object, kind: type[ModuleT]) -> TypeGuard[ModuleT]:
-    """Whether calling `module` runs `kind.forward` and nothing else, so a shortcut may stand in."""
-    if type(module) is not kind:
-        return False
-    own = vars(module)
-    return not (
-        own["_forward_hooks"]
-        or own["_forward_pre_hooks"]
-        or own["_backward_hooks"]
-        or own["_backward_pre_hooks"]
-        or "forward" in own
-        or "_compiled_call_impl" in own
-        or modules._global_forward_hooks
-        or modules._global_forward_pre_hooks
-        or modules._global_backward_hooks
-        or modules._global_backward_pre_hooks
-    )
+def backward_hooks(*layers: nn.Module) -> list[Any]:
+    own = [table for m in layers for table in (m._backward_hooks, m._backward_pre_hooks)]
+    return [*own, modules._global_backward_hooks, modules._global_backward_pre_hooks]
 
 
 def all_children(module: nn.Module) -> list[tuple[str, nn.Module | None]]:

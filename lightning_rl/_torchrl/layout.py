@@ -93,10 +93,6 @@ def transformed(batch: Any, transform: Callable[[Any], Any]) -> Any:
     return result
 
 
-def is_torchrl_batch(batch: object) -> bool:
-    return isinstance(batch, Mapping) and "next_observation" not in batch
-
-
 def observations_of(batch: Any) -> Any:
     """A batch's observations. A tensor is taken to be those."""
     return _entry(batch, "observation", "pixels") if isinstance(batch, Mapping) else batch

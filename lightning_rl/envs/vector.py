@@ -88,6 +88,7 @@ class GymEnvs(Envs):
         self.spaces = Spaces(describe_spaces(envs[0].observation_space, envs[0].action_space))
         self._shape = (self.num_envs, *self.spaces.observation_shape)
         self.observation = np.zeros(self._shape, self.spaces.observation_dtype)
+        self._no_ends = np.zeros(self.num_envs, bool)
         layout = self.spaces.description["observation"]
         if layout["type"] == "Box" and not layout["channels_last"]:
             self.frame_stack = _stack_size(envs[0])
@@ -106,8 +107,7 @@ class GymEnvs(Envs):
     def step(self, actions: Array) -> Outcome:
         count, encode = self.num_envs, self.spaces.encode
         observation = np.empty(self._shape, self.spaces.observation_dtype)
-        reward = np.empty(count)
-        terminated, truncated = np.zeros(count, bool), np.zeros(count, bool)
+        reward, terminated, truncated = np.empty(count), self._no_ends, self._no_ends
         mask = None if self.action_mask is None else np.ones_like(self.action_mask)
         ended: dict[int, None] = {}
         for index, action in enumerate(self._env_actions(actions)):
@@ -117,6 +117,7 @@ class GymEnvs(Envs):
             observation[index] = encode(result[0])
             reward[index] = result[1] if type(result[1]) is float else np.asarray(result[1]).item()
             if result[2] or result[3]:
+                terminated, truncated = terminated.copy(), truncated.copy()
                 terminated[index], truncated[index] = bool(result[2]), bool(result[3])
                 ended[index] = None
             if result[4]:

@@ -1,6 +1,5 @@
 """Any loader's batch, as the `Transition` that the learning rules expect."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,10 +10,11 @@ from lightning_rl.types import Transition
 
 def as_transition(batch: Any, dtype: torch.dtype, gamma: float) -> Transition:
     """From a tuple or a mapping of a transition's fields, or a TensorDict in TorchRL's layout."""
-    if layout.is_torchrl_batch(batch):
-        batch = layout.to_transition(batch, gamma)
+    if not isinstance(batch, tuple | list):
+        is_ours = "next_observation" in batch
+        batch = Transition(**batch) if is_ours else layout.to_transition(batch, gamma)
     elif not isinstance(batch, Transition):
-        batch = Transition(**batch) if isinstance(batch, Mapping) else Transition(*batch)
+        batch = Transition(*batch)
     dtype = torch.float64 if dtype == torch.float64 else torch.float32
     expected = {"reward": dtype, "terminated": torch.bool, "discount": dtype, "weight": dtype}
     mended = {

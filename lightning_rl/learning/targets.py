@@ -53,6 +53,8 @@ def td_target(
 
     With the frozen network in both roles this is eq. 8.
     """
+    if selector_q is evaluator_q and action_mask is None:
+        return torch.addcmul(reward, discount, evaluator_q.amax(dim=-1))
     best = greedy_action(selector_q, action_mask)
     return torch.addcmul(reward, discount, action_value(evaluator_q, best))
 

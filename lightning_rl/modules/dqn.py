@@ -16,9 +16,9 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lightning_rl._base import seams, specs
 from lightning_rl._base.spaces import Description, Spaces
+from lightning_rl._lightning.adam import speed_up_adam
 from lightning_rl._lightning.internals import record_hyperparameters
 from lightning_rl._lightning.metrics import is_logging_update, log_scalars, sum_over_ranks
-from lightning_rl._lightning.update import speed_up_adam
 from lightning_rl._torchrl.layout import observations_of
 from lightning_rl.callbacks.target_update import require_target_update
 from lightning_rl.errors import ConfigurationError, require_between, require_choice, require_count

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rl._lightning.numpy_layers import NumPyLayers
-from lightning_rl._lightning.torch_internals import runs_as_written
 from lightning_rl.networks.layers import FullPrecisionLinear
 from lightning_rl.networks.mlp import MLP
 from lightning_rl.types import Array
@@ -56,8 +55,7 @@ class ArrayInference:
         self._shortcut = NumPyLayers(linear_types=(nn.Linear, FullPrecisionLinear))
 
     def __call__(self, network: nn.Module, observations: Array) -> Array:
-        is_plain = runs_as_written(network, MLP)
-        if is_plain and (q := self._shortcut(network.layers, observations)) is not None:
+        if type(network) is MLP and (q := self._shortcut(network, observations)) is not None:
             return q
         weight = first_weight(network)
         inputs = torch.from_numpy(observations).to(weight.device)

@@ -8,6 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from lightning_rl import NeuralTD, OnlineDataModule
 from lightning_rl.cli import main
+from lightning_rl.data.evaluation.evaluator import Evaluator
 from lightning_rl.data.evaluation.policy_values import exact_values, monte_carlo_values
 from lightning_rl.data.sources.fixed_policies import fixed_policy
 from lightning_rl.envs.source import EnvSource
@@ -17,7 +18,10 @@ from lightning_rl.policies import Uniform
 from tests.helpers import fit, frozen_dqn, make_trainer, read_scalars
 from tests.toy_envs import Counter
 
-MONTE_CARLO = {"episodes": 3, "states": 4, "max_steps": 2000, "clip_rewards": False, "seed": 0}
+
+def sampled_values(source, policy, gamma, rollouts):
+    settings = Evaluator(source, False, 1, 1, 2000, 1, rollouts)
+    return monte_carlo_values(settings, policy, gamma, episodes=3, states=4, seed=0)
 
 
 def evaluate(env, policy, **options):
@@ -74,7 +78,7 @@ def test_the_cartpole_config_evaluates_a_checkpoint():
 
 def test_monte_carlo_returns_run_past_the_time_limit():
     source = EnvSource(lambda: gym.wrappers.TimeLimit(Counter(ending=None), 5))
-    known = monte_carlo_values(source, Uniform(2), 0.9, rollouts=2, **MONTE_CARLO)
+    known = sampled_values(source, Uniform(2), 0.9, rollouts=2)
     assert known.observation.max() < 5
     assert known.value.tolist() == pytest.approx([10] * 4, abs=0.1)
 
@@ -82,14 +86,14 @@ def test_monte_carlo_returns_run_past_the_time_limit():
 def test_returns_that_the_env_cuts_short_are_not_used():
     source = EnvSource(partial(Counter, ending="truncated"))
     with pytest.raises(ConfigurationError, match="cut every rollout short"):
-        monte_carlo_values(source, Uniform(2), 0.9, rollouts=2, **MONTE_CARLO)
+        sampled_values(source, Uniform(2), 0.9, rollouts=2)
 
 
 def test_monte_carlo_values_agree_with_the_table_on_a_random_env():
     source = EnvSource("FrozenLake-v1")
     policy = fixed_policy("optimal", 0.1, source, source.make(1).spaces, 0.95)
     exact = exact_values(source, policy, 0.95)
-    sampled = monte_carlo_values(source, policy, 0.95, rollouts=200, **MONTE_CARLO)
+    sampled = sampled_values(source, policy, 0.95, rollouts=200)
     expected = sampled.observation @ exact.observation.T @ exact.value
     torch.testing.assert_close(sampled.value, expected, atol=0.07, rtol=0)
 

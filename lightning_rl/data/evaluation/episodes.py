@@ -20,25 +20,22 @@ class Scoreboard:
     """Adds up the env's own rewards over the training episodes."""
 
     def __init__(self, num_envs: int) -> None:
-        self._score, self._length = np.zeros(num_envs), np.zeros(num_envs, np.int64)
+        self._score, self._length = [0.0] * num_envs, [0] * num_envs
         self._finished = [0.0, 0.0, 0.0]
         self.scores: list[float] = []
 
     def add(self, steps: Steps) -> None:
-        ended = steps.terminated | steps.truncated
-        count, start = len(ended), 0
-        for stop in (np.flatnonzero(ended.any(axis=1)) + 1).tolist():
-            self._score += steps.reward[start:stop].sum(axis=0)
-            self._length += stop - start
-            for env in ended[stop - 1].nonzero()[0].tolist():
-                self.scores.append(float(self._score[env]))
-                self._finished[0] += 1
-                self._finished[1] += float(self._score[env])
-                self._finished[2] += int(self._length[env])
-                self._score[env] = self._length[env] = 0
-            start = stop
-        self._score += steps.reward[start:].sum(axis=0)
-        self._length += count - start
+        score, length, envs = self._score, self._length, range(len(self._score))
+        ended = (steps.terminated | steps.truncated).tolist()
+        for rewards, ends in zip(steps.reward.tolist(), ended, strict=True):
+            for env in envs:
+                score[env] += rewards[env]
+                length[env] += 1
+                if ends[env]:
+                    self.scores.append(score[env])
+                    count, total, steps_taken = self._finished
+                    self._finished = [count + 1, total + score[env], steps_taken + length[env]]
+                    score[env], length[env] = 0.0, 0
 
     def take_totals(self) -> list[float]:
         """The number, total score and total length of the episodes finished since the last call."""
@@ -46,7 +43,7 @@ class Scoreboard:
         return totals
 
     def state_dict(self) -> dict[str, Any]:
-        running = {"score": self._score.tolist(), "length": self._length.tolist()}
+        running = {"score": list(self._score), "length": list(self._length)}
         scores = torch.tensor(self.scores, dtype=torch.float64)
         return {**running, "finished": list(self._finished), "scores": scores}
 

@@ -22,7 +22,7 @@ class StepBuffer:
         self.buffer.empty()  # The sampler may have served an earlier fit.
 
     def add(self, steps: Steps) -> None:
-        self.buffer.extend(steps)
+        self.buffer.sampler.extend(self.buffer.writer.extend(steps))
 
     def state_dict(self) -> State:
         return {"storage": self.steps.state_dict()}

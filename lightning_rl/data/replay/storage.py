@@ -132,10 +132,10 @@ class StepStorage(StorageInterface):
             if not isinstance(batch, Transition):
                 return batch[0]
             return Transition._make(None if column is None else column[0] for column in batch)
-        count = len(self)
-        if len(index) and not -count <= index.min() <= index.max() < count:
+        count, lowest = len(self), index.min(initial=0)
+        if lowest < -count or index.max(initial=-1) >= count:
             raise IndexError(f"The storage holds {count:,} transitions.")
-        return self.view(self, index % max(1, count))
+        return self.view(self, index % count if lowest < 0 else index)
 
     def places(self, index: Array) -> Array:
         """Where in the ring the first step of each of these transitions is."""
@@ -145,13 +145,13 @@ class StepStorage(StorageInterface):
     def window(self, first: Array, n_step: int) -> views.Window:
         """The steps from each of these places on, to the `n_step`-th or the episode's end."""
         reward, ended = self.columns["reward"], self.columns["ended"]
-        powers = (self.gamma ** np.arange(n_step + 1.0)).astype(np.float32)
         if n_step == 1:
-            length = np.ones_like(first)
-            return views.Window(first, first, length, reward[first], powers[length])
+            discount = np.full(len(first), self.gamma, np.float32)
+            return views.Window(first, first, np.ones(len(first), int), reward[first], discount)
         places = (first + np.arange(n_step)[:, None] * self.num_envs) % self._size
         total, length = n_step_return(reward[places], ended[places], self.gamma)
         last = (first + (length - 1) * self.num_envs) % self._size
+        powers = (self.gamma ** np.arange(n_step + 1.0)).astype(np.float32)
         return views.Window(first, last, length, total, powers[length])
 
     def realised_returns(self, horizon: int, count: int) -> Transition | None:

@@ -1,0 +1,65 @@
+"""PyTorch's fused Adam, by a shorter route on a CPU. `python -m benchmarks shortcuts` times it."""
+
+import sys
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch.optim import Adam, Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+_GLOBAL_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
+_PLAIN: dict[str, Any] = {"weight_decay": 0.0, "amsgrad": False, "maximize": False}
+
+
+def speed_up_adam(optimizer: Optimizer, device: torch.device) -> None:
+    """Make an Adam fused unless its user chose otherwise. Any other optimiser is left alone."""
+    if not isinstance(optimizer, Adam) or device.type not in ("cpu", "cuda"):
+        return
+    # Set on the groups: Lightning refuses to clip for an optimiser built with `fused=True`.
+    for group in optimizer.param_groups:
+        if group["fused"] is None and group["foreach"] is None:
+            group["fused"] = not group["differentiable"]
+    if type(optimizer) is Adam and device.type == "cpu":
+        for name, route in SHORT_ROUTES.items():
+            setattr(optimizer, name, MethodType(route, optimizer))
+
+
+def _step(adam: Adam, closure: Callable[[], Any] | None = None) -> Any:
+    """`Adam.step` without its regrouping. It steps aside for any hook, profiler or other option."""
+    group, *others = adam.param_groups
+    hooks = (adam._optimizer_step_pre_hooks, adam._optimizer_step_post_hooks, *_GLOBAL_HOOKS)
+    is_plain = group["fused"] and not any(group[k] for k in ("amsgrad", "maximize", "weight_decay"))
+    if others or any(hooks) or not is_plain or torch.autograd._profiler_enabled():
+        return Adam.step(adam, closure)
+    loss = None if closure is None else closure()
+    weights = [weight for weight in group["params"] if weight.grad is not None]
+    states = [adam.state[weight] for weight in weights]
+    if not (states and all(states)):
+        Adam.step(adam)
+        return loss
+    means, squares, steps = ([s[key] for s in states] for key in ("exp_avg", "exp_avg_sq", "step"))
+    gradients, (beta1, beta2) = [weight.grad for weight in weights], map(float, group["betas"])
+    options = {"lr": group["lr"], "beta1": beta1, "beta2": beta2, "eps": group["eps"], **_PLAIN}
+    # A dead unit's moments decay into denormal numbers, which slow a CPU and move no weight.
+    was_flushing = sys.float_info.min / 2 == 0
+    torch.set_flush_denormal(True)
+    try:
+        with torch.no_grad():
+            torch._foreach_add_(steps, 1)
+            torch._fused_adam_(weights, gradients, means, squares, [], steps, **options)
+    finally:
+        torch.set_flush_denormal(was_flushing)
+    return loss
+
+
+def _zero_grad(adam: Adam, set_to_none: bool = True) -> None:
+    if not set_to_none or torch.autograd._profiler_enabled():
+        return Adam.zero_grad(adam, set_to_none)
+    for group in adam.param_groups:
+        for weight in group["params"]:
+            weight.grad = None
+
+
+SHORT_ROUTES: dict[str, Callable[..., Any]] = {"step": _step, "zero_grad": _zero_grad}
