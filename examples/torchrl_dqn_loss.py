@@ -4,7 +4,7 @@ import lightning as L
 import torch
 from torchrl.data import Categorical
 from torchrl.modules import QValueActor
-from torchrl.objectives import DQNLoss, HardUpdate
+from torchrl.objectives import DQNLoss, SoftUpdate
 
 from lightning_rl import EpsilonDecay, OnlineDataModule
 from lightning_rl.networks import MLP
@@ -23,7 +23,7 @@ class TorchRLDQN(L.LightningModule):
         actor = QValueActor(network, in_keys=["observation"], spec=Categorical(num_actions))
         self.loss = DQNLoss(actor, double_dqn=True, loss_function="smooth_l1")
         self.loss.make_value_estimator(gamma=self.gamma)
-        self.target_update = HardUpdate(self.loss, value_network_update_interval=50)
+        self.target_update = SoftUpdate(self.loss, tau=0.04)
 
     def training_step(self, batch):
         return self.loss(batch)["loss"]

@@ -29,6 +29,7 @@ class SAC(L.LightningModule):
         self.behaviour_policy = self.greedy_policy = actor
 
         self.loss = SACLoss(actor, critic, alpha_init=0.2, target_entropy=-actions)
+        _ = self.loss.target_entropy  # Made on first use, and a resume must find it made.
         self.loss.make_value_estimator(gamma=self.gamma)
         self.target_update = SoftUpdate(self.loss, tau=0.05)
 

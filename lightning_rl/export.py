@@ -56,10 +56,9 @@ def export(module: DQN | NeuralTD, path: str | Path, *, action_mask: bool = Fals
 
 def _as_onnx(program: torch.export.ExportedProgram, inputs: list[str], outputs: list[str]) -> bytes:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It misses torchvision.
+    names: Any = {"input_names": inputs, "output_names": outputs}
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        converted = torch.onnx.export(
-            program, input_names=inputs, output_names=outputs, verbose=False
-        )
+        converted = torch.onnx.export(program, verbose=False, **names)
     assert converted is not None
     return converted.model_proto.SerializeToString()
 

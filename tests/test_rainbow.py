@@ -290,3 +290,11 @@ def test_the_rule_alone_takes_python_floats_as_a_dataloader_collates_them():
     loss = learn(clean._replace(reward=clean.reward.double())).loss
     loss.backward()
     assert_close(loss, learn(clean).loss)
+
+
+def test_the_rule_alone_learns_from_overridden_targets():
+    class TowardsFive(QLearning):
+        def targets(self, batch, dtype=None):
+            return tensor([5.0])
+
+    assert TowardsFive(Table([[1, 0]]), Table([[0, 0]]), loss="squared")(step()).loss == 8

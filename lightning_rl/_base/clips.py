@@ -9,16 +9,14 @@ from numpy.typing import NDArray
 from PIL import Image
 
 _SHORTEST_SIDE = 160
-_MILLISECONDS_PER_FRAME = 40
+_FRAME_MILLISECONDS = 40
 
 
 def as_gif(frames: Sequence[NDArray[Any]]) -> bytes:
     """Frames are `(height, width)` or `(height, width, 3)`, of bytes or of floats up to 1."""
     first, *rest = map(_picture, frames)
     file = io.BytesIO()
-    first.save(
-        file, "GIF", save_all=True, append_images=rest, duration=_MILLISECONDS_PER_FRAME, loop=0
-    )
+    first.save(file, "GIF", save_all=True, append_images=rest, duration=_FRAME_MILLISECONDS, loop=0)
     return file.getvalue()
 
 

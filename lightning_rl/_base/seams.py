@@ -25,7 +25,7 @@ PartT = TypeVar("PartT")
 
 
 class Actor(Protocol):
-    """Chooses the actions of one set of envs, step after step, and so may carry state."""
+    """Chooses the actions of one set of envs, step after step. Its state lives as long as it."""
 
     def act(self, envs: "Envs") -> Array:
         """An action for each env, from what it shows now."""

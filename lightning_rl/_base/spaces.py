@@ -124,9 +124,8 @@ def _decode(space: Description, code: Array) -> Any:
     pieces = np.split(code, np.cumsum(_part_sizes(space))[:-1])
     if space["type"] == "MultiDiscrete":
         return (np.array([p.argmax() for p in pieces]) + space["start"]).reshape(space["shape"])
-    parts = {
-        key: _decode(part, piece) for (key, part), piece in zip(space["parts"], pieces, strict=True)
-    }
+    pairs = zip(space["parts"], pieces, strict=True)
+    parts = {key: _decode(part, piece) for (key, part), piece in pairs}
     return parts if space["type"] == "Dict" else tuple(parts.values())
 
 

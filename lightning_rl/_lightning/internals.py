@@ -13,8 +13,9 @@ def dump_checkpoint(trainer: Trainer, *, weights_only: bool) -> dict[str, Any]:
     return trainer._checkpoint_connector.dump_checkpoint(weights_only)
 
 
-def is_fitting(module: LightningModule) -> bool:
-    return module._trainer is not None and module.trainer.state.fn == TrainerFn.FITTING
+def is_fitting(owner: Trainer | LightningModule | None) -> bool:
+    trainer = owner._trainer if isinstance(owner, LightningModule) else owner
+    return trainer is not None and trainer.state.fn == TrainerFn.FITTING
 
 
 def is_accumulating(trainer: Trainer) -> bool:

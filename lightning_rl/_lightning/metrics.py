@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
 
 
 def is_logging_update(trainer: Trainer) -> bool:
@@ -30,6 +31,10 @@ def datamodule_of(trainer: Trainer) -> Any:
 def current_step(trainer: Trainer) -> int:
     """The env steps so far, or the updates where the data counts none."""
     return getattr(datamodule_of(trainer), "env_steps", trainer.global_step)
+
+
+def tensorboards(trainer: Trainer) -> list[TensorBoardLogger]:
+    return [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
 
 
 def announce(trainer: Trainer, text: str) -> None:

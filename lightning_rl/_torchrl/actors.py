@@ -46,15 +46,24 @@ class _GreedyActor(TensorDictModule):  # type: ignore[misc]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         model, shape = self.module, tensordict.batch_size
-        spaces = getattr(model, "spaces", None)
-        if spaces is None:
-            spaces = Spaces.of_floats(tensordict["observation"].shape[len(shape) :])
+        spaces = getattr(model, "spaces", None) or _spaces_of_untrained(model, tensordict)
         seen = observations.encoded(tensordict, spaces)
         chosen = model.greedy_policy(
             seen, np.random.default_rng(0), observations.mask_of(tensordict)
         )
         action = torch.as_tensor(chosen).reshape((*shape, *chosen.shape[1:]))
         spec = _spec_of_calling_env() if self.action_spec is None else self.action_spec
+        count, their_count = getattr(model, "num_actions", None), getattr(spec, "n", None)
+        if spec is not None and count not in (None, their_count):
+            raise ConfigurationError(
+                f"The model has {count} discrete actions, and the env has {spec}. Use the env that "
+                "it was built for."
+            )
+        if isinstance(spec, OneHot) and spaces.action_start:
+            raise ConfigurationError(
+                f"The env's actions start at {spaces.action_start}, which one-hot actions "
+                "cannot say. Build the env with categorical_action_encoding=True."
+            )
         if isinstance(spec, OneHot):
             action = nn.functional.one_hot(action, spec.n).to(spec.dtype)
         else:
@@ -62,6 +71,19 @@ class _GreedyActor(TensorDictModule):  # type: ignore[misc]
             if spec is not None and spec.shape.numel() == action.numel():
                 action = action.reshape(spec.shape)
         return tensordict.set("action", action)
+
+
+def _spaces_of_untrained(model: Any, tensordict: TensorDictBase) -> Spaces:
+    """A model that has met no env can take only observations that need no encoding."""
+    entry = tensordict.get("observation", None)
+    shape = None if entry is None else tuple(entry.shape[tensordict.ndim :])
+    if shape is None or shape != tuple(getattr(model, "observation_shape", shape)):
+        raise ConfigurationError(
+            "The model does not know this env's observations, as it has not been fitted on it. "
+            "First call model.set_spaces(lightning_rl.envs.describe_spaces(observation_space, "
+            "action_space)), with the spaces of the Gymnasium env."
+        )
+    return Spaces.of_floats(shape)
 
 
 def _spec_of_calling_env() -> Any:
@@ -93,11 +115,14 @@ class _TensorDictPolicy:
     def __call__(
         self, seen: Array, rng: np.random.Generator, action_mask: Array | None = None
     ) -> Array:
-        device = first_weight(self.network).device
+        weight = first_weight(self.network)
+        device = weight.device
         entries = {"observation": seen} | (
             {} if action_mask is None else {"action_mask": action_mask}
         )
         data = TensorDict({k: torch.tensor(v) for k, v in entries.items()}, len(seen), device)
+        if data["observation"].is_floating_point():
+            data["observation"] = data["observation"].to(weight.dtype)
         gpus, seed = [device] if device.type == "cuda" else [], int(rng.integers(2**63))
         # Its chance comes from `rng`, so that acting leaves training's generator alone.
         with torch.no_grad(), torch.random.fork_rng(gpus), set_exploration_type(self._mode):

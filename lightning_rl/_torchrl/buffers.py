@@ -10,7 +10,7 @@ from torchrl.data import ReplayBuffer, SliceSampler
 from lightning_rl._base.seams import State
 from lightning_rl._base.steps import Steps
 from lightning_rl._torchrl.layout import EPISODE_KEY
-from lightning_rl.errors import ConfigurationError
+from lightning_rl.errors import CheckpointError, ConfigurationError
 from lightning_rl.types import Array, Transition
 
 if TYPE_CHECKING:
@@ -38,16 +38,30 @@ def from_flat(sample: TensorDictBase, info: dict[str, Any]) -> Transition:
     return Transition._make([*(sample.get(key, None) for key in _FLAT_KEYS), weight, index])
 
 
+def _require_same_entries(ours: TensorDictBase, earlier: Any, has_env_dimension: bool) -> None:
+    """A storage would fill an entry that the earlier rows lack with zeros."""
+    earlier = earlier[0] if has_env_dimension else earlier
+    for key, entry in ours.items(True, True):
+        theirs = earlier.get(key, None) if isinstance(earlier, TensorDictBase) else None
+        if theirs is None or theirs.shape != entry.shape:
+            raise ConfigurationError(
+                f"The rows already in the replay_buffer lack {key!r}, shaped {tuple(entry.shape)} "
+                "in each row. Start with an empty buffer, or give its rows the entries "
+                f"{sorted(ours.keys(True, True), key=str)}."
+            )
+
+
 class UsersBuffer:
     """The `Storage` that extends a user's buffer with whole n-step transitions.
 
     They are formed in `steps`, through which the steps only pass, and whose view lays them out.
     """
 
-    def __init__(self, buffer: ReplayBuffer, steps: "StepStorage") -> None:
-        self.buffer, self.steps = buffer, steps
+    def __init__(self, buffer: ReplayBuffer, steps: "StepStorage", *, is_flat: bool) -> None:
+        self.buffer, self.steps, self._is_flat = buffer, steps, is_flat
         self._has_env_dimension = buffer.storage.ndim == 2
         self._episodes = np.zeros(steps.num_envs, np.int64)
+        self._earlier_row = buffer.storage[0] if len(buffer) else None
         if buffer.storage.ndim > 2:
             raise ConfigurationError("The replay_buffer's storage must have ndim=1 or ndim=2.")
         takes_slices = isinstance(buffer.sampler, SliceSampler)
@@ -63,8 +77,11 @@ class UsersBuffer:
         for start in range(0, len(steps.reward), rows):
             if len(index := self.steps.append(steps.between(start, start + rows))):
                 batch = self.steps.get(index).exclude("index")
-                if "next" in batch:
+                if not self._is_flat:
                     batch[EPISODE_KEY] = self._number_episodes(index)
+                if self._earlier_row is not None:
+                    _require_same_entries(batch[0], self._earlier_row, self._has_env_dimension)
+                    self._earlier_row = None
                 self.buffer.extend(
                     batch.reshape(-1, envs).transpose(0, 1) if self._has_env_dimension else batch
                 )
@@ -115,6 +132,11 @@ class UsersBuffer:
 
     def _write(self, columns: dict[str, torch.Tensor], rows: Any) -> None:
         """Through the writer, as the buffer's inverse transforms have been applied already."""
+        if ("reward" in columns) != self._is_flat:
+            raise CheckpointError(
+                "The saved replay_buffer has other keys than this run would write to it. Set "
+                "as_tensordict and transform back, or start a new run."
+            )
         chosen = {key: column[rows] for key, column in columns.items() if key != "index"}
         shape = chosen["action"].shape[: self.buffer.storage.ndim]
         index = self.buffer.writer.extend(TensorDict(chosen, shape).unflatten_keys())

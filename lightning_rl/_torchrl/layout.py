@@ -27,7 +27,7 @@ KEYS: dict[str, Any] = {
 }
 EPISODE_KEY = ("collector", "traj_ids")
 _DONE = ("next", "done")
-_WITH_A_LAST_DIMENSION = ("reward", "terminated", "truncated", "life_lost")
+_WITH_A_LAST_DIMENSION = ("reward", "terminated", "truncated", "life_lost", "steps", "gamma")
 
 
 def _tensordict(columns: Mapping[str, Tensor | None], shape: tuple[int, ...]) -> Any:

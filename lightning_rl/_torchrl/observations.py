@@ -61,6 +61,11 @@ def action_indices(action: Any, count: int, spaces: Spaces) -> Array:
     """`count` actions as ours: discrete ones count from 0, whether they came one-hot or not."""
     actions = action.detach().cpu().numpy().reshape(count, -1)
     if spaces.num_actions is None:
+        if actions.shape[1] != math.prod(spaces.action_shape):
+            raise ConfigurationError(
+                f"An action has {actions.shape[1]} entries, but the env's are shaped "
+                f"{spaces.action_shape}. Change the policy's output size."
+            )
         return actions.reshape(count, *spaces.action_shape)
     if actions.shape[1] not in (1, spaces.num_actions):
         raise ConfigurationError(

@@ -1,7 +1,7 @@
 """The TorchRL parts that a user gives to `OnlineDataModule`, fitted to our seams."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any
 from torchrl.collectors import BaseCollector, Collector, MultiSyncCollector
 from torchrl.data import ReplayBuffer, SliceSampler
 from torchrl.data.replay_buffers import Sampler
+from torchrl.envs import Transform
 
 from lightning_rl._base.seams import Source, Storage, View
 from lightning_rl._base.spaces import Spaces
-from lightning_rl._base.specs import plain_or_named
+from lightning_rl._base.specs import import_allowed, plain_or_named
 from lightning_rl._torchrl import buffers, layout, slices
 from lightning_rl._torchrl.collectors import StockCollection, UsersCollector
 from lightning_rl.envs.source import EnvSource
-from lightning_rl.errors import ConfigurationError
+from lightning_rl.errors import CheckpointError, ConfigurationError
 from lightning_rl.types import Array, Policy, Transition
 
 if TYPE_CHECKING:
@@ -31,15 +32,19 @@ _BUILT: list[tuple[str, Any, str]] = [
 ]
 
 
-@dataclass(frozen=True)
+@dataclass
 class TorchRLParts:
     """The fields are arguments of `OnlineDataModule`."""
 
     collector: Any
     sampler: Sampler | None
     replay_buffer: ReplayBuffer | None
-    transform: Callable[[Any], Any] | None
+    transform: Any
     as_tensordict: bool
+
+    def __post_init__(self) -> None:
+        if isinstance(self.transform, Mapping):
+            self.transform = _transform_from(self.transform)
 
     def check(self, default_collector: type, batch_size: int | None) -> None:
         collector = default_collector if self.collector is None else self.collector
@@ -115,9 +120,9 @@ class TorchRLParts:
         if (buffer := self.replay_buffer) is not None:
             if self._wants_torchrl_keys or buffers.needs_torchrl_layout(buffer):
                 steps.view = partial(_with_torchrl_keys, steps.view)
-                return buffers.UsersBuffer(buffer, steps), deliver
+                return buffers.UsersBuffer(buffer, steps, is_flat=False), deliver
             steps.view = partial(_with_flat_keys, steps.view)
-            return buffers.UsersBuffer(buffer, steps), buffers.from_flat
+            return buffers.UsersBuffer(buffer, steps, is_flat=True), buffers.from_flat
         if self.as_tensordict:
             steps.view = partial(_with_torchrl_keys, steps.view)
         if isinstance(self.sampler, SliceSampler):
@@ -134,6 +139,21 @@ class TorchRLParts:
         if self.transform is not None:
             batch = layout.transformed(batch, self.transform)
         return batch if self.as_tensordict else layout.to_transition(batch, steps.gamma)
+
+
+def _transform_from(spec: Mapping[str, Any]) -> Any:
+    """The command line cannot build a nested key, which YAML can write only as a list."""
+    arguments = dict(spec.get("init_args") or {})
+    for name, keys in arguments.items():
+        if "keys" in name and isinstance(keys, list):
+            arguments[name] = [tuple(key) if isinstance(key, list) else key for key in keys]
+    try:
+        return import_allowed(spec["class_path"], Transform)(**arguments)
+    except (CheckpointError, KeyError, TypeError) as error:
+        raise ConfigurationError(
+            f"The transform {dict(spec)} cannot be built ({error}). Mend its class_path "
+            "or its init_args."
+        ) from None
 
 
 def _common_divisor(pace: "Pace", rows_left: int) -> int:

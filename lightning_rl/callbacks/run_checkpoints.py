@@ -11,7 +11,6 @@ from typing import Any, Literal, Protocol
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
-from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_rl._base import checkpoints, seams
 from lightning_rl._lightning import internals
@@ -103,7 +102,7 @@ class RunCheckpoints(Checkpoint):
             self._between_updates(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn == TrainerFn.FITTING and not trainer.sanity_checking:
+        if internals.is_fitting(trainer) and not trainer.sanity_checking:
             self._save_if_best(trainer)
             self._between_updates(trainer)
 
@@ -191,7 +190,7 @@ class RunCheckpoints(Checkpoint):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         side_files = checkpoint.get(checkpoints.SECTION, {}).get("side_files")
-        if trainer.state.fn != TrainerFn.FITTING or side_files is None:
+        if not internals.is_fitting(trainer) or side_files is None:
             return
         folder = Path(trainer.ckpt_path or "").resolve().parent / Path(side_files["folder"]).name
         paths = [folder / f"rank{rank}.pt" for rank in range(side_files["ranks"])]

@@ -41,9 +41,8 @@ def _table(bounds: dict[str, Bound]) -> str:
     for name, bound in bounds.items():
         is_short_count = isinstance(bound.value, int) and bound.value < 10**12
         value = f"{bound.value:,}" if is_short_count else f"{bound.value:.6g}"
-        lines.append(
-            f"{name:<{width}}  {value:>15} {'*' if bound.hidden_constant else ' '} {bound.meaning}"
-        )
+        mark = "*" if bound.hidden_constant else " "
+        lines.append(f"{name:<{width}}  {value:>15} {mark} {bound.meaning}")
         if bound.vacuous:
             by_reason.setdefault(bound.vacuous, []).append(name)
     if any(bound.hidden_constant for bound in bounds.values()):

@@ -62,10 +62,8 @@ class Parser(LightningArgumentParser):
 def _without_union_noise(message: str) -> str:
     """Drop the lines in which jsonargparse explains why a value is not `None` either."""
     noise = ("Subtypes:", "Errors:", "Given value type:", "- Expected a <class 'NoneType'>")
-    lines = [line.strip() for line in message.splitlines()]
-    kept = [
-        line for line in lines if line and not line.startswith(noise) and "Union sub" not in line
-    ]
+    lines = [line.strip() for line in message.splitlines() if line.strip()]
+    kept = [line for line in lines if not line.startswith(noise) and "Union sub" not in line]
     return " ".join(dict.fromkeys(kept))
 
 

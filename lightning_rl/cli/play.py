@@ -45,20 +45,17 @@ def run(args: list[str]) -> None:
     settings = checkpoint.get(LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY, {})
     source = saved_source(settings, options.env)
     seeds = [derive_seed(seed, Stream.TEST, episode) for episode in range(options.episodes)]
+    policy, most_steps = model.greedy_policy, options.max_episode_steps
     with closing(source.make(1)) as envs:
         model.set_spaces(envs.spaces.description)
-        played = play_episodes(
-            envs, model.greedy_policy, seeds, max_steps=options.max_episode_steps, warn_if_cut=False
-        )
+        played = play_episodes(envs, policy, seeds, max_steps=most_steps, warn_if_cut=False)
     for number, (score, length) in enumerate(zip(*played, strict=True), 1):
-        cut = " (--max_episode_steps)" if length == options.max_episode_steps else ""
+        cut = " (--max_episode_steps)" if length == most_steps else ""
         print(f"Episode {number}: score {score:g} in {int(length):,} env steps{cut}")
     print(f"Mean score: {played.score.mean():g}")
 
     try:
-        frames = film_episode(
-            source, model.greedy_policy, seeds[0], max_steps=options.max_clip_steps
-        )
+        frames = film_episode(source, policy, seeds[0], max_steps=options.max_clip_steps)
     except ConfigurationError as error:
         if options.output:
             raise

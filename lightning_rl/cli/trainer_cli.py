@@ -85,10 +85,8 @@ class TrainerCLI(OpenCLI):
             parser.add_lightning_class_args(base, key, subclass_mode=True, required=False)
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        for shape in ("observation_shape", "num_actions"):
-            parser.link_arguments(
-                f"data.{shape}", f"model.init_args.{shape}", apply_on="instantiate"
-            )
+        for name in ("observation_shape", "num_actions"):
+            parser.link_arguments(f"data.{name}", f"model.init_args.{name}", apply_on="instantiate")
         parser.add_argument(
             "--target_update",
             type=TargetUpdate | None,

@@ -1,13 +1,14 @@
 """One rank's side of a run: steps go from a source to a storage, and come back as batches."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_rl._base import seams
 from lightning_rl._base.seams import Source, State
 from lightning_rl._base.seeds import Stream, derive_seed
 from lightning_rl._lightning.metrics import announce, sum_over_ranks
 from lightning_rl.data.evaluation.episodes import Scoreboard
+from lightning_rl.data.pace import Pace
 from lightning_rl.data.recipe import Recipe
 from lightning_rl.data.stream import StreamDataModule
 from lightning_rl.types import Policy
@@ -16,19 +17,20 @@ from lightning_rl.types import Policy
 _BYTES_PER_PIECE = 4_000_000
 
 
-class Experience:
-    """One rank's source, replay and scores. `policies` are the usual one and the warm-up's.
+class Policies(NamedTuple):
+    usual: Policy
+    warmup: Policy
 
-    It advances the `env_steps` of `data`, until the budget is spent.
-    """
+
+class Experience:
+    """One rank's source, replay and scores. It advances the `env_steps` of `data`."""
 
     def __init__(
-        self, data: StreamDataModule, recipe: Recipe, policies: list[Policy], gamma: float
+        self, data: StreamDataModule, recipe: Recipe, pace: Pace, policies: Policies, gamma: float
     ) -> None:
         self._data, self._trainer, self._recipe = data, data.trainer, recipe
-        self._policies, self._seed = policies, data.rank_seed()
+        self.pace, self._policies, self._seed = pace, policies, data.rank_seed()
         self.env_steps_per_row = recipe.num_envs * self._trainer.world_size
-        self.pace = recipe.new_pace(data.total_env_steps, self._trainer.world_size)
         self.source: Source | None = None
         self.replay = recipe.new_replay(data.trainer, gamma, derive_seed(self._seed, Stream.REPLAY))
         self.scoreboard = Scoreboard(recipe.num_envs)
@@ -48,18 +50,18 @@ class Experience:
         # Not built in `setup`, where the module is not yet on its device.
         source = self._open(self._data.rank_seed()) if self.source is None else self.source
         if pace.warmup_steps_left or pace.fill_steps_left:
-            self._collect(source, pace.warmup_steps_left, self._policies[1])
-            self._collect(source, pace.fill_steps_left, self._policies[0])
+            self._collect(source, pace.warmup_steps_left, self._policies.warmup)
+            self._collect(source, pace.fill_steps_left, self._policies.usual)
             pace.warmup_steps_left = pace.fill_steps_left = 0
         if pace.updates_left_in_round == 0:
-            self._collect(source, pace.start_round(self.rows_left()), self._policies[0])
+            self._collect(source, pace.start_round(self.rows_left()), self._policies.usual)
         self._anneal(self._data.env_steps / self._data.total_env_steps)
         batch = self.replay.next_batch(batches_left_in_round=pace.updates_left_in_round)
         pace.updates_left_in_round -= 1
         return batch
 
     def _open(self, seed: int) -> Source:
-        source = self._recipe.new_source(self._policies, seed, self.pace, self.rows_left())
+        source = self._recipe.new_source([*self._policies], seed, self.pace, self.rows_left())
         self._seed, self.source = seed, seams.require(source, Source, "OnlineDataModule")
         return self.source
 
@@ -79,15 +81,12 @@ class Experience:
     def scalars(self) -> dict[str, float]:
         """What to log. Every rank must call this at the same update."""
         episodes, score, length = sum_over_ranks(self._trainer, self.scoreboard.take_totals())
-        scalars = {"train/buffer_fill": self.replay.fill}
+        buffer = self.replay.buffer
+        scalars = {"train/buffer_fill": len(buffer) / buffer.storage.max_size}
         if episodes:
             scalars |= {"train/return": score / episodes, "train/episode_length": length / episodes}
             self._trainer.progress_bar_metrics["train/return"] = score / episodes
         return scalars
-
-    def close(self) -> None:
-        if self.source is not None:
-            self.source.shutdown()
 
     def state_dict(self) -> State:
         self._settle_priorities()
@@ -122,11 +121,11 @@ class Experience:
     def _restore_source(self, state: State) -> bool:
         saved, reason = state["collector"], "only the default collector keeps their state"
         if saved is not None:
-            source = self._open(state["seed"])
-            if source.load_state_dict(saved):
+            if (source := self._open(state["seed"])).load_state_dict(saved):
                 return True
-            if source.state_dict() is not None:
-                reason = "the same seed and actions led to another observation"
+            source.shutdown()
+            self.source = None  # The next has a new seed, so that no episode is played twice.
+            reason = "the collector is another, or the same seed and actions led elsewhere"
         print(
             f"The envs of rank {self._trainer.global_rank} cannot be restored: {reason}. They "
             "start new episodes; the weights, clocks, ε and replay are as saved."

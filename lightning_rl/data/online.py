@@ -8,7 +8,6 @@ from typing import Any
 from torchrl.collectors import BaseCollector
 from torchrl.data import ReplayBuffer
 from torchrl.data.replay_buffers import Sampler
-from torchrl.envs import Transform
 
 from lightning_rl._base import seams
 from lightning_rl._base.seeds import Stream, derive_seed
@@ -19,7 +18,8 @@ from lightning_rl._torchrl.parts import TorchRLParts
 from lightning_rl.data.evaluation.episodes import film_episode
 from lightning_rl.data.evaluation.evaluator import Evaluator
 from lightning_rl.data.evaluation.policy_values import horizon
-from lightning_rl.data.experience import Experience
+from lightning_rl.data.experience import Experience, Policies
+from lightning_rl.data.pace import Pace
 from lightning_rl.data.recipe import Recipe
 from lightning_rl.data.sources.fixed_policies import fixed_policy, uniform_policy
 from lightning_rl.data.stream import StreamDataModule
@@ -36,10 +36,6 @@ from lightning_rl.theory.truth import Solution
 from lightning_rl.types import Agent, Array, Episodes, KnownValues, Policy, Transition
 
 _MOST_ENVS = 65_536
-_KEPT_AS_ATTRIBUTES = (
-    *("num_envs", "batch_size", "buffer_size", "env_steps_per_collect", "updates_per_collect"),
-    *("n_step", "clip_rewards"),
-)
 
 
 class OnlineDataModule(StreamDataModule):
@@ -75,6 +71,7 @@ class OnlineDataModule(StreamDataModule):
         sampler: A TorchRL sampler, such as `SliceSampler` or `lightning_rl.data.PrioritySampler`.
             By default uniform.
         transform: A TorchRL transform, applied to each sampled batch under TorchRL's keys.
+            In a config, `{class_path, init_args}` or the dotted path of a function.
         as_tensordict: Whether batches, and what `replay_buffer` receives, are TensorDicts in
             TorchRL's layout.
         replay_buffer: A buffer of your own, in place of the one that the `buffer_` options size.
@@ -113,7 +110,7 @@ class OnlineDataModule(StreamDataModule):
         clip_rewards: bool | None = None,
         collector: type[BaseCollector] | BaseCollector | None = None,
         sampler: Sampler | None = None,
-        transform: Transform | Callable[[Any], Any] | None = None,
+        transform: Callable[[Any], Any] | dict[str, Any] | None = None,
         as_tensordict: bool = False,
         replay_buffer: ReplayBuffer | None = None,
         buffer_dir: str | Path | None = None,
@@ -136,7 +133,7 @@ class OnlineDataModule(StreamDataModule):
         if buffer_size is None:  # A collection is a whole number of vector steps.
             buffer_size = -(-self.env_steps_per_collect // self.num_envs) * self.num_envs
         self.buffer_size = require_count("buffer_size", buffer_size)
-        warmup_env_steps = optional_count("warmup_env_steps", warmup_env_steps, minimum=0)
+        self._warmup = optional_count("warmup_env_steps", warmup_env_steps, minimum=0)
         self.n_step = require_count("n_step", n_step)
         self._policy = policy
         self._policy_epsilon = require_between("policy_epsilon", policy_epsilon, 0, 1)
@@ -147,13 +144,13 @@ class OnlineDataModule(StreamDataModule):
         self.spaces, frame_stack = self._env.layout(self.num_envs)
         if policy is None and self.spaces.description["action"]["type"] != "Box":
             self.spaces.require_discrete_actions()
-        counts: dict[str, Any] = {name: getattr(self, name) for name in _KEPT_AS_ATTRIBUTES}
+        names = ("num_envs", "batch_size", "buffer_size", "n_step", "clip_rewards")
+        counts: dict[str, Any] = {name: getattr(self, name) for name in names}
         self._recipe = Recipe(
             self._env,
             self.spaces,
             frame_stack,
             **counts,
-            warmup_env_steps=warmup_env_steps,
             parts=TorchRLParts(collector, sampler, replay_buffer, transform, bool(as_tensordict)),
             buffer_dir=None if buffer_dir is None else Path(buffer_dir).expanduser(),
             buffer_on_device=buffer_on_device,
@@ -171,7 +168,9 @@ class OnlineDataModule(StreamDataModule):
         self._record_hyperparameters(
             env=self._env.name,
             **counts,
-            warmup_env_steps=warmup_env_steps,
+            warmup_env_steps=self._warmup,
+            env_steps_per_collect=self.env_steps_per_collect,
+            updates_per_collect=self.updates_per_collect,
             policy=plain_or_named(str(policy) if isinstance(policy, Path) else policy),
             policy_epsilon=self._policy_epsilon,
             **self._recipe.parts.settings,
@@ -248,19 +247,29 @@ class OnlineDataModule(StreamDataModule):
             mend = "To evaluate a fixed policy, give the datamodule policy=."
             agent = seams.require(self.trainer.lightning_module, Agent, "Acting", mend)
             usual = as_policy(agent.behaviour_policy, spaces, explores=True)
-            warmup = usual if self._recipe.warmup_env_steps == 0 else uniform_policy(spaces)
+            warmup = usual if self._warmup == 0 else uniform_policy(spaces)
         else:
             epsilon = self._policy_epsilon
             usual = warmup = fixed_policy(self._policy, epsilon, self._env, spaces, self._gamma)
-        self._policies = [seams.require(usual, Policy, "Acting"), warmup]
+        self._policies = Policies(seams.require(usual, Policy, "Acting"), warmup)
         super().setup(stage)
 
     def _start_run(self) -> None:
-        self._run = Experience(self, self._recipe, self._policies, self._gamma)
+        budget, ranks = self.total_env_steps, self.trainer.world_size
+        warmup = min(1000, budget // (10 * ranks)) if self._warmup is None else self._warmup
+        pace = Pace(self.num_envs, self.env_steps_per_collect, self.updates_per_collect)
+        pace.lead_in(warmup, self.n_step)
+        self._run = Experience(self, self._recipe, pace, self._policies, self._gamma)
+        if self._batches_left() == 0:
+            raise ConfigurationError(
+                f"total_env_steps={budget} leaves nothing to learn from after "
+                f"warmup_env_steps={warmup} on each of {ranks} rank(s) and "
+                f"n_step={self.n_step}. Raise the budget or shorten the warm-up."
+            )
 
     def _close(self) -> None:
-        if self._run is not None:
-            self._run.close()
+        if self._run is not None and self._run.source is not None:
+            self._run.source.shutdown()
         self._evaluator.close()
 
     # Training
@@ -281,7 +290,7 @@ class OnlineDataModule(StreamDataModule):
         if seams.fits(module := trainer.lightning_module, Agent):
             greedy = as_policy(module.greedy_policy, self.spaces, explores=False)
             return self._evaluator.play(trainer, greedy, seed)
-        return self._evaluator.values(trainer, self._policies[0], seed, self._gamma)
+        return self._evaluator.values(trainer, self._policies.usual, seed, self._gamma)
 
     # Resuming
 

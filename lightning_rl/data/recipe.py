@@ -43,9 +43,6 @@ class Recipe:
     num_envs: int
     batch_size: int | None
     buffer_size: int
-    warmup_env_steps: int | None
-    env_steps_per_collect: int
-    updates_per_collect: int
     n_step: int
     clip_rewards: bool
     parts: TorchRLParts
@@ -61,23 +58,10 @@ class Recipe:
         self.parts.check(LeanCollector, self.batch_size)
         require_room_for_batch(self.batch_size or 1, self.spaces.observation_shape)
 
-    def new_pace(self, total_env_steps: int, ranks: int) -> Pace:
-        warmup = self.warmup_env_steps
-        warmup = min(1000, total_env_steps // (10 * ranks)) if warmup is None else warmup
-        pace = Pace(self.num_envs, self.env_steps_per_collect, self.updates_per_collect)
-        pace.lead_in(warmup, self.n_step)
-        if pace.updates_left(-(-total_env_steps // (self.num_envs * ranks))) == 0:
-            raise ConfigurationError(
-                f"total_env_steps={total_env_steps} leaves nothing to learn from after "
-                f"warmup_env_steps={warmup} on each of {ranks} rank(s) and "
-                f"n_step={self.n_step}. Raise the budget or shorten the warm-up."
-            )
-        return pace
-
     def new_source(self, policies: list[Policy], seed: int, pace: Pace, rows_left: int) -> Any:
         collector = LeanCollector if self.parts.collector is None else self.parts.collector
         if isinstance(collector, type) and issubclass(collector, LeanCollector):
-            envs, steps = self.env.make(self.num_envs), self.env_steps_per_collect
+            envs, steps = self.env.make(self.num_envs), pace.env_steps_per_collect
             return collector(envs, policies[0], frames_per_batch=steps, seed=seed)
         return self.parts.source(self.env, self.spaces, policies, seed, pace, rows_left)
 
@@ -106,6 +90,6 @@ class Recipe:
         sampler = self.parts.sampler_in_use
         if not isinstance(sampler, PrioritySampler):
             return lambda progress: None
-        mend = "Set it to each sample's error in training_step, or remove the sampler."
+        mend = "Set it to None in __init__, and to each sample's error in training_step."
         seams.require(trainer.lightning_module, GivesPriorities, "PrioritySampler", mend)
         return partial(setattr, sampler, "progress")

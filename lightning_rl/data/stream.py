@@ -7,13 +7,12 @@ from typing import Any, Protocol
 
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
-from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_rl._base import seams, specs
 from lightning_rl._base.seeds import Stream, derive_seed
 from lightning_rl._base.spaces import Description
 from lightning_rl._lightning import log_axis
-from lightning_rl._lightning.internals import record_hyperparameters
+from lightning_rl._lightning.internals import is_fitting, record_hyperparameters
 from lightning_rl._lightning.limits import Limits
 from lightning_rl._lightning.metrics import announce, is_logging_update, log_scalars
 from lightning_rl.errors import CheckpointError, ConfigurationError, require_count
@@ -96,7 +95,7 @@ class StreamDataModule(LightningDataModule):
 
     @trainer.setter
     def trainer(self, trainer: Trainer) -> None:
-        if trainer is not None and trainer.state.fn == TrainerFn.FITTING:
+        if is_fitting(trainer):
             self._limits = Limits(trainer)
         self._trainer = trainer
 
@@ -124,13 +123,10 @@ class StreamDataModule(LightningDataModule):
                 "This Trainer has finished a fit, and would make no update. Use a new Trainer; to "
                 "extend a run, pass it the run's ckpt_path and a larger budget."
             )
-        loader = Loader(self._training_batches, self._total_batches)
+        loader = Loader(self._training_batches, self._batches + self._batches_left())
         self._limits.fit_to(len(loader))
         self._limits.warn_if_out_of_reach(len(loader))
         return loader
-
-    def _total_batches(self) -> int:
-        return self._batches + self._batches_left()
 
     def _training_batches(self) -> Iterator[Any]:
         trainer, then, env_steps_then = self.trainer, time.perf_counter(), self.env_steps
@@ -150,13 +146,13 @@ class StreamDataModule(LightningDataModule):
             yield batch
 
     def val_dataloader(self) -> Any:
-        return Loader(lambda: (self._evaluation_batch() for _ in range(1)), lambda: 1)
+        return Loader(lambda: (self._evaluation_batch() for _ in range(1)), 1)
 
     test_dataloader = val_dataloader
 
     def teardown(self, stage: str) -> None:
         log_axis.restore_loggers(self.trainer)
-        if self._is_fitting():
+        if is_fitting(self.trainer):
             self._limits.restore()
         self._close()
 
@@ -169,13 +165,10 @@ class StreamDataModule(LightningDataModule):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.env_steps, self._batches = state_dict["env_steps"], state_dict["batches"]
-        if self._is_fitting():
+        if is_fitting(self.trainer):
             self._compare_settings(state_dict["settings"])
             self._restart_streams(state_dict)
-            self._limits.resume_after(self._batches, self._total_batches())
-
-    def _is_fitting(self) -> bool:
-        return self.trainer is not None and self.trainer.state.fn == TrainerFn.FITTING
+            self._limits.resume_after(self._batches, self._batches + self._batches_left())
 
     def _compare_settings(self, saved: Mapping[str, Any]) -> None:
         if not self._seed_is_chosen:
@@ -201,11 +194,11 @@ class Loader:
     It has a length, or Lightning would fetch a batch early and skip one on resuming.
     """
 
-    def __init__(self, batches: Callable[[], Iterator[Any]], length: Callable[[], int]) -> None:
+    def __init__(self, batches: Callable[[], Iterator[Any]], length: int) -> None:
         self._batches, self._length = batches, length
 
     def __len__(self) -> int:
-        return self._length()
+        return self._length
 
     def __iter__(self) -> Iterator[Any]:
         return self._batches()

@@ -15,6 +15,7 @@ from lightning_rl.envs.vector import Envs, Outcome
 from lightning_rl.errors import require_between, require_count
 from lightning_rl.types import Array
 
+_FULL_SCREEN: dict[str, Any] = {"img_height": 210, "img_width": 160}
 _LIMITS = {
     "frame_skip": 1000,
     "screen_size": 1000,
@@ -135,9 +136,7 @@ class FilmedAtariEnv(AtariEnvs):
 
     def __init__(self, registered: Mapping[str, Any], options: AtariOptions) -> None:
         super().__init__(registered, options, 1)
-        self._twin = self._make_emulators(
-            grayscale=False, img_height=210, img_width=160, stack_num=1
-        )
+        self._twin = self._make_emulators(grayscale=False, stack_num=1, **_FULL_SCREEN)
 
     def reset(self, seeds: Mapping[int, int]) -> None:
         super().reset(seeds)

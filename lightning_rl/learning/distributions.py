@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lightning_rl.errors import ConfigurationError, require_between, require_count
 from lightning_rl.learning.losses import categorical_loss, quantile_loss
 
-_MOST_OUTPUTS = 10_000
+_require_outputs = partial(require_count, maximum=10_000)
 
 
 class ReturnDistribution(nn.Module, ABC):
@@ -48,9 +48,7 @@ class Categorical(ReturnDistribution):
         super().__init__()
         if not -torch.inf < low < high < torch.inf:
             raise ConfigurationError(f"low must be finite and below high, but is {low} to {high}.")
-        self.outputs_per_action = require_count(
-            "num_atoms", num_atoms, minimum=2, maximum=_MOST_OUTPUTS
-        )
+        self.outputs_per_action = _require_outputs("num_atoms", num_atoms, minimum=2)
         self.built_by = partial(Categorical, low=float(low), high=float(high), num_atoms=num_atoms)
         self.low, self.high = float(low), float(high)
 
@@ -85,9 +83,7 @@ class Quantiles(ReturnDistribution):
 
     def __init__(self, *, num_quantiles: int = 32, kappa: float = 1.0) -> None:
         super().__init__()
-        self.outputs_per_action = require_count(
-            "num_quantiles", num_quantiles, maximum=_MOST_OUTPUTS
-        )
+        self.outputs_per_action = _require_outputs("num_quantiles", num_quantiles)
         self.kappa = require_between("kappa", kappa, 0)
         self.built_by = partial(Quantiles, num_quantiles=num_quantiles, kappa=kappa)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from lightning_rl.errors import ConfigurationError
 from lightning_rl.learning.losses import Loss
 from lightning_rl.learning.targets import action_value
 from lightning_rl.networks.heads import Expectation
@@ -26,7 +27,9 @@ class ScalarHead:
 
     def loss(self, outputs: Tensor, action: Tensor, target: Tensor) -> tuple[Tensor, ...]:
         q = action_value(outputs, action)
-        return self.distance(q, target), q, q.detach() - target
+        if (losses := self.distance(q, target)).shape != q.shape:
+            raise ConfigurationError("loss must give one value a sample. Use reduction='none'.")
+        return losses, q, q.detach() - target
 
 
 @dataclass(frozen=True)

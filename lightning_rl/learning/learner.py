@@ -1,6 +1,7 @@
 """The Q-learning rule with its variants, for `DQN` or for a plain PyTorch loop."""
 
 from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from lightning_rl._base.seams import Head, Update
 from lightning_rl.errors import ConfigurationError, require_choice
 from lightning_rl.learning import losses, targets
 from lightning_rl.learning.batches import as_transition
+from lightning_rl.learning.distributions import ReturnDistribution
 from lightning_rl.learning.heads import DistributionHead, ScalarHead
 from lightning_rl.learning.losses import LOSSES, Loss
 from lightning_rl.learning.munchausen import Munchausen, soft_next_policy
@@ -36,7 +38,9 @@ class QLearner:
     def __call__(
         self, online: nn.Module, frozen: nn.Module, batch: Transition, dtype: torch.dtype
     ) -> Update:
-        target = self.targets(online, frozen, batch, dtype)
+        return self.update(online, batch, self.targets(online, frozen, batch, dtype), dtype)
+
+    def update(self, online: nn.Module, batch: Transition, target: Tensor, dtype: Any) -> Update:
         outputs = run_network(self.head.body(online), batch.observation, dtype)
         each, q, error = self.head.loss(outputs, batch.action.reshape(-1).long(), target)
         priority = None if batch.weight is None else error.abs()
@@ -51,12 +55,13 @@ class QLearner:
 
 def _head(network: nn.Module, loss: str | Loss) -> Head:
     distance = loss if callable(loss) else LOSSES[require_choice("loss", loss, LOSSES)]
-    if not isinstance(network, Expectation):
+    # Not `isinstance`: `torch.compile` wraps an `Expectation`, and passes its attributes on.
+    if not isinstance(getattr(network, "distribution", None), ReturnDistribution):
         return ScalarHead(distance)
     if loss != "huber":
         given = "loss" if callable(loss) else f"loss={loss!r}"
         raise ConfigurationError(f"A distribution has its own loss. Remove {given}.")
-    return DistributionHead(network)
+    return DistributionHead(cast(Expectation, network))
 
 
 def _target_rule(rule: str | TargetRule, head: Head, munchausen: Munchausen | None) -> TargetRule:
@@ -99,7 +104,8 @@ class QLearning:
 
     def __call__(self, batch: Transition, dtype: torch.dtype | None = None) -> Update:
         """`dtype` is that of the weights, for a caller who knows it."""
-        return self._learner(*self._networks, *self._prepared(batch, dtype))
+        batch, dtype = self._prepared(batch, dtype)
+        return self._learner.update(self._networks[0], batch, self.targets(batch, dtype), dtype)
 
     def targets(self, batch: Transition, dtype: torch.dtype | None = None) -> Tensor:
         """What the outputs for the actions taken are moved towards. It carries no gradient."""

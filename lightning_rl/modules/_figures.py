@@ -1,15 +1,14 @@
 """Pictures for TensorBoard."""
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor
 
-from lightning_rl._lightning.metrics import current_step
+from lightning_rl._lightning.metrics import current_step, tensorboards
 
 
 def log_value_figure(trainer: Trainer, tag: str, true: Tensor, learned: Tensor) -> None:
     """Learned against true values. A perfect fit lies on the diagonal."""
-    boards = [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
+    boards = tensorboards(trainer)
     if not (boards and trainer.is_global_zero):
         return
     from matplotlib.figure import Figure  # Not at the top: acting must not need matplotlib.

@@ -22,7 +22,6 @@ class FollowsNetwork(LightningModule):
         """Make anew all that derives from `network`."""
         frozen = copy.deepcopy(self.network).requires_grad_(False).eval()
         setattr(self, self._copy_name, frozen)
-        self._copied_layers = list(self.network.modules())
         if first_weight(self.network).dtype == torch.float64:
             self.double()
 
@@ -36,6 +35,7 @@ class FollowsNetwork(LightningModule):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name == self._copy_name:
+            self._copied_layers = list(self.network.modules())
             self._on_new_copy()
         elif name == "network" and self._copied_layers and value is not self._copied_layers[0]:
             self._adopt_network()

@@ -1,14 +1,12 @@
 """Stopping a run whose loss is no longer finite."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from lightning_rl._base import checkpoints
-from lightning_rl._lightning import internals
 from lightning_rl._lightning.metrics import datamodule_of, sum_over_ranks
 from lightning_rl.errors import NonFiniteError
 
@@ -18,39 +16,29 @@ _BROKE = "became NaN or infinite"
 class LossWatch:
     """Keeps the losses on their device between logging steps, so that no update waits for one."""
 
-    def __init__(self, mend: str) -> None:
-        self._mend = mend
+    def __init__(self, mend: str, unlogged: Sequence[float] = ()) -> None:
+        self.mend = mend
         self._losses: list[Tensor] = []
-        self._resumed: list[float] = []
+        self._resumed = list(unlogged)
 
     def add(self, loss: Tensor) -> None:
         self._losses.append(loss.detach())
 
     def take_mean(self, module: LightningModule) -> float:
         """The mean loss over all ranks since the last call; raises if it is not finite."""
-        losses, self._losses, self._resumed = self._unlogged(), [], []
+        losses, self._losses, self._resumed = self.unlogged(), [], []
         (total,) = sum_over_ranks(module.trainer, [losses.mean().item()])
         if not math.isfinite(total):
             self.stop(f"The loss {_BROKE}", module, _first_bad(losses, module.global_step + 1))
         return total / module.trainer.world_size
 
-    def _unlogged(self) -> Tensor:
+    def unlogged(self) -> Tensor:
         recent = torch.stack(self._losses).tolist() if self._losses else []
         return torch.tensor(self._resumed + recent, dtype=torch.float64)
 
-    def save(self, module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        """Keep the losses since the last logging step, so that a resumed run logs the same mean."""
-        self.check(module)
-        checkpoint[checkpoints.SECTION]["unlogged_losses"] = self._unlogged()
-
-    def load(self, module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if internals.is_fitting(module):
-            self._losses = []
-            self._resumed = checkpoint[checkpoints.SECTION]["unlogged_losses"].tolist()
-
     def check(self, module: LightningModule) -> None:
         update = module.trainer.global_step
-        if not (losses := self._unlogged()).isfinite().all():
+        if not (losses := self.unlogged()).isfinite().all():
             self.stop(f"The loss {_BROKE}", module, _first_bad(losses, update))
         if not all(weight.isfinite().all() for weight in module.parameters()):
             self.stop(f"A weight {_BROKE}", module, update)
@@ -60,7 +48,7 @@ class LossWatch:
         clock = "" if env_steps is None else f" (by env step {env_steps:,})"
         raise NonFiniteError(
             f"{what} at update {update:,}{clock}. The run is stopped and "
-            f"its checkpoints are intact. {self._mend}"
+            f"its checkpoints are intact. {self.mend}"
         )
 
 

@@ -28,11 +28,9 @@ def run_single_sample_updates(
     signs = network.signs.cpu().double().numpy() / math.sqrt(len(network.signs))
     pairs = torch.stack([features.flatten(1), next_features.flatten(1)], dim=1).cpu().double()
     as_tensor, total, errors = torch.from_numpy(weight).T, np.zeros_like(weight), []
-    samples = zip(
-        pairs.numpy(), reward.tolist(), discount.tolist(), step_sizes.tolist(), strict=True
-    )
+    columns = pairs.numpy(), reward.tolist(), discount.tolist(), step_sizes.tolist()
     with np.errstate(over="ignore", invalid="ignore"):  # The module reports divergence.
-        for pair, r, gamma, alpha in samples:
+        for pair, r, gamma, alpha in zip(*columns, strict=True):
             inputs = np.dot(pair, weight)
             slopes = (inputs >= 0) * signs
             q, next_q = np.vecdot(slopes, inputs).tolist()

@@ -59,17 +59,40 @@ class ValueModule(LowOverheadModule, FollowsNetwork):
         raise NotImplementedError
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._loss_watch.check(self)
         checkpoint[checkpoints.SECTION] = {
             "format_version": checkpoints.FORMAT_VERSION,
             "module": f"{type(self).__module__}.{type(self).__qualname__}",
             "spaces": self.spaces and self.spaces.description,
+            "unlogged_losses": self._loss_watch.unlogged(),  # For the next logged mean
         }
-        self._loss_watch.save(self, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        saved = _saved_spaces(checkpoint, self)
-        self.spaces = self.spaces or saved
-        self._loss_watch.load(self, checkpoint)
+        """Refuses a checkpoint that does not fit."""
+        is_fitting = internals.is_fitting(self)
+        description = checkpoints.check_format(checkpoint)["spaces"]
+        for name, saved in checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {}).items():
+            if specs.alike(now := self.hparams.get(name), saved):
+                continue
+            if name in ("observation_shape", "num_actions"):
+                raise CheckpointError(
+                    f"The checkpoint was trained with {name}={saved}, but this run has {now}. "
+                    "Use the env that it was trained on."
+                )
+            if is_fitting:
+                raise CheckpointError(
+                    f"model.{name} is {now!r}, but the saved run has {saved!r}. Set it back, or "
+                    "start a new run from the saved weights."
+                )
+        if is_fitting and self.trainer.precision == "64-true":
+            self.double()  # Lightning would round the saved weights to float32 on their way in.
+        if self.strict_loading:
+            checkpoints.require_fitting_weights(self, checkpoint)
+        if self.spaces is None and description is not None:
+            self.spaces = Spaces(description)
+        if is_fitting:
+            unlogged = checkpoint[checkpoints.SECTION]["unlogged_losses"].tolist()
+            self._loss_watch = LossWatch(self._loss_watch.mend, unlogged)
 
     @classmethod
     def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:
@@ -84,29 +107,6 @@ def _note_spaces(module: Any, state: Any, prefix: str, metadata: dict[str, Any])
 def _adopt_spaces(module: Any, state: Any, prefix: str, metadata: dict[str, Any], *_: Any) -> None:
     if module.spaces is None and metadata.get("spaces"):
         module.spaces = Spaces(metadata["spaces"])
-
-
-def _saved_spaces(checkpoint: dict[str, Any], module: LightningModule) -> Spaces | None:
-    """The spaces that the checkpoint was trained on; raises unless its weights fit `module`."""
-    description = checkpoints.check_format(checkpoint)["spaces"]
-    for name, saved in checkpoint.get(module.CHECKPOINT_HYPER_PARAMS_KEY, {}).items():
-        if specs.alike(now := module.hparams.get(name), saved):
-            continue
-        if name in ("observation_shape", "num_actions"):
-            raise CheckpointError(
-                f"The checkpoint was trained with {name}={saved}, but this run has {now}. Use the "
-                "env that it was trained on."
-            )
-        if internals.is_fitting(module):
-            raise CheckpointError(
-                f"model.{name} is {now!r}, but the saved run has {saved!r}. Set it back, or start "
-                "a new run from the saved weights."
-            )
-    if internals.is_fitting(module) and module.trainer.precision == "64-true":
-        module.double()  # Lightning would round the saved weights to float32 on their way in.
-    if module.strict_loading:
-        checkpoints.require_fitting_weights(module, checkpoint)
-    return None if description is None else Spaces(description)
 
 
 def _load_module(

@@ -103,7 +103,4 @@ def warn_of_faint_pixels(network: nn.Module, brightest: object) -> None:
     """An image that is scaled to [0, 1] already would be scaled twice, and hardly be seen."""
     scales = [part.pixel_scale for part in network.modules() if isinstance(part, ConvNet)]
     if scales == [255] and isinstance(brightest, float) and brightest <= 1:
-        warn(
-            "The env's pixels are at most 1, and ConvNet divides them by 255. Give it "
-            "pixel_scale=1."
-        )
+        warn("The env's pixels are at most 1, and ConvNet divides by 255. Give it pixel_scale=1.")

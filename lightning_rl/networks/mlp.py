@@ -28,9 +28,8 @@ class MLP(nn.Module):
     ) -> None:
         super().__init__()
         inputs = math.prod(observation_shape)
-        self.layers = nn.Sequential(
-            *dense_layers(inputs, hidden_sizes, num_actions, layer_norm=layer_norm)
-        )
+        layers = dense_layers(inputs, hidden_sizes, num_actions, layer_norm=layer_norm)
+        self.layers = nn.Sequential(*layers)
 
     def forward(self, observations: Tensor) -> Tensor:
         q: Tensor = self.layers(observations.flatten(1))

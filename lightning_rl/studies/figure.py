@@ -135,9 +135,8 @@ def _fitted_line(
 def _log_y(axes: Axes) -> None:
     axes.set_yscale("log")
     low, high = axes.get_ylim()
-    steps = (
-        (1, 1.5, 2, 3, 4, 5, 6, 8) if high < 4 * low else (1, 2, 5) if high < 200 * low else (1,)
-    )
+    coarse = (1, 2, 5) if high < 200 * low else (1,)
+    steps = (1, 1.5, 2, 3, 4, 5, 6, 8) if high < 4 * low else coarse
     axes.yaxis.set_major_locator(LogLocator(subs=steps))
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
     axes.yaxis.set_minor_formatter(NullFormatter())

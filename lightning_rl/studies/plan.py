@@ -137,9 +137,8 @@ def _seeds(given: Any) -> list[int]:
 
 def _measure(name: str, given: Any) -> Measure:
     keys = [field.name for field in dataclasses.fields(Measure)]
-    fields = _mapping(
-        f"The measure {name}", {"scalar": given} if type(given) is str else given, keys
-    )
+    given = {"scalar": given} if type(given) is str else given
+    fields = _mapping(f"The measure {name}", given, keys)
     if "scalar" not in fields:
         raise ConfigurationError(f"The measure {name} needs a `scalar`, such as val/return.")
     return Measure(**fields)

@@ -84,9 +84,8 @@ def _summary_lines(results: Results) -> Iterator[str]:
             if not math.isnan((slope := results.slope(points, name)).value):
                 fitted = _SLOPES[study.x_scale].format(y=name, x=study.axes[0])
                 yield f"\nSlope of {fitted}{f' ({label})' if label else ''}: {slope}"
-    left_out = [
-        t for point in study.points for t, logged in results.trials(point) if logged is None
-    ]
+    trials = (pair for point in study.points for pair in results.trials(point))
+    left_out = [trial for trial, logged in trials if logged is None]
     failed = [trial for trial in left_out if trial.status == "failed"]
     if left_out:
         yield "\n## Trials that the statistics lack\n"

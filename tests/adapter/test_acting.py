@@ -14,6 +14,7 @@ from torchrl.modules import EGreedyModule, QValueActor
 
 from lightning_rl import DQN, EpsilonDecay, NeuralTD, OnlineDataModule
 from lightning_rl.data import as_actor
+from lightning_rl.envs import describe_spaces
 from lightning_rl.errors import ConfigurationError
 from tests.helpers import Table, assert_same, fit, frozen_dqn, make_trainer, motionless
 from tests.toy_envs import Counter, Stamped
@@ -168,3 +169,21 @@ def test_a_torchrl_actor_can_be_the_policy_to_evaluate():
     data = OnlineDataModule(partial(Counter, actions=3), total_env_steps=20, policy=actor)
     make_trainer().fit(NeuralTD((1,), network=torch.nn.Linear(1, 1), step_size=0.01), data)
     assert data.replay_buffer[:].action.unique().tolist() == [1]
+
+
+def test_an_untrained_actor_is_told_the_spaces():
+    model, env = DQN((12,), 9), GymWrapper(Dice())
+    with pytest.raises(ConfigurationError, match="set_spaces"):
+        env.rollout(1, as_actor(model))
+    model.set_spaces(describe_spaces(Dice.observation_space, Dice.action_space))
+    (step,) = env.rollout(1, as_actor(model))
+    assert step["action"].argmax() == model.act({k: step[k].argmax() for k in ("red", "blue")})
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"actions": 3}, "has 2 discrete actions"), ({"start": -1}, "start at -1")],
+)
+def test_an_env_whose_actions_the_actor_cannot_write_is_refused(options, message):
+    with pytest.raises(ConfigurationError, match=message):
+        GymWrapper(Counter(**options)).rollout(1, as_actor(met(partial(Counter, start=-1))))

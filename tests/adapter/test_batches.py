@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,22 +12,34 @@ from torch.utils.data import DataLoader
 from torchrl.collectors import Collector
 from torchrl.data import Categorical, LazyTensorStorage, ReplayBuffer, TensorDictReplayBuffer
 from torchrl.envs import Compose, GymEnv, ObservationNorm, RewardScaling
-from torchrl.modules import QValueActor
-from torchrl.objectives import DQNLoss, HardUpdate
+from torchrl.modules import MLP as TorchRLMLP
+from torchrl.modules import DistributionalQValueActor, QValueActor
+from torchrl.objectives import DistributionalDQNLoss, DQNLoss, HardUpdate
 
+from examples.torchrl_dqn_loss import TorchRLDQN
 from examples.torchrl_sac_loss import SAC
 from lightning_rl import (
     DQN,
     NeuralTD,
     OnlineDataModule,
     OuterLoopDiagnostics,
+    RunCheckpoints,
     TargetUpdate,
     Transition,
 )
+from lightning_rl.cli import main
 from lightning_rl.data import PrioritySampler
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.q_learning import QLearning
-from tests.helpers import AfterUpdate, assert_same, batches_of, fit, frozen_dqn, make_trainer
+from tests.helpers import (
+    AfterUpdate,
+    assert_same,
+    batches_of,
+    fit,
+    frozen_dqn,
+    make_trainer,
+    read_scalars,
+)
 from tests.toy_envs import Counter, Masked, Stamped
 
 
@@ -166,6 +179,7 @@ def test_a_buffer_and_a_collector_serve_as_loaders():
     buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(96), batch_size=96)
     buffer.extend(steps)
     untrained = trained(DQN, each_of([steps]), max_steps=0)
+    assert make_trainer(limit_val_batches=1).validate(untrained, iter(buffer))[0]["val/loss"] > 0
     collector = Collector(GymEnv("CartPole-v1"), frames_per_batch=8, total_frames=24)
     for loader in (buffer, collector):
         model = trained(DQN, loader, max_steps=3)
@@ -193,3 +207,49 @@ def test_continuous_actions_reach_sac_loss_as_the_env_took_them():
     cost = torch.atan2(sin, cos) ** 2 + 0.1 * speed**2 + 0.001 * batch["action"][:, 0] ** 2
     assert_close(batch["next", "reward"][:, 0], -cost)
     assert 1 < batch["action"].abs().max() <= 2
+
+
+def test_distributional_dqn_loss_discounts_each_row_by_its_own_steps():
+    data = OnlineDataModule("CartPole-v1", total_env_steps=400, as_tensordict=True)
+    batch, support = batches_of(data)[-1], torch.linspace(0, 10, 11)
+    network = TorchRLMLP(4, (11, 2), num_cells=[8])
+    actor = DistributionalQValueActor(
+        network, support, in_keys=["observation"], spec=Categorical(2)
+    )
+    loss = DistributionalDQNLoss(actor, gamma=0.99, delay_value=False, reduction="none")
+    whole = loss(batch.clone())["loss"].flatten()
+    for steps in (1, 2, 3):
+        rows = batch["steps_to_next_obs"].flatten() == steps
+        alone = DistributionalDQNLoss(actor, gamma=0.99**steps, delay_value=False, reduction="none")
+        assert_close(whole[rows], alone(batch[rows].exclude("steps_to_next_obs"))["loss"].flatten())
+
+
+@pytest.mark.parametrize(
+    ("env", "module"),
+    [("CartPole-v1", partial(TorchRLDQN, (4,), 2)), ("Pendulum-v1", partial(SAC, 3, 1, 2.0))],
+)
+def test_a_module_with_a_torchrl_loss_resumes_exactly(env, module):
+    def run(folder, last=None, **limits):
+        torch.manual_seed(0)
+        model, data = module(), OnlineDataModule(env, total_env_steps=80, as_tensordict=True)
+        make_trainer(RunCheckpoints(folder), **limits).fit(model, data, ckpt_path=last)
+        return [weight.detach() for weight in model.parameters()]
+
+    run("stopped", max_steps=4)
+    assert_same(run("stopped", "stopped/last.ckpt"), run("straight"))
+
+
+def test_a_config_names_a_transform_with_nested_keys():
+    Path("scaled.yaml").write_text("""
+data:
+  init_args:
+    total_env_steps: 812
+    val_episodes: 1
+    transform:
+      class_path: torchrl.envs.RewardScaling
+      init_args: {loc: 1000.0, scale: 0.0, in_keys: [[next, reward]]}
+""")
+    main(["fit", "--config=dqn/cartpole", "--config=scaled.yaml"])
+    main(["fit", "--ckpt_path=runs/cartpole-0/last.ckpt", "--data.total_env_steps=824"])
+    losses = [value for _, value in read_scalars("runs/cartpole-0")["train/loss"]]
+    assert losses == pytest.approx([1000, 1000], abs=3)

@@ -11,11 +11,11 @@ from torchrl.data import (
     SliceSamplerWithoutReplacement,
     TensorDictReplayBuffer,
 )
-from torchrl.envs import ObservationNorm, RewardScaling
+from torchrl.envs import GymWrapper, ObservationNorm, RewardScaling
 
 from lightning_rl import DQN, OnlineDataModule, RunCheckpoints
 from lightning_rl.data import PrioritySampler
-from lightning_rl.errors import ConfigurationError
+from lightning_rl.errors import CheckpointError, ConfigurationError
 from tests.helpers import assert_same, batches_of, fit
 from tests.toy_envs import Counter, Stamped
 
@@ -144,3 +144,28 @@ def test_a_run_with_torchrls_parts_resumes_exactly(options):
 
     run("stopped", max_steps=13)
     assert_same(run("stopped", "stopped/last.ckpt"), run("straight"))
+
+
+def test_a_resume_that_would_change_a_buffers_keys_is_refused():
+    fit(stamped(**own()), RunCheckpoints("run"), max_steps=3)
+    with pytest.raises(CheckpointError, match="Set as_tensordict and transform back"):
+        fit(
+            stamped(**own(), transform=lambda b: b),
+            RunCheckpoints("run"),
+            ckpt_path="run/last.ckpt",
+        )
+
+
+@pytest.mark.parametrize("as_tensordict", [False, True])
+def test_rows_that_are_in_a_buffer_already_must_have_our_entries(as_tensordict):
+    options = {**own(), "as_tensordict": as_tensordict}
+    fit(stamped(70, **options))
+    fit(stamped(70, **options))
+    assert len(options["replay_buffer"]) == 90
+
+    options |= own()
+    options["replay_buffer"].extend(
+        GymWrapper(Stamped(), categorical_action_encoding=True).rollout(4)
+    )
+    with pytest.raises(ConfigurationError, match="rows already in the replay_buffer lack"):
+        fit(stamped(**options))

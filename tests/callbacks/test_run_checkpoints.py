@@ -268,3 +268,9 @@ def test_conflicts_and_damage_are_named_and_change_nothing(capsys):
     side_file.unlink()
     assert "rank0.pt is missing" in refusal()
     assert {name: (run / name).read_bytes() for name in before} == before
+
+
+def test_a_resume_under_another_collector_plays_new_episodes():
+    fit_to(200, "run")
+    observations = fit_to(400, "run", resume=True, collector=Collector)[-1]["observation"]
+    assert len(observations.unique(dim=0)) == len(observations) == 398

@@ -14,7 +14,7 @@ from lightning_rl.cli import main
 from lightning_rl.envs import AtariOptions
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigurationError
-from tests.helpers import fit
+from tests.helpers import fit, make_trainer
 from tests.toy_envs import Counter
 
 PLAY = ["play", "--ckpt_path=model.ckpt", "--episodes=2"]
@@ -93,8 +93,9 @@ def test_a_checkpoint_may_name_only_envs(change, capsys):
 def test_clips_reach_tensorboard():
     logger = TensorBoardLogger(".")
     data = OnlineDataModule("CartPole-v1", total_env_steps=16, warmup_env_steps=8, val_episodes=1)
-    fit(data, EpisodeClip(12), logger=logger, val_check_interval=1.0)
-    (image,) = EventAccumulator(logger.log_dir).Reload().Images("val/episode")
+    model = fit(data, EpisodeClip(12), logger=logger, val_check_interval=1.0)
+    make_trainer(EpisodeClip(12), logger=logger, limit_val_batches=1.0).validate(model, data)
+    image, _ = EventAccumulator(logger.log_dir).Reload().Images("val/episode")
     assert image.step == 16
     assert Image.open(io.BytesIO(image.encoded_image_string)).n_frames > 3
     with pytest.raises(ConfigurationError, match="gives no pictures"):

@@ -267,3 +267,9 @@ def test_the_buffer_and_the_collector_work_or_name_the_cause():
     data.collector.update_policy_weights_()
     with pytest.raises(ConfigurationError, match="module's own network"):
         data.collector.update_policy_weights_(model.state_dict())
+
+
+def test_the_replay_ratio_may_be_set_after_construction():
+    data = OnlineDataModule(Counter, total_env_steps=40, warmup_env_steps=0, n_step=1)
+    data.env_steps_per_collect, data.updates_per_collect = 10, 3
+    assert fit(data).global_step == 12

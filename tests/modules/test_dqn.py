@@ -186,3 +186,8 @@ def test_a_loss_of_ones_own_is_used_and_saved():
     q = model(batch.observation).gather(1, batch.action[:, None])[:, 0]
     (result,) = make_trainer(limit_val_batches=1.0).validate(loaded, iter(loader))
     assert result["val/loss"] == pytest.approx(log_cosh(q, model.targets(batch)).mean().item())
+
+
+def test_a_loss_that_reduces_by_itself_is_refused():
+    with pytest.raises(ConfigurationError, match="reduction='none'"):
+        fit(cartpole(120), model=DQN((4,), 2, loss=F.mse_loss))

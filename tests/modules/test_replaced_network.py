@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations
 
-from lightning_rl import DQN, NeuralTD, OnlineDataModule, ProcessDataModule
+from lightning_rl import DQN, NeuralTD, OnlineDataModule, ProcessDataModule, Transition
 from lightning_rl.distributions import Categorical
 from lightning_rl.envs import Ring
 from lightning_rl.errors import CheckpointError, ConfigurationError
@@ -158,3 +158,20 @@ def test_a_layer_in_eval_mode_stays_frozen(module):
     with pytest.warns(UserWarning, match=r"Found 1 module\(s\) in eval mode"):
         train()
     assert (frozen.num_batches_tracked, live.num_batches_tracked) == (0, 34)
+
+
+def test_a_compiled_network_still_learns_its_distribution():
+    model = DQN((4,), 2, distribution=Categorical)
+    batch = Transition(
+        torch.ones(3, 4), torch.zeros(3), torch.ones(3), torch.ones(3, 4), torch.zeros(3)
+    )
+    before = model.targets(batch)
+    model.network = torch.compile(model.network, backend="eager")
+    assert_same(model.targets(batch), before)
+
+
+def test_a_target_assigned_after_a_layer_is_kept():
+    model = DQN((4,), 2)
+    model.network.layers[-1] = nn.Linear(128, 2)
+    model.target_network = target = MLP((4,), 2)
+    assert fit(cartpole(), model=model).target_network is target

@@ -85,9 +85,8 @@ def monte_carlo_values(
         )
     if left_out := min(states, len(visits)) - len(values):
         warn(f"{left_out} probe states are left out, as the env cut their rollouts short.")
-    return KnownValues.from_arrays(
-        np.stack(observations), np.array(values), np.full(len(values), 1 / len(values))
-    )
+    shares = np.full(len(values), 1 / len(values))
+    return KnownValues.from_arrays(np.stack(observations), np.array(values), shares)
 
 
 def _play(envs: Envs, actor: Actor, seed: int, max_steps: int) -> tuple[int, list[Array]]:

@@ -78,10 +78,6 @@ class Replay:
         if index is not None and errors is not None:
             self.buffer.update_priority(index, errors)
 
-    @property
-    def fill(self) -> float:
-        return float(len(self.buffer) / self.buffer.storage.max_size)
-
     def state_dict(self) -> State:
         return {
             **self.storage.state_dict(),

@@ -2,24 +2,17 @@
 
 from typing import Any
 
-from torchrl.data import ReplayBuffer
-from torchrl.data.replay_buffers import Sampler
-
 from lightning_rl._base.seams import State
 from lightning_rl._base.steps import Steps
-from lightning_rl._torchrl.interfaces import StepWriter
+from lightning_rl._torchrl.interfaces import buffer_around
 from lightning_rl.data.replay.storage import StepStorage
 
 
 class StepBuffer:
     """The `Storage` whose buffer samples `steps` in place. `options` are the buffer's."""
 
-    def __init__(self, steps: StepStorage, sampler: Sampler | None = None, **options: Any) -> None:
-        self.steps = steps
-        self.buffer = ReplayBuffer(
-            storage=steps, sampler=sampler, writer=StepWriter(), collate_fn=_as_is, **options
-        )
-        self.buffer.empty()  # The sampler may have served an earlier fit.
+    def __init__(self, steps: StepStorage, sampler: Any = None, **options: Any) -> None:
+        self.steps, self.buffer = steps, buffer_around(steps, sampler, **options)
 
     def add(self, steps: Steps) -> None:
         self.buffer.sampler.extend(self.buffer.writer.extend(steps))
@@ -42,7 +35,3 @@ class StepBuffer:
         for steps in saved.steps(mine):
             self.add(steps)
         self.steps.interrupt()
-
-
-def _as_is(batch: Any) -> Any:
-    return batch

@@ -182,9 +182,8 @@ class RandomWalk(FiniteProcess):
         transitions, rewards = (np.eye(7, k=1) + np.eye(7, k=-1)) / 2, np.zeros((7, 7))
         transitions[[0, 6]], rewards[5, 6] = np.eye(7)[[0, 6]], 1
         start = np.eye(7)[3].tolist()
-        super().__init__(
-            transitions.tolist(), rewards.tolist(), terminal_states=(0, 6), start=start
-        )
+        matrices = transitions.tolist(), rewards.tolist()
+        super().__init__(*matrices, terminal_states=(0, 6), start=start)
 
 
 def _array(name: str, values: Any, *shapes: tuple[int, ...]) -> Array:
