@@ -24,6 +24,7 @@ from benchmarks import contenders
 from benchmarks.workloads import WORKLOADS
 from lightning_rl._lightning import adam
 from lightning_rl._lightning.update import LowOverheadModule
+from lightning_rl.modules._following import FollowsNetwork
 
 
 def race(name: str, repeats: int) -> str:
@@ -58,7 +59,7 @@ def shortcuts(repeats: int) -> str:
             return with_it / speed() - 1
 
     removals = {
-        name: mock.patch.object(LowOverheadModule, name, getattr(L.LightningModule, name))
+        name: mock.patch.object(LowOverheadModule, name, getattr(FollowsNetwork, name))
         for name in ("__setattr__", "clip_gradients")
     }
     removals["Adam"] = mock.patch.dict(adam.SHORT_ROUTES, clear=True)
