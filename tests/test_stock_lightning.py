@@ -102,6 +102,18 @@ def test_denormal_moments_are_flushed_and_no_weight_feels_it():
     assert_same(weights, stock_weights)
 
 
+def test_a_step_that_the_user_set_on_an_adam_is_kept():
+    steps = []
+
+    def watched(parameters):
+        optimizer = torch.optim.Adam(parameters)
+        optimizer.step = lambda closure: steps.append(torch.optim.Adam.step(optimizer, closure))
+        return optimizer
+
+    fit(cartpole(3), model=DQN((4,), 2, optimizer=watched))
+    assert len(steps) == 3
+
+
 def test_pytorchs_profiler_sees_every_step_of_adam():
     with torch.profiler.profile() as profile:
         fit(cartpole(3))

@@ -23,7 +23,7 @@ def speed_up_adam(optimizer: Optimizer, device: torch.device) -> None:
             group["fused"] = not group["differentiable"]
     if type(optimizer) is Adam and device.type == "cpu":
         for name, route in SHORT_ROUTES.items():
-            setattr(optimizer, name, MethodType(route, optimizer))
+            vars(optimizer).setdefault(name, MethodType(route, optimizer))  # The user's own stays.
 
 
 def _step(adam: Adam, closure: Callable[[], Any] | None = None) -> Any:
