@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_rl._base import checkpoints
+from lightning_rl._base import files
 from lightning_rl._base.spaces import Description, Spaces
 from lightning_rl.errors import ConfigurationError, require_extra
 from lightning_rl.learning.targets import greedy_action
@@ -28,7 +28,7 @@ def export(module: DQN | NeuralTD, path: str | Path, *, action_mask: bool = Fals
     then with `action_mask` the legal actions. Their names are returned. A DQN's outputs are
     `actions`, as the env takes them, and `q_values`; a NeuralTD's is `values`.
     """
-    path = Path(path).expanduser()
+    path = files.local_path(path, "The exported file")
     if path.suffix not in (".pt2", ".onnx"):
         raise ConfigurationError(f"{path} must end in .pt2 (torch.export) or in .onnx.")
     if action_mask and not isinstance(module, DQN):
@@ -50,7 +50,7 @@ def export(module: DQN | NeuralTD, path: str | Path, *, action_mask: bool = Fals
     else:
         torch.export.save(program, buffer := io.BytesIO())
         content = buffer.getvalue()
-    checkpoints.write_whole(lambda file: file.write(content), path)
+    files.write_whole(lambda file: file.write(content), path)
     return list(inputs)
 
 

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -10,6 +9,7 @@ from typing import IO, Any
 import torch
 from lightning.pytorch import LightningModule
 
+from lightning_rl._base import files
 from lightning_rl.errors import CheckpointError
 
 FORMAT_VERSION = 1
@@ -77,40 +77,4 @@ def require_fitting_weights(module: LightningModule, checkpoint: dict[str, Any])
 
 
 def write_file(content: dict[str, Any], path: Path) -> None:
-    write_whole(partial(torch.save, content), path)
-
-
-def write_text(text: str, path: Path) -> None:
-    write_whole(lambda file: file.write(text.encode()), path)
-
-
-def write_whole(write: Callable[[IO[bytes]], object], path: Path) -> None:
-    """Write beside `path`, sync, then rename: `path` always holds a whole file, old or new."""
-    draft = path.with_name(f".{path.name}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("wb") as file:
-            write(file)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-        _sync_folder(path.parent)
-    except (OSError, RuntimeError) as error:
-        if draft.is_file() or draft.is_symlink():
-            draft.unlink()
-        # torch.save wraps the OSError of a failed write in a RuntimeError of its own.
-        cause = error if isinstance(error, OSError) else error.__context__ or error
-        raise CheckpointError(
-            f"Cannot write {path}: {getattr(cause, 'strerror', None) or cause}. The previous "
-            f"{'checkpoint' if path.suffix in ('.ckpt', '.pt') else 'file'} is intact. Free some "
-            "space or mend the permissions, then go on from it."
-        ) from error
-
-
-def _sync_folder(folder: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    files.write_whole(partial(torch.save, content), path)

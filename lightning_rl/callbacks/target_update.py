@@ -9,6 +9,8 @@ from lightning_rl.errors import ConfigurationError, require_between, require_cou
 from lightning_rl.learning.weights import move_towards
 from lightning_rl.types import HasTargetNetwork
 
+OUTER_LOOPS_KEY = "outer_loops"
+
 
 class TargetUpdate(Callback):
     """Ends an outer loop every so many updates, by moving the target network to the online one.
@@ -18,23 +20,44 @@ class TargetUpdate(Callback):
         tau: How far the target moves: 1 is a hard copy, less is a Polyak update.
         reset_optimizer: Whether each outer loop starts with the optimiser's momentum cleared, as in
             Algorithm 1 of Zhang et al.
+        copy_buffers: Whether buffers, such as BatchNorm's statistics, are copied whatever `tau` is,
+            as in Stable-Baselines3. By default they move by `tau`, like the weights.
     """
 
     def __init__(
-        self, every_n_updates: int, tau: float = 1.0, *, reset_optimizer: bool = False
+        self,
+        every_n_updates: int,
+        tau: float = 1.0,
+        *,
+        reset_optimizer: bool = False,
+        copy_buffers: bool = False,
     ) -> None:
         self.every_n_updates = require_count("every_n_updates", every_n_updates)
         self.tau = require_between("tau", tau, 0, 1, ends="(]")
-        self.reset_optimizer = reset_optimizer
+        self.reset_optimizer, self.copy_buffers = reset_optimizer, copy_buffers
         self._refreshed_in_loop = 0
+        self._extra_loops = 0
+        """What earlier parts of the run, with other intervals, add to the count of this one."""
 
     def outer_loops(self, trainer: Trainer) -> int:
         """The number of outer loops that have ended."""
-        return trainer.global_step // self.every_n_updates
+        return self._extra_loops + trainer.global_step // self.every_n_updates
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
             seams.require(pl_module, HasTargetNetwork, "TargetUpdate")
+            self._extra_loops = 0
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        checkpoint[OUTER_LOOPS_KEY] = self.outer_loops(trainer)
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        counted = checkpoint["global_step"] // self.every_n_updates
+        self._extra_loops = checkpoint.get(OUTER_LOOPS_KEY, counted) - counted
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._refreshed_in_loop = self.outer_loops(trainer)
@@ -47,7 +70,7 @@ class TargetUpdate(Callback):
         module = cast(HasTargetNetwork, pl_module)
         online, target = module.network, module.target_network
         move_towards(target.parameters(), online.parameters(), self.tau)
-        move_towards(target.buffers(), online.buffers(), self.tau)
+        move_towards(target.buffers(), online.buffers(), 1 if self.copy_buffers else self.tau)
         if self.reset_optimizer:
             for optimizer in trainer.optimizers:
                 optimizer.state.clear()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lightning.pytorch import LightningDataModule
 
-from lightning_rl._base import checkpoints
+from lightning_rl._base import checkpoints, files
 from lightning_rl._base.clips import as_gif
 from lightning_rl._base.seeds import Stream, derive_seed
 from lightning_rl.cli.parser import Parser
@@ -62,5 +62,5 @@ def run(args: list[str]) -> None:
         print(f"No GIF is written. {error}", file=sys.stderr)
         return
     path = Path(options.output or "play.gif").expanduser()
-    checkpoints.write_whole(lambda file: file.write(as_gif(frames)), path)
+    files.write_whole(lambda file: file.write(as_gif(frames)), path)
     print(f"Wrote {len(frames):,} env steps of episode 1 to {path}")

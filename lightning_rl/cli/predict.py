@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from lightning.pytorch import Trainer
 
-from lightning_rl._base import checkpoints
+from lightning_rl._base import files
 from lightning_rl.errors import ConfigurationError
 
 _BATCH_SIZE = 256
@@ -23,7 +23,7 @@ def write_predictions(trainer: Trainer, model: Any, observations: str, output: s
         name: torch.cat([batch[name] for batch in outputs]).numpy() for name in outputs[0]
     }
     path = Path(output).expanduser()
-    checkpoints.write_whole(lambda file: np.savez(file, **arrays), path)
+    files.write_whole(lambda file: np.savez(file, **arrays), path)
     print(f"Wrote {' and '.join(arrays)} for {len(rows):,} observations to {path}")
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_rl._base import checkpoints
+from lightning_rl._base import files
 from lightning_rl.callbacks import RunCheckpoints
 from lightning_rl.errors import ConfigurationError
 
@@ -38,7 +38,7 @@ class SaveConfig(Callback):
 
     def _save(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero and self._text:
-            checkpoints.write_text(self._text, self._path)
+            files.write_text(self._text, self._path)
             self._text = ""
 
     on_train_start = on_validation_start = on_test_start = _save

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning_rl._base import checkpoints
+from lightning_rl._base import files
 from lightning_rl.studies import statistics
 from lightning_rl.studies.results import Results
 
@@ -32,9 +32,9 @@ def write_tables(results: Results, out: Path) -> str:
         writer = csv.writer(text, lineterminator="\n")
         writer.writerow(header)
         writer.writerows(["" if cell != cell else cell for cell in row] for row in rows)
-        checkpoints.write_text(text.getvalue(), out / name)
+        files.write_text(text.getvalue(), out / name)
     summary = "\n".join(_summary_lines(results)) + "\n"
-    checkpoints.write_text(f"{summary}\n![The study's figure](figure.png)\n", out / "summary.md")
+    files.write_text(f"{summary}\n![The study's figure](figure.png)\n", out / "summary.md")
     return summary
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning_rl._base import checkpoints
+from lightning_rl._base import files
 from lightning_rl._base.config_files import read_config
 from lightning_rl.errors import CheckpointError, ConfigurationError
 from lightning_rl.studies.measures import Scalars, read_scalars
@@ -53,7 +53,7 @@ class Trial:
 
     def _save(self, **fields: Any) -> None:
         record = {"format_version": FORMAT_VERSION, "recipe": self._recipe(), **fields}
-        checkpoints.write_text(json.dumps(record), self._record_path)
+        files.write_text(json.dumps(record), self._record_path)
 
     def _recipe(self) -> dict[str, Any]:
         """All that decides the result. Comments, paths and what is measured do not."""
