@@ -74,7 +74,7 @@ class EpsilonGreedy:
         return (q if action_mask is None else np.where(action_mask, q, -np.inf)).argmax(axis=1)
 
     def probabilities(self, observations: Array) -> Array:
-        greedy = np.eye(self._uniform.num_actions)[self.greedy(observations)]
+        greedy = self.greedy(observations)[:, None] == np.arange(self._uniform.num_actions)
         return (1 - self.epsilon) * greedy + self.epsilon / self._uniform.num_actions
 
 

@@ -1,62 +1,88 @@
-"""Refuses what cannot fit before the run starts, not hours into it."""
+"""Every large allocation is sized here against what is free, before it is made."""
 
+import contextlib
 import math
+import os
 import shutil
-from collections.abc import Sequence
+import sys
+import tempfile
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import numpy as np
 import psutil
 import torch
 
+from lightning_rl._base.files import nearest_existing
 from lightning_rl.errors import ConfigurationError
 
 _CGROUP = Path("/sys/fs/cgroup")
 
 
 def free_memory() -> int:
-    """Bytes of RAM still to be had, within the limit of the container if there is one."""
-    free = int(psutil.virtual_memory().available)
-    try:
-        limit = int((_CGROUP / "memory.max").read_text())
-    except (OSError, ValueError):
-        return free
-    return min(free, limit - int(psutil.Process().memory_info().rss))
+    """Bytes of RAM still to be had, within a container's limit and that of `ulimit -v`."""
+    process = psutil.Process()
+    used, free = process.memory_info(), [psutil.virtual_memory().available]
+    with contextlib.suppress(OSError, ValueError):
+        free.append(int((_CGROUP / "memory.max").read_text()) - used.rss)
+    if sys.platform == "linux" and (limit := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
+        free.append(limit - used.vms)
+    return max(0, int(min(free)))
 
 
 def gigabytes(size: float) -> str:
     return f"{size / 1e9:,.1f} GB"
 
 
-def require_room_for_batch(batch_size: int, observation_shape: Sequence[int]) -> None:
-    needed, free = batch_size * 2 * 4 * math.prod(observation_shape), free_memory()
-    if needed > free:
-        raise ConfigurationError(
-            f"One batch needs {gigabytes(needed)} (batch_size={batch_size}) but {gigabytes(free)} "
-            "are free. Lower data.batch_size."
+class Place(NamedTuple):
+    """RAM, a folder or a device. The ranks of a node share the first two."""
+
+    directory: Path | None = None
+    device: torch.device = torch.device("cpu")
+    ranks_on_node: int = 1
+
+    @property
+    def is_ram(self) -> bool:
+        return self.directory is None and self.device.type != "cuda"
+
+    def require_room(self, needed: int, what: str, setting: str, mend: str) -> None:
+        """Refuse `what` if its bytes do not fit. `setting` is what makes it so large."""
+        ranks, where = self.ranks_on_node, ""
+        if self.directory is not None:
+            free = shutil.disk_usage(nearest_existing(self.directory)).free
+            where = f" in {self.directory}"
+        elif self.device.type == "cuda":
+            free, where, ranks = torch.cuda.mem_get_info(self.device)[0], f" on {self.device}", 1
+        else:
+            free = free_memory()
+        if needed * ranks > free:
+            each = f" on each of {ranks} ranks" if ranks > 1 else ""
+            raise ConfigurationError(
+                f"{what} needs {gigabytes(needed * ranks)} ({setting}{each}) but "
+                f"{gigabytes(free)} are free{where}. {mend}"
+            )
+
+    def require_room_for_replay(self, needed: int, setting: str) -> None:
+        other = "keep the buffer on disk (data.buffer_dir=...)"
+        if not self.is_ram:
+            in_ram = "keep the buffer in RAM (data.buffer_on_device=false)"
+            other = "free some disk" if self.directory else in_ram
+        self.require_room(
+            needed, "The replay buffer", setting, f"Lower data.buffer_size or {other}."
         )
 
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        """An array, or on a device a tensor. RAM is not touched until it is written to."""
+        if self.device.type != "cpu":
+            return torch.empty(shape, dtype=getattr(torch, dtype.name), device=self.device)
+        if self.directory is None:
+            return np.empty(shape, dtype)
+        self.directory.mkdir(parents=True, exist_ok=True)
+        # A file with no name: its space is freed however the process ends.
+        with tempfile.TemporaryFile(dir=self.directory) as file:
+            if hasattr(os, "posix_fallocate"):  # Else a full disk kills the process at some write.
+                os.posix_fallocate(file.fileno(), 0, math.prod(shape) * dtype.itemsize)
+            return np.asarray(np.memmap(file, dtype, "r+", shape=shape))
 
-def require_room_for_replay(
-    buffer_size: int,
-    step_bytes: int,
-    directory: Path | None,
-    device: torch.device,
-    ranks_on_node: int,
-) -> None:
-    """Refuse a buffer that would run out of room once full."""
-    needed = buffer_size * step_bytes
-    if directory is not None:
-        existing = next(filter(Path.exists, (directory, *directory.absolute().parents)))
-        free, place, mend = shutil.disk_usage(existing).free, f" in {directory}", "free some disk"
-    elif device.type == "cuda":
-        free, place = torch.cuda.mem_get_info(device)[0], f" on {device}"
-        mend, ranks_on_node = "keep the buffer in RAM (data.buffer_on_device=false)", 1
-    else:
-        free, place, mend = free_memory(), "", "keep the buffer on disk (data.buffer_dir=...)"
-    if needed * ranks_on_node > free:
-        ranks = f" on each of {ranks_on_node} ranks" if ranks_on_node > 1 else ""
-        raise ConfigurationError(
-            f"The replay buffer needs {gigabytes(needed * ranks_on_node)} (buffer_size="
-            f"{buffer_size}{ranks}) but {gigabytes(free)} are free{place}.\n"
-            f"Lower data.buffer_size or {mend}."
-        )
+
+RAM = Place()

@@ -40,6 +40,12 @@ class Source(Protocol):
 
     def collect(self, vector_steps: int, policy: Policy) -> Steps: ...
 
+    def mark(self) -> None:
+        """Note the moment before a collection, which may be cut short."""
+
+    def rewind(self) -> None:
+        """Have `state_dict` describe that moment. No collection follows."""
+
     def state_dict(self) -> State | None:
         """`None` if it cannot go on where it stopped."""
 

@@ -1,8 +1,13 @@
 """Independent random streams from one seed."""
 
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+import torch
 
 
 class Stream(IntEnum):
@@ -21,3 +26,33 @@ def derive_seed(seed: int, stream: Stream, *place: int) -> int:
     """A seed for one stream at one place (rank, env, episode), small enough for any env."""
     sequence = np.random.SeedSequence(seed, spawn_key=(int(stream), *place))
     return int(sequence.generate_state(1)[0] >> 1)
+
+
+class GlobalChance(NamedTuple):
+    """The state of the global generators, from which a user's env or callback may draw."""
+
+    python: Any
+    numpy: Any
+    cpu: torch.Tensor
+
+    @classmethod
+    def now(cls) -> Self:
+        return cls(random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state())
+
+    def restore(self) -> None:
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+        torch.set_rng_state(self.cpu)
+
+
+@contextmanager
+def chance_of_its_own(seed: int) -> Iterator[None]:
+    """Inside, the global generators follow `seed`. Afterwards they go on where they were."""
+    before = GlobalChance.now()
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        before.restore()

@@ -1,11 +1,12 @@
 """Spaces as plain data, so that a checkpoint can act with no env and no Gymnasium present."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
+from lightning_rl._base.sizes import LIMITS
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.types import Array
 
@@ -26,6 +27,7 @@ class Spaces:
     def __init__(self, description: Description) -> None:
         self.description = description
         self._observation = description["observation"]
+        _require_few_values(self._observation, description["action"])
         self.observation_shape = _shape(self._observation)
         self.observation_dtype = np.dtype(self._observation.get("stored_as", "float32"))
         self.observation_bytes = math.prod(self.observation_shape) * self.observation_dtype.itemsize
@@ -55,7 +57,7 @@ class Spaces:
             return _encode(self._observation, observation)
         except (ValueError, TypeError, KeyError, IndexError) as error:
             raise ConfigurationError(
-                f"An observation does not fit the observation space {dict(self._observation)}: "
+                f"An observation does not fit the observation space {_name(self._observation)}: "
                 f"{error}. Pass observations as the env returns them, one at a time, and make "
                 "its observation_space describe them."
             ) from error
@@ -63,6 +65,10 @@ class Spaces:
     def decode(self, code: Array) -> Any:
         """The env's observation for one encoded observation."""
         return _decode(self._observation, code)
+
+    def one_hots(self) -> list[tuple[int, int]]:
+        """The first column and the width of each one-hot code in an encoded observation."""
+        return list(_one_hots(self._observation, 0))
 
     def observation_bounds(self) -> Array:
         """The least and the greatest value of each encoded coordinate, shaped `(2, size)`."""
@@ -83,7 +89,8 @@ def _shape(space: Description) -> tuple[int, ...]:
 def _encode(space: Description, value: Any) -> Array:
     match space["type"]:
         case "Box":
-            box = np.asarray(value, dtype=space["stored_as"])
+            is_pixels = space["stored_as"] == "uint8"
+            box = _as_bytes(value) if is_pixels else np.asarray(value, space["stored_as"])
             shape = tuple(space["shape"]) or (1,)
             if box.shape != shape:
                 if box.squeeze().shape != tuple(size for size in shape if size != 1):
@@ -100,9 +107,55 @@ def _encode(space: Description, value: Any) -> Array:
             return np.concatenate(parts, dtype=np.float32)
 
 
+def _as_bytes(value: Any) -> Array:
+    """A cast alone would turn fractions into zeros, and wrap large values round."""
+    given = np.asarray(value)
+    if given.dtype == np.uint8:
+        return given
+    with np.errstate(invalid="ignore"):
+        pixels = given.astype(np.uint8)
+    if not np.array_equal(pixels, given):
+        raise ValueError(f"it holds {given[pixels != given][0]}, not a whole number up to 255")
+    return pixels
+
+
+def _one_hots(space: Description, first: int) -> Iterator[tuple[int, int]]:
+    if space["type"] == "Discrete":
+        yield first, space["n"]
+    for size in space["n"] if space["type"] == "MultiDiscrete" else ():
+        yield first, size
+        first += size
+    for _, part in space.get("parts", ()):
+        yield from _one_hots(part, first)
+        first += math.prod(_shape(part))
+
+
+def _require_few_values(observation: Description, action: Description) -> None:
+    most, is_coded = LIMITS["discrete_values"], any(_one_hots(observation, 0))
+    for space, size in (
+        (observation, is_coded and _shape(observation)[0]),
+        (action, action.get("n")),
+    ):
+        if size and size > most:
+            raise ConfigurationError(
+                f"The space {_name(space)} needs {size:,} inputs or outputs, above the limit of "
+                f"{most:,}. Describe it by features in a Box, or by several smaller values."
+            )
+
+
+def _name(space: Description) -> str:
+    """Much as Gymnasium prints it."""
+    if "parts" in space:
+        return f"{space['type']}({', '.join(f'{k}: {_name(v)}' for k, v in space['parts'])})"
+    if space["type"] != "Box":
+        return f"{space['type']}({space['n']}, start={space['start']})"
+    low, high = np.min(space.get("low", -np.inf)), np.max(space.get("high", np.inf))
+    return f"Box({low:g}, {high:g}, {tuple(space['shape'])}, {space['stored_as']})"
+
+
 def _one_hot(value: float, size: int, start: int) -> Array:
-    if not start <= value < start + size:
-        raise ValueError(f"{value} is outside {start} to {start + size - 1}")
+    if not start <= value < start + size or value % 1:
+        raise ValueError(f"{value} is not a whole number from {start} to {start + size - 1}")
     code = np.zeros(size, dtype=np.float32)
     code[int(value) - start] = 1
     return code

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from lightning_rl.errors import NonFiniteError
 from lightning_rl.types import Array
 
 
@@ -34,6 +33,17 @@ class Steps(NamedTuple):
             fields.append(np.array([np.ones_like(masks[-1]) if m is None else m for m in masks]))
         return cls(*fields)
 
+    @classmethod
+    def join(cls, pieces: Sequence[Self]) -> Self:
+        """One stretch after another."""
+        *columns, masks = zip(*pieces, strict=True)
+        fields: list[Any] = [None if c[0] is None else np.concatenate(c) for c in columns]
+        if (given := next((mask for mask in masks if mask is not None), None)) is not None:
+            shapes = [(len(piece.reward), *given.shape[1:]) for piece in pieces]
+            pairs = zip(masks, shapes, strict=True)
+            fields.append(np.concatenate([np.ones(s, bool) if m is None else m for m, s in pairs]))
+        return cls(*fields)
+
     def between(self, start: int, stop: int) -> Self:
         fields: list[Any] = [None if array is None else array[start:stop] for array in self]
         return type(self)(*fields)
@@ -41,21 +51,10 @@ class Steps(NamedTuple):
     def for_learning(self, *, clip_rewards: bool) -> Self:
         """What the learner sees, as opposed to what is scored."""
         steps = self._replace(reward=self.reward.clip(-1, 1)) if clip_rewards else self
+        if (mask := self.next_action_mask) is not None and self.truncated.any():
+            # A time limit leaves a future, though the env may allow nothing once it is over.
+            is_blank = self.truncated & ~self.terminated & ~mask.any(axis=-1)
+            steps = steps._replace(next_action_mask=mask | is_blank[..., None])
         if self.life_lost is None:
             return steps
         return steps._replace(terminated=self.terminated | self.life_lost, life_lost=None)
-
-    def require_finite(self, env_steps_before: int, env_steps_per_row: int) -> None:
-        faults = []
-        for name in ("observation", "reward", "next_observation"):
-            array = getattr(self, name)
-            if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
-                row, env = np.argwhere(~finite)[0][:2]
-                faults.append((row, env, name.removeprefix("next_")))
-        if faults:
-            row, env, name = min(faults)
-            raise NonFiniteError(
-                f"Env {env} gave a NaN or infinite {name} at env step "
-                f"{env_steps_before + row * env_steps_per_row + env + 1:,}. The run is stopped and "
-                "its checkpoints are intact. Mend the env, then resume."
-            )

@@ -1,5 +1,6 @@
 """A user's own TorchRL replay buffer as the storage."""
 
+import copy
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from torchrl.data import ReplayBuffer, SliceSampler
 
 from lightning_rl._base.seams import State
 from lightning_rl._base.steps import Steps
-from lightning_rl._torchrl.layout import EPISODE_KEY
+from lightning_rl._torchrl.layout import EPISODE_KEY, KEYS
 from lightning_rl.errors import CheckpointError, ConfigurationError
 from lightning_rl.types import Array, Transition
 
@@ -62,6 +63,7 @@ class UsersBuffer:
         self._has_env_dimension = buffer.storage.ndim == 2
         self._episodes = np.zeros(steps.num_envs, np.int64)
         self._earlier_row = buffer.storage[0] if len(buffer) else None
+        self._has_masks = False
         if buffer.storage.ndim > 2:
             raise ConfigurationError("The replay_buffer's storage must have ndim=1 or ndim=2.")
         takes_slices = isinstance(buffer.sampler, SliceSampler)
@@ -79,12 +81,28 @@ class UsersBuffer:
                 batch = self.steps.get(index).exclude("index")
                 if not self._is_flat:
                     batch[EPISODE_KEY] = self._number_episodes(index)
+                if not self._has_masks and "next_action_mask" in self.steps.columns:
+                    self._add_masks(batch)
                 if self._earlier_row is not None:
                     _require_same_entries(batch[0], self._earlier_row, self._has_env_dimension)
                     self._earlier_row = None
                 self.buffer.extend(
                     batch.reshape(-1, envs).transpose(0, 1) if self._has_env_dimension else batch
                 )
+
+    def _add_masks(self, batch: TensorDictBase) -> None:
+        """A storage keeps only the entries of its first rows, and a mask may come later."""
+        self._has_masks = True
+        key = "next_action_mask" if self._is_flat else KEYS["next_action_mask"]
+        rows = self.buffer.storage._storage if len(self.buffer) else []
+        for stored in rows if isinstance(rows, list) else [rows]:
+            if isinstance(stored, TensorDictBase) and stored.get(key, None) is None:
+                was_locked, shape = stored.is_locked, (*stored.shape, batch[key].shape[-1])
+                stored.unlock_().set(key, torch.ones(shape, dtype=torch.bool))
+                if was_locked:
+                    stored.lock_()
+        if self._earlier_row is not None:
+            self._earlier_row = self.buffer.storage[0]
 
     def _number_episodes(self, index: Array) -> torch.Tensor:
         """A slice sampler needs these: `done` marks each of an episode's last n transitions."""
@@ -96,13 +114,13 @@ class UsersBuffer:
 
     def state_dict(self) -> State:
         state: State = {"storage": self.steps.state_dict(), "episodes": self._episodes.tolist()}
+        state["capacity"] = int(self.buffer.storage.max_size)
         if len(self.buffer):
             # Not its `state_dict`, which holds the whole capacity and TensorDicts.
             stored = self.buffer.storage[:]
             stored = TensorDict.maybe_dense_stack(stored) if isinstance(stored, list) else stored
             columns = stored.exclude("index").flatten_keys().items()
             state["transitions"] = {k: torch.from_numpy(v.cpu().numpy()) for k, v in columns}
-            state["capacity"] = int(self.buffer.storage.max_size)
             state["writer"] = self.buffer.writer.state_dict()
         return state
 
@@ -113,8 +131,10 @@ class UsersBuffer:
         self.steps.restack(state["storage"]["layout"]["frame_stack"])
         self.steps.load_state_dict(state["storage"])
         self.buffer.empty()
+        if "transitions" not in state:
+            return True
         self._write(state["transitions"], slice(None))
-        self.buffer.writer.load_state_dict(state["writer"])
+        self.buffer.writer.load_state_dict(copy.deepcopy(state["writer"]))
         if newest := state["writer"].get("_cursor"):
             self.buffer.storage._set_last_cursor(newest - 1)  # Where a slice must end.
         return True
@@ -137,7 +157,7 @@ class UsersBuffer:
                 "The saved replay_buffer has other keys than this run would write to it. Set "
                 "as_tensordict and transform back, or start a new run."
             )
-        chosen = {key: column[rows] for key, column in columns.items() if key != "index"}
+        chosen = {key: column[rows].clone() for key, column in columns.items() if key != "index"}
         shape = chosen["action"].shape[: self.buffer.storage.ndim]
         index = self.buffer.writer.extend(TensorDict(chosen, shape).unflatten_keys())
         self.buffer.sampler.extend(index)

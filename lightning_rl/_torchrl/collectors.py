@@ -20,6 +20,7 @@ from lightning_rl._base.spaces import Spaces
 from lightning_rl._base.steps import Steps
 from lightning_rl._torchrl import layout, observations
 from lightning_rl._torchrl.our_envs import AsTorchRLEnv, worker_env
+from lightning_rl.envs import checks
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigurationError, LightningRLError, warn
 from lightning_rl.types import Policy
@@ -48,8 +49,7 @@ class _CollectorSource:
                 )
             pieces.append(self._read(batch))
             missing -= len(pieces[-1].reward)
-        columns = zip(*pieces, strict=True)
-        steps = Steps._make(None if c[0] is None else np.concatenate(c) for c in columns)
+        steps = Steps.join(pieces)
         self._unused = [steps.between(rows, rows - missing)] if missing else []
         return steps.between(0, rows)
 
@@ -57,6 +57,12 @@ class _CollectorSource:
         if isinstance(self.collector, MultiSyncCollector):
             return _while_alive(self.collector.procs, partial(self._take, rows))
         return self._take(rows)
+
+    def mark(self) -> None:
+        pass
+
+    def rewind(self) -> None:
+        pass
 
     def state_dict(self) -> None:
         """A collector's own state holds neither its envs nor their random streams."""
@@ -74,6 +80,7 @@ class UsersCollector(_CollectorSource):
         super().__init__(collector, may_hold_copy=has_weights)
         self._spaces, self._num_envs = spaces, num_envs
         self._latest: Steps | None = None
+        self._rows_read = 0
         self._epsilons: set[float] = set()
 
     def collect(self, vector_steps: int, policy: Policy) -> Steps:
@@ -110,6 +117,12 @@ class UsersCollector(_CollectorSource):
             for c in columns
         )
         self._require_consecutive(steps)
+        for row, masks in enumerate(
+            () if steps.next_action_mask is None else steps.next_action_mask
+        ):
+            ended = steps.terminated[row] | steps.truncated[row]
+            checks.require_a_legal_action(masks | ended[:, None], self._rows_read + row + 1)
+        self._rows_read += len(steps.reward)
         return steps
 
     def _require_consecutive(self, steps: Steps) -> None:
@@ -165,6 +178,10 @@ class StockCollection(_CollectorSource):
         )
         self._policy.rng = None  # The constructor has drawn from it, in a trial call.
         super().__init__(collector, may_hold_copy=has_workers)
+
+    def _read(self, batch: TensorDictBase) -> Steps:
+        is_masked = batch["next", "is_masked"].any()
+        return layout.to_steps(batch if is_masked else batch.exclude(("next", "action_mask")))
 
     def collect(self, vector_steps: int, policy: Policy) -> Steps:
         self._policy.follow(self._policies.index(policy), policy)
@@ -224,6 +241,6 @@ class _SwitchingPolicy(nn.Module):
             policy.epsilon = float(self.epsilon)
         if self.rng is None:
             self.rng = np.random.default_rng(int(state["policy_seed"][0]))
-        mask = state["action_mask"].numpy() if "action_mask" in state else None
+        mask = state["action_mask"].numpy() if state["is_masked"].any() else None
         action = policy(state["observation"].numpy(), self.rng, mask)
         return state.set("action", torch.from_numpy(action))

@@ -14,6 +14,7 @@ from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
 from lightning_rl._base.seeds import Stream, derive_seed
+from lightning_rl.envs.replayable import ReplayableEnvs
 from lightning_rl.envs.source import EnvSource
 
 
@@ -28,7 +29,7 @@ class AsTorchRLEnv(EnvBase):  # type: ignore[misc]
         count = len(indices)
         super().__init__(batch_size=torch.Size([count]))
         self._envs = envs = source.make(count)
-        envs.reset({i: derive_seed(seed, Stream.ENV, index, 0) for i, index in enumerate(indices)})
+        self._seeded = ReplayableEnvs(envs, seed, indices[0])  # Seeded as on the default route
         self._policy_seed = torch.full((count,), derive_seed(seed, Stream.POLICY, indices[0]))
 
         flag = partial(Categorical, 2, (count, 1), dtype=torch.bool)
@@ -52,14 +53,20 @@ class AsTorchRLEnv(EnvBase):  # type: ignore[misc]
         entries = TensorDict({"policy_seed": self._policy_seed}, self.batch_size)
         entries["observation"] = torch.tensor(observation)
         entries["life_lost"] = torch.tensor(life_lost[:, None])
-        return entries if mask is None else entries.set("action_mask", torch.tensor(mask))
+        # A collector keeps only the entries of the first reset, and a mask may come later.
+        entries["is_masked"] = torch.full(self.batch_size, mask is not None)
+        all_legal = (*self.batch_size, self._envs.spaces.num_actions or 1)
+        return entries.set(
+            "action_mask", torch.tensor(np.ones(all_legal, bool) if mask is None else mask)
+        )
 
     def _reset(self, tensordict: TensorDictBase | None, **_: Any) -> TensorDictBase:
         # The envs have restarted by themselves.
         return self._entries(self._envs.observation, self._envs.action_mask)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        outcome = self._envs.step(tensordict["action"].numpy())
+        self._seeded.shorten_log()
+        outcome = self._seeded.step(tensordict["action"].numpy())
         after = self._entries(outcome.next_observation, outcome.next_action_mask, outcome.life_lost)
         for key in ("reward", "terminated", "truncated"):
             after[key] = torch.tensor(getattr(outcome, key)[:, None])
@@ -67,9 +74,7 @@ class AsTorchRLEnv(EnvBase):  # type: ignore[misc]
 
     def _set_seed(self, seed: int | None) -> None:
         if seed is not None:
-            self._envs.reset(
-                {i: derive_seed(seed, Stream.ENV, i, 0) for i in range(len(self._policy_seed))}
-            )
+            self._seeded = ReplayableEnvs(self._envs, seed)
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         self._envs.close()

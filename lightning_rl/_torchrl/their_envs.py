@@ -1,6 +1,7 @@
 """A TorchRL env behind the `Envs` interface."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torchrl.data import Categorical, OneHot
 from torchrl.envs import EnvBase, SerialEnv
 
 from lightning_rl._base.spaces import Spaces
+from lightning_rl.envs import checks
 from lightning_rl.envs.describe import describe_spaces
 from lightning_rl.envs.vector import Envs, Outcome
 from lightning_rl.errors import ConfigurationError
@@ -26,6 +28,7 @@ class TorchRLEnvs(Envs):
     resets_singly = False
 
     def __init__(self, first: EnvBase, make: Callable[[], EnvBase], num_envs: int) -> None:
+        self.example = first
         if not first.batch_size:
             first.close(raise_if_closed=False)
             first = SerialEnv(num_envs, make)
@@ -47,22 +50,36 @@ class TorchRLEnvs(Envs):
         self.spaces = Spaces(description)
 
     def reset(self, seeds: Mapping[int, int]) -> None:
-        # Many TorchRL envs seed the global generator, which belongs to the network.
-        with torch.random.fork_rng(devices=[]):
+        self._chance = torch.Generator().manual_seed(seeds[0]).get_state()
+        with self._own_generator():
             self._env.set_seed(seeds[0])
             self._move_to(self._env.reset())
+
+    @contextmanager
+    def _own_generator(self) -> Iterator[None]:
+        """Many TorchRL envs seed and draw from the global generator, which is the network's."""
+        networks = torch.get_rng_state()
+        torch.set_rng_state(self._chance)
+        try:
+            yield
+        finally:
+            self._chance = torch.get_rng_state()
+            torch.set_rng_state(networks)
 
     def step(self, actions: Array) -> Outcome:
         action, spec = torch.as_tensor(actions, device=self._env.device), self._action_spec
         if isinstance(spec, OneHot):
             action = torch.nn.functional.one_hot(action, spec.n)
         self._state.set(self._env.action_key, action.to(spec.dtype).reshape(spec.shape))
-        stepped, following = self._env.step_and_maybe_reset(self._state)
+        with self._own_generator():
+            stepped, following = self._env.step_and_maybe_reset(self._state)
         after = stepped["next"]
         reward, terminated, done = (
             after[key].reshape(-1).cpu().numpy().copy()
             for key in (self._env.reward_key, "terminated", "done")
         )
+        if reward.size != self.num_envs:
+            checks.as_number(reward.reshape(self.num_envs, -1)[0], "reward")
         observation, mask = self._read(after)
         self._move_to(following)
         return Outcome(
@@ -76,7 +93,8 @@ class TorchRLEnvs(Envs):
     def _read(self, state: TensorDictBase) -> tuple[Array, Array | None]:
         rows = zip(*(state[key].cpu().numpy() for key in self._keys), strict=True)
         observation = np.stack([self.spaces.encode(row if row[1:] else row[0]) for row in rows])
-        return observation, state["action_mask"].cpu().numpy().copy() if self._is_masked else None
+        mask = state["action_mask"].cpu().numpy().astype(bool) if self._is_masked else None
+        return observation, mask
 
     def close(self) -> None:
         self._env.close(raise_if_closed=False)

@@ -1,8 +1,8 @@
 """The stopping rule of Zhang et al.'s experiments."""
 
+from fractions import Fraction
 from typing import Any
 
-import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_rl._lightning.metrics import announce, sum_over_ranks
@@ -29,24 +29,36 @@ class EpisodeLimit(Callback):
         self.patience_episodes = optional_count("patience_episodes", patience_episodes)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._episodes_seen = 0
+        self._episodes_seen = self._episodes_at_best = 0
+        # Exact, so that no rounding builds up to make an equal mean a better one.
+        self._window_sum = self._best_sum = Fraction(0)
         if stage == "fit":
             self._data = online_data(trainer, "EpisodeLimit")
 
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.global_step:
+            self._stop_if_met(trainer)
+
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        self._stop_if_met(trainer)
+
+    def _stop_if_met(self, trainer: Trainer) -> None:
         scores = self._data.episode_scores
         reason = self._reason(scores) if len(scores) > self._episodes_seen else None
-        self._episodes_seen = len(scores)
         if sum_over_ranks(trainer, [reason is not None])[0]:
             announce(trainer, f"\nStopping: {reason or 'another rank has met the episode limit'}.")
             trainer.should_stop = True
 
     def _reason(self, scores: list[float]) -> str | None:
+        window, patience = self.window_episodes, self.patience_episodes
+        for count in range(self._episodes_seen + 1, len(scores) + 1) if patience else ():
+            leaving = scores[count - 1 - window] if count > window else 0
+            self._window_sum += Fraction(scores[count - 1]) - Fraction(leaving)
+            if count <= window or self._window_sum > self._best_sum:
+                self._best_sum, self._episodes_at_best = self._window_sum, count
+        self._episodes_seen = len(scores)
         if len(scores) >= self.max_episodes:
             return f"{len(scores)} episodes are over"
-        if self.patience_episodes is None or len(scores) < self.window_episodes:
-            return None
-        means = np.convolve(scores, np.ones(self.window_episodes), "valid")
-        if len(means) - 1 - means.argmax() >= self.patience_episodes:
-            return f"the mean score has not improved for {self.patience_episodes} episodes"
+        if patience and len(scores) - self._episodes_at_best >= patience:
+            return f"the mean score has not improved for {patience} episodes"
         return None

@@ -11,6 +11,7 @@ from lightning_rl.data.evaluation.episodes import Scoreboard
 from lightning_rl.data.pace import Pace
 from lightning_rl.data.recipe import Recipe
 from lightning_rl.data.stream import StreamDataModule
+from lightning_rl.envs import checks
 from lightning_rl.types import Policy
 
 # Steps are stored in pieces of about this size, so that a long warm-up needs no more memory.
@@ -69,7 +70,7 @@ class Experience:
         per_row, before = self.env_steps_per_row, self._data.env_steps
         for done in range(0, rows, self._rows_per_piece):
             steps = source.collect(min(rows - done, self._rows_per_piece), policy)
-            steps.require_finite(before + done * per_row, per_row)
+            checks.require_finite(steps, before + done * per_row, per_row)
             self.scoreboard.add(steps)
             self.replay.storage.add(steps.for_learning(clip_rewards=self._recipe.clip_rewards))
         self._data.env_steps += rows * per_row

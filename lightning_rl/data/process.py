@@ -6,10 +6,10 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from lightning_rl._base.memory import require_room_for_batch
 from lightning_rl._base.seeds import Stream, derive_seed
 from lightning_rl._base.spaces import Spaces
 from lightning_rl._lightning.metrics import announce
+from lightning_rl.data.batch_room import require_room_for_batch, require_room_for_update
 from lightning_rl.data.stream import StreamDataModule
 from lightning_rl.envs.exact.processes import Process
 from lightning_rl.errors import ConfigurationError, require_choice, require_count
@@ -58,6 +58,9 @@ class ProcessDataModule(StreamDataModule):
         super().setup(stage)
 
     def _start_run(self) -> None:
+        module, size = self.trainer.lightning_module, min(self.batch_size, self.total_env_steps)
+        if module.automatic_optimization:  # Sequential TD takes one sample at a time.
+            require_room_for_update(size, self.observation_shape, module)
         self._rng = np.random.default_rng(derive_seed(self.rank_seed(), Stream.SAMPLES))
         self._state = self.process.draw_states(1, self._rng)[0]
 

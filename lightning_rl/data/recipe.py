@@ -10,14 +10,16 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_rl._base import seams
-from lightning_rl._base.memory import require_room_for_batch, require_room_for_replay
+from lightning_rl._base.sizes import require_size
 from lightning_rl._base.spaces import Spaces
 from lightning_rl._torchrl.parts import TorchRLParts
+from lightning_rl.data.batch_room import require_room_for_batch, require_room_for_update
 from lightning_rl.data.pace import Pace
 from lightning_rl.data.replay.batches import Replay, pinned, with_weights
+from lightning_rl.data.replay.one_hots import OneHots
 from lightning_rl.data.replay.priorities import PrioritySampler
 from lightning_rl.data.replay.step_buffer import StepBuffer
-from lightning_rl.data.replay.storage import BOOKKEEPING_BYTES_PER_STEP, StepStorage
+from lightning_rl.data.replay.storage import StepStorage
 from lightning_rl.data.sources.collector import LeanCollector
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigurationError
@@ -56,7 +58,8 @@ class Recipe:
                 "replay_buffer, buffer_dir and buffer_on_device each place the buffer. Keep one."
             )
         self.parts.check(LeanCollector, self.batch_size)
-        require_room_for_batch(self.batch_size or 1, self.spaces.observation_shape)
+        require_room_for_batch(self.batch_size or 1, self.spaces.observation_shape, self.n_step)
+        require_size("batch_size", self.batch_size or 1)
 
     def new_source(self, policies: list[Policy], seed: int, pace: Pace, rows_left: int) -> Any:
         collector = LeanCollector if self.parts.collector is None else self.parts.collector
@@ -66,7 +69,11 @@ class Recipe:
         return self.parts.source(self.env, self.spaces, policies, seed, pace, rows_left)
 
     def new_replay(self, trainer: Trainer, gamma: float, seed: int) -> Replay:
-        steps = self._new_steps(trainer, gamma)
+        steps, shape = self._new_steps(trainer, gamma), self.spaces.observation_shape
+        require_room_for_batch(
+            size := self.batch_size or self._most_stored(trainer), shape, self.n_step
+        )
+        require_room_for_update(size, shape, trainer.lightning_module)
         storage, deliver = self.parts.storage(steps, StepBuffer, self.batch_size)
         deliver = deliver or with_weights
         batch_bytes = 2 * self.spaces.observation_bytes * (self.batch_size or 0)
@@ -75,15 +82,26 @@ class Recipe:
             deliver = partial(pinned, deliver)
         return Replay(storage, self.batch_size, seed, deliver, max(1, per_draw))
 
+    def _most_stored(self, trainer: Any) -> int:
+        given = self.parts.replay_buffer
+        size = self.buffer_size if given is None else given.storage.max_size
+        return int(min(size, trainer.datamodule.total_env_steps))
+
     def _new_steps(self, trainer: Trainer, gamma: float) -> StepStorage:
         device = trainer.strategy.root_device if self.buffer_on_device else torch.device("cpu")
-        size, folder = _ROWS_IN_PASSING * self.num_envs, self.buffer_dir
-        if self.parts.replay_buffer is None:
-            size, frame = self.buffer_size, self.spaces.observation_bytes // self.frame_stack
-            step = frame + BOOKKEEPING_BYTES_PER_STEP
-            require_room_for_replay(size, step, folder, device, trainer.num_devices)
+        is_ours, spaces = self.parts.replay_buffer is None, self.spaces
         shape = {"num_envs": self.num_envs, "n_step": self.n_step, "frame_stack": self.frame_stack}
-        return StepStorage(size, **shape, gamma=gamma, directory=folder, device=device)
+        codes = spaces.one_hots()
+        steps = StepStorage(
+            self.buffer_size if is_ours else _ROWS_IN_PASSING * self.num_envs,
+            **shape,
+            gamma=gamma,
+            directory=self.buffer_dir,
+            device=device,
+            one_hots=OneHots(spaces.observation_shape[0], codes) if codes else None,
+        )
+        steps.require_room(spaces.observation_bytes, trainer.num_devices)
+        return steps
 
     def annealing(self, trainer: Trainer) -> Callable[[float], None]:
         """What to tell the share of the budget that is spent."""

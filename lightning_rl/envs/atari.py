@@ -1,10 +1,14 @@
 """Atari games on ale-py's native vector env, with every choice of preprocessing spelt out."""
 
+import importlib
+import importlib.util
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium.vector import AutoresetMode
@@ -12,10 +16,25 @@ from gymnasium.vector import AutoresetMode
 from lightning_rl._base.spaces import Spaces
 from lightning_rl.envs.describe import describe_spaces
 from lightning_rl.envs.vector import Envs, Outcome
-from lightning_rl.errors import require_between, require_count
+from lightning_rl.errors import ConfigurationError, require_between, require_count, require_extra
 from lightning_rl.types import Array
 
 _FULL_SCREEN: dict[str, Any] = {"img_height": 210, "img_width": 160}
+_ATARI_ID = re.compile(r"ALE/.*|.*NoFrameskip-v\d")
+_DEFAULTS_OF_AN_ID: dict[str, Any] = {
+    "repeat_action_probability": 0.25,
+    "full_action_space": False,
+    "max_num_frames_per_episode": None,
+}
+_HONOURED = ("game", *_DEFAULTS_OF_AN_ID)
+_HARMLESS: dict[str, tuple[Any, ...]] = {
+    "obs_type": ("rgb", "grayscale"),
+    "render_mode": ("rgb_array",),
+    "continuous": (False,),
+    "sound_obs": (False,),
+}
+_STOCK_FRAME_SKIPS = (1, 4, (2, 5))
+_STOCK_GAME_FRAMES = 108_000
 _LIMITS = {
     "frame_skip": 1000,
     "screen_size": 1000,
@@ -63,6 +82,30 @@ class AtariOptions:
             setattr(self, name, count)
 
 
+def registered_game(env_id: str, options: AtariOptions) -> dict[str, Any] | None:
+    """The arguments of an id that runs on ale-py, or `None` for any other id."""
+    module, _, env_id = env_id.rpartition(":")
+    if env_id not in gym.registry:
+        if _ATARI_ID.fullmatch(env_id):
+            require_extra("atari", "ale_py", env_id)
+        if module in ("", "ale_py") and importlib.util.find_spec("ale_py"):
+            importlib.import_module("ale_py")  # Registers the games.
+    spec = gym.registry.get(env_id) if module in ("", "ale_py") else None
+    if spec is None or not str(spec.entry_point).startswith("ale_py"):
+        return None
+    given = {**spec.kwargs, "max_episode_steps": spec.max_episode_steps}
+    given["additional_wrappers"] = spec.additional_wrappers or None
+    for name, value in given.items():
+        is_skip = name == "frameskip" and value in (*_STOCK_FRAME_SKIPS, options.frame_skip)
+        if not (name in _HONOURED or is_skip or value in (None, *_HARMLESS.get(name, ()))):
+            mend = "Set data.atari.frame_skip to it, or pass" if name == "frameskip" else "Pass"
+            raise ConfigurationError(
+                f"{env_id} is registered with {name}={value!r}, which ale-py's vector env would "
+                f"drop. {mend} a function that builds the env with gymnasium.make."
+            )
+    return {**_DEFAULTS_OF_AN_ID, **spec.kwargs}
+
+
 class AtariEnvs(Envs):
     """One game in several emulators. `registered` holds the arguments of its Gymnasium id."""
 
@@ -70,6 +113,9 @@ class AtariEnvs(Envs):
         from ale_py.vector_env import AtariVectorEnv
 
         sticky = options.sticky_action_probability
+        frames, own_limit = options.max_game_frames, registered["max_num_frames_per_episode"]
+        if own_limit not in (None, _STOCK_GAME_FRAMES):
+            frames = own_limit if frames == _STOCK_GAME_FRAMES else min(frames, own_limit)
         self._make_emulators = partial(
             AtariVectorEnv,
             registered["game"],
@@ -86,8 +132,8 @@ class AtariEnvs(Envs):
             stack_num=options.frame_stack,
             noop_max=options.max_noop_frames,
             use_fire_reset=options.fire_on_reset,
-            full_action_space=options.full_action_space,
-            max_num_frames_per_episode=options.max_game_frames,
+            full_action_space=options.full_action_space or registered["full_action_space"],
+            max_num_frames_per_episode=frames,
             grayscale=True,
             # Scores must stay true, and ale-py's `episodic_life` restarts the whole game.
             reward_clipping=False,

@@ -3,29 +3,34 @@
 import dataclasses
 import importlib
 import importlib.util
-import re
 import warnings
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.envs.registration import load_env_creator
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from torchrl.envs import EnvBase
 
 from lightning_rl._base.spaces import Spaces
 from lightning_rl._base.specs import describe, import_object, plain_or_named
 from lightning_rl._torchrl.their_envs import TorchRLEnvs
-from lightning_rl.envs.atari import AtariEnvs, AtariOptions, FilmedAtariEnv
+from lightning_rl.envs.arguments import as_declared
+from lightning_rl.envs.atari import AtariEnvs, AtariOptions, FilmedAtariEnv, registered_game
+from lightning_rl.envs.checks import old_api_error
 from lightning_rl.envs.exact.tabular import TabularMDP
-from lightning_rl.envs.vector import Envs, GymEnvs, old_api_error
-from lightning_rl.errors import ConfigurationError, require_extra, suggestion, warn
+from lightning_rl.envs.pitfalls import warn_of_wrappers
+from lightning_rl.envs.vector import Envs, GymEnvs
+from lightning_rl.errors import ConfigurationError, require_extra, suggestion
 from lightning_rl.theory.truth import Solution
 
 Wrapper = str | dict[str, Any] | Callable[[Any], Any]
+_REJECTIONS = (TypeError, ValueError, LookupError, AssertionError, OSError, gym.error.Error)
 _TRANSPARENT_WRAPPERS = (TimeLimit, OrderEnforcing, PassiveEnvChecker)
-_ATARI_ID = re.compile(r"ALE/.*|.*NoFrameskip-v\d")
+_HANDED_OUT: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class EnvSource:
@@ -48,7 +53,10 @@ class EnvSource:
         self._kwargs = dict(env_kwargs or {})
         self._wrappers = list(wrappers)
         self._atari = atari or AtariOptions()
-        self._game = _atari_game(env) if isinstance(env, str) else None
+        self._game = registered_game(env, self._atari) if isinstance(env, str) else None
+        self._made: set[int] = set()
+        self.repeats_an_env = False
+        """Whether the factory has returned one object more than once."""
         if atari is not None and self._game is None:
             raise ConfigurationError(f"{self.name} is not an Atari id. Remove the atari options.")
         if self.is_atari and (self._kwargs or self._wrappers):
@@ -122,8 +130,7 @@ class EnvSource:
                 raise ConfigurationError(
                     f"The TorchRL env is a batch of {probe.num_envs}. Set num_envs to that."
                 )
-            if isinstance(probe, GymEnvs):
-                _warn_of_running_statistics(probe.envs[0])
+            warn_of_wrappers(probe.example if isinstance(probe, TorchRLEnvs) else probe.first)
             return probe.spaces, probe.frame_stack
 
     def make_filmed(self) -> Envs:
@@ -140,31 +147,30 @@ class EnvSource:
     def make_one(self) -> Any:
         factory = _factory(self.env) if isinstance(self.env, str) else self.env
         try:
-            env = factory(**self._kwargs)
+            env = factory(**as_declared(factory, self._kwargs))
         except gym.error.DependencyNotInstalled as error:
             if "box2d" in str(error).lower():
                 require_extra("box2d", "Box2D", self.name)
             raise ConfigurationError(f"{self.name} needs another package: {error}") from error
-        except TypeError as error:
-            if "argument" not in str(error):
+        except _REJECTIONS as error:
+            if not (self._kwargs or "argument" in str(error)):
                 raise
+            reason = str(error).partition(" was raised from the environment creator")[0]
             raise ConfigurationError(
-                f"{self.name} cannot be built with env_kwargs={self._kwargs}: {error}"
+                f"{self.name} cannot be built with env_kwargs={self._kwargs} "
+                f"({type(error).__name__}: {reason}). Mend data.env_kwargs."
             ) from error
+        self._note(env)
         for wrapper in self._wrappers:
             env = _wrap(env, wrapper)
         return env
 
-
-def _warn_of_running_statistics(env: Any) -> None:
-    while isinstance(env, gym.Wrapper):
-        if isinstance(env, gym.wrappers.NormalizeObservation | gym.wrappers.NormalizeReward):
-            warn(
-                f"{type(env).__name__} keeps statistics in each env, which evaluation, resuming, "
-                "`act` and `export` lack, so their results are wrong. Use a fixed scale, such as "
-                "RescaleObservation or TransformReward."
-            )
-        env = env.env
+    def _note(self, env: Any) -> None:
+        if isinstance(env, gym.Env | EnvBase):
+            inner = env.unwrapped if isinstance(env, gym.Env) else getattr(env, "base_env", env)
+            self.repeats_an_env |= _HANDED_OUT.get(id(inner)) is inner and id(inner) in self._made
+            _HANDED_OUT[id(inner)] = inner
+            self._made.add(id(inner))
 
 
 def _name_of(part: Any) -> Any:
@@ -197,6 +203,10 @@ def _factory(name: str) -> Callable[..., Any]:
         )
 
     def make(**kwargs: Any) -> gym.Env[Any, Any]:
+        if kwargs and (creator := gym.spec(env_id).entry_point):
+            kwargs = as_declared(
+                creator if callable(creator) else load_env_creator(creator), kwargs
+            )
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*is out of date")
             # The checker warns of the loose types that `GymEnvs` accepts.
@@ -205,27 +215,20 @@ def _factory(name: str) -> Callable[..., Any]:
     return make
 
 
-def _atari_game(env_id: str) -> dict[str, Any] | None:
-    env_id = env_id.removeprefix("ale_py:")
-    if env_id not in gym.registry and ":" not in env_id:
-        if _ATARI_ID.fullmatch(env_id):
-            require_extra("atari", "ale_py", env_id)
-        if importlib.util.find_spec("ale_py"):
-            importlib.import_module("ale_py")  # Registers the games.
-    spec = gym.registry.get(env_id)
-    return spec.kwargs if spec and str(spec.entry_point).startswith("ale_py") else None
-
-
 def _wrap(env: Any, wrapper: Wrapper) -> Any:
     if callable(wrapper):
         return wrapper(env)
     spec: dict[str, Any] = {"class_path": wrapper} if isinstance(wrapper, str) else wrapper
     if "class_path" not in spec or set(spec) - {"class_path", "init_args"}:
         raise ConfigurationError(f"The wrapper {spec} must have class_path and may have init_args.")
+    build = _imported(spec["class_path"])
     try:
-        return _imported(spec["class_path"])(env, **spec.get("init_args", {}))
-    except TypeError as error:
-        raise ConfigurationError(f"The wrapper {spec} cannot be built: {error}") from error
+        return build(env, **as_declared(build, spec.get("init_args") or {}))
+    except _REJECTIONS as error:
+        raise ConfigurationError(
+            f"The wrapper {spec} cannot be built ({type(error).__name__}: {error}). Mend its "
+            "init_args."
+        ) from error
 
 
 def _imported(path: str) -> Callable[..., Any]:

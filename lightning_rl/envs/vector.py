@@ -11,10 +11,11 @@ import numpy as np
 from gymnasium import wrappers
 
 from lightning_rl._base.spaces import Spaces
+from lightning_rl.envs import checks
 from lightning_rl.envs.describe import describe_spaces
-from lightning_rl.errors import ConfigurationError
 from lightning_rl.types import Array
 
+_NUMBERS, _FLAGS = {float, int, np.float64, np.float32}, {bool, np.bool_}
 _STEPS_THAT_PASS_OBSERVATIONS_ON = [
     wrapper.step
     for wrapper in (
@@ -64,6 +65,11 @@ class Envs(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    @property
+    def first(self) -> object:
+        """The user's own object behind the first env, if there is one."""
+        return None
+
     def render(self) -> Any:
         """A picture of the first env, or `None`. See `EnvSource.make_filmed`."""
         return None
@@ -93,6 +99,10 @@ class GymEnvs(Envs):
         if layout["type"] == "Box" and not layout["channels_last"]:
             self.frame_stack = _stack_size(envs[0])
 
+    @property
+    def first(self) -> object:
+        return self.envs[0]
+
     def reset(self, seeds: Mapping[int, int | None]) -> None:
         self.observation = self.observation.copy()
         if self.action_mask is not None:
@@ -100,7 +110,7 @@ class GymEnvs(Envs):
         for index, seed in seeds.items():
             result = self.envs[index].reset(seed=seed)
             if not (isinstance(result, tuple) and len(result) == 2):
-                raise old_api_error("reset() does not return (observation, info)")
+                raise checks.old_api_error("reset() does not return (observation, info)")
             self.observation[index] = self.spaces.encode(result[0])
             self.action_mask = self._with_mask(self.action_mask, index, result[1])
 
@@ -113,15 +123,19 @@ class GymEnvs(Envs):
         for index, action in enumerate(self._env_actions(actions)):
             result = self.envs[index].step(action)
             if len(result) != 5:
-                raise old_api_error(f"step() returns {len(result)} values and not 5")
-            observation[index] = encode(result[0])
-            reward[index] = result[1] if type(result[1]) is float else np.asarray(result[1]).item()
-            if result[2] or result[3]:
+                raise checks.old_api_error(f"step() returns {len(result)} values and not 5")
+            seen, gain, is_over, is_cut, info = result
+            observation[index] = encode(seen)
+            reward[index] = gain if type(gain) in _NUMBERS else checks.as_number(gain, "reward")
+            if not (type(is_over) in _FLAGS and type(is_cut) in _FLAGS):
+                is_over = is_over is not None and checks.as_number(is_over, "terminated") != 0
+                is_cut = is_cut is not None and checks.as_number(is_cut, "truncated") != 0
+            if is_over or is_cut:
                 terminated, truncated = terminated.copy(), truncated.copy()
-                terminated[index], truncated[index] = bool(result[2]), bool(result[3])
+                terminated[index], truncated[index] = is_over, is_cut
                 ended[index] = None
-            if result[4]:
-                mask = self._with_mask(mask, index, result[4])
+            if info:
+                mask = self._with_mask(mask, index, info)
         self.observation, self.action_mask = observation, mask
         if ended:
             self.reset(ended)
@@ -139,12 +153,7 @@ class GymEnvs(Envs):
             return None
         if masks is None:
             masks = np.ones((self.num_envs, self.spaces.num_actions), bool)
-        if mask is not None and np.size(mask) != self.spaces.num_actions:
-            raise ConfigurationError(
-                f"info['action_mask'] has {np.size(mask)} entries, but the env has "
-                f"{self.spaces.num_actions} actions. Give it one entry for each."
-            )
-        masks[index] = True if mask is None else np.ravel(mask)
+        masks[index] = True if mask is None else checks.as_mask(mask, self.spaces.num_actions)
         return masks
 
     def render(self) -> Any:
@@ -172,10 +181,3 @@ def _stack_size(env: Any) -> int:
     while type(env).step in _STEPS_THAT_PASS_OBSERVATIONS_ON:
         env = env.env
     return env.stack_size if isinstance(env, wrappers.FrameStackObservation) else 1
-
-
-def old_api_error(symptom: str) -> ConfigurationError:
-    return ConfigurationError(
-        f"The env seems written for the old `gym` package: {symptom}. Port it to `gymnasium.Env`, "
-        "or wrap it in `shimmy.GymV21CompatibilityV0` (`GymV26CompatibilityV0` for gym 0.26)."
-    )

@@ -6,10 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from lightning_rl.errors import ConfigurationError, require_between, require_count
+from lightning_rl._base.sizes import require_size
+from lightning_rl.errors import ConfigurationError, require_between
 from lightning_rl.learning.losses import categorical_loss, quantile_loss
 
-_require_outputs = partial(require_count, maximum=10_000)
+_require_outputs = partial(require_size, limit="outputs_per_action")
 
 
 class ReturnDistribution(nn.Module, ABC):

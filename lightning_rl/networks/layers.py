@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_rl._base.memory import free_memory, gigabytes
-from lightning_rl.errors import ConfigurationError, require_count
+from lightning_rl._base.memory import RAM
+from lightning_rl.errors import require_count
 
 # A float32 weight, its gradient, its target copy and Adam's two moments.
 _BYTES_PER_TRAINED_WEIGHT = 20
@@ -51,9 +51,5 @@ def dense_layers(
 
 
 def require_room_for(weights: int, setting: str) -> None:
-    needed, free = weights * _BYTES_PER_TRAINED_WEIGHT, free_memory()
-    if needed > free:
-        raise ConfigurationError(
-            f"Training the network needs {gigabytes(needed)} ({setting}) but {gigabytes(free)} "
-            "are free. Make it narrower."
-        )
+    needed = weights * _BYTES_PER_TRAINED_WEIGHT
+    RAM.require_room(needed, "Training the network", setting, "Make it narrower.")

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from lightning_rl._base.steps import Steps
+from lightning_rl.envs import checks
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.vector import Envs
-from lightning_rl.errors import ConfigurationError, NonFiniteError, require_extra, warn
+from lightning_rl.errors import ConfigurationError, require_extra, warn
 from lightning_rl.policies import PolicyActor
 from lightning_rl.types import Array, Episodes, Policy
 
@@ -68,15 +69,12 @@ def play_episodes(
         actor = PolicyActor(policy, np.random.default_rng(wave))
         playing = np.arange(envs.num_envs) < len(wave)
         score, length = np.zeros(envs.num_envs), np.zeros(envs.num_envs)
+        checks.require_playable(envs.observation, envs.action_mask, score, 0)
         for step in range(1, max_steps + 1):
             outcome = envs.step(actor.act(envs))
             score += np.where(playing, outcome.reward, 0)
             length += playing
-            if not np.isfinite(score).all():
-                raise NonFiniteError(
-                    f"The env gave a NaN or infinite reward at step {step:,} of an evaluation "
-                    "episode. The run is stopped and its checkpoints are intact. Mend the env."
-                )
+            checks.require_playable(envs.observation, envs.action_mask, score, step)
             playing &= ~(outcome.terminated | outcome.truncated)
             if not playing.any():
                 break

@@ -1,20 +1,19 @@
 """Validation and test of an `OnlineDataModule`, on envs and seeds of their own."""
 
-import math
 from dataclasses import dataclass, field
 
 from lightning.pytorch import Trainer
 
 from lightning_rl._base.seeds import Stream, derive_seed
+from lightning_rl._base.sizes import require_size
 from lightning_rl.data.evaluation.episodes import play_episodes
 from lightning_rl.data.evaluation.policy_values import exact_values, monte_carlo_values
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.vector import Envs
-from lightning_rl.errors import require_count
 from lightning_rl.types import Episodes, KnownValues, Policy
 
 _MOST_ENVS = 10
-_MOST_EPISODES = 1_000_000
+_LIMITS = {"max_eval_episode_steps": "total_env_steps", "rollouts_per_probe": "num_envs"}
 _TRIAL_EPISODE_STEPS = 10
 
 
@@ -33,8 +32,7 @@ class Evaluator:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if name not in ("source", "clip_rewards") and not name.startswith("_"):
-                most = math.inf if name.endswith("steps") else _MOST_EPISODES
-                setattr(self, name, require_count(name, value, maximum=most))
+                setattr(self, name, require_size(name, value, _LIMITS.get(name, "episodes")))
 
     def play(self, trainer: Trainer, policy: Policy, seed: int) -> Episodes:
         """This rank's share of the episodes. Each has its own seed, whichever rank plays it."""

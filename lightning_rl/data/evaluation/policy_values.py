@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 
 from lightning_rl._base.seams import Actor, fits
+from lightning_rl.envs import checks
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.vector import Envs
 from lightning_rl.errors import ConfigurationError, warn
@@ -104,9 +105,10 @@ def _play(envs: Envs, actor: Actor, seed: int, max_steps: int) -> tuple[int, lis
 
 def _returns(envs: Envs, actor: Actor, gamma: float, steps: int, clip: bool) -> Array | None:
     returns, discount = np.zeros(envs.num_envs), np.ones(envs.num_envs)
-    for _ in range(steps):
+    for step in range(1, steps + 1):
         outcome = envs.step(actor.act(envs))
         returns += discount * (outcome.reward.clip(-1, 1) if clip else outcome.reward)
+        checks.require_playable(envs.observation, envs.action_mask, returns, step)
         ended = outcome.terminated | (False if outcome.life_lost is None else outcome.life_lost)
         discount *= gamma * ~ended
         if (discount[outcome.truncated] > NEGLIGIBLE_DISCOUNT).any():

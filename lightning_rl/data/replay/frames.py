@@ -1,15 +1,13 @@
 """Observations stored one frame a step, and rebuilt into stacks when sampled."""
 
 import math
-import os
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_rl._base.memory import Place
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.types import Array
 
@@ -23,17 +21,14 @@ class FrameRing:
     where that is the quicker to index, and in a tensor on any other device.
     """
 
-    def __init__(
-        self, example: Array, rows: int, stack: int, directory: Path | None, device: torch.device
-    ) -> None:
+    def __init__(self, example: Array, rows: int, stack: int, place: Place) -> None:
         self._num_envs, *self._shape = example.shape
-        self._rows, self._stack, self._device = rows, stack, device
-        self._is_on_cpu = device.type == "cpu"
+        self._rows, self._stack, self._place, self._dtype = rows, stack, place, example.dtype
+        self._is_on_cpu = place.device.type == "cpu"
         self._size = rows * self._num_envs
         frame_size = math.prod(self._shape) // stack
-        self._frames = _allocate((self._size, frame_size), example.dtype, directory, device)
-        first_openings = (2 * self._num_envs, stack, frame_size)
-        self._openings = _allocate(first_openings, example.dtype, None, device)
+        self._frames = place.allocate((self._size, frame_size), self._dtype)
+        self._openings = place.allocate((2 * self._num_envs, stack, frame_size), self._dtype)
         # For each step: steps since its opening (capped at `stack`), and the opening's number.
         self._age = np.zeros(self._size, np.int16)
         self._opening = np.zeros(self._size, np.int64)
@@ -49,13 +44,15 @@ class FrameRing:
         opens = after_end
         if self._stack > 1:
             opens = self._check_stacks(observation, next_observation, after_end)
+        if new_openings := int(np.count_nonzero(opens)):
+            self._make_room(new_openings)  # It may refuse, so it comes before any change.
         self._date_steps(opens, place)
-        if opens.any():
+        if new_openings:
             per_row = opens.sum(axis=1)
             before = self._openings_written + per_row.cumsum() - per_row
             self._openings_before_row[row : row + count] = before
             self._rows_written += count
-            self._add_openings(observation[opens])
+            self._add_openings(self._on_device(observation[opens]))
         else:
             self._openings_before_row[row : row + count] = self._openings_written
             self._rows_written += count
@@ -91,21 +88,34 @@ class FrameRing:
         self._age[place] = np.minimum(rows - opened_in_row, self._stack).ravel()
         self._opening[place] = opening.ravel()
 
-    def _live_openings(self) -> Array:
+    def _live_openings(self) -> list[Any]:
+        """Views of the openings that a stored step may still need, oldest first."""
         oldest_row = self._rows_written % self._rows if self._rows_written >= self._rows else 0
-        return np.arange(self._openings_before_row[oldest_row], self._openings_written)
+        first = int(self._openings_before_row[oldest_row])
+        runs = _runs(first, self._openings_written - first, len(self._openings))
+        return [self._openings[run] for run in runs]
 
-    def _add_openings(self, observations: Array) -> None:
-        live = self._live_openings()
-        if (needed := len(live) + len(observations)) > len(self._openings):
-            old = self._openings
-            shape = (max(needed, 2 * len(old)), *old.shape[1:])
-            self._openings = _allocate(shape, observations.dtype, None, self._device)
-            self._openings[self._slots(live)] = old[self._on_device(live % len(old))]
-        numbers = np.arange(self._openings_written, self._openings_written + len(observations))
-        stacks = self._on_device(observations)
-        self._openings[self._slots(numbers)] = stacks.reshape(-1, *self._openings.shape[1:])
-        self._openings_written += len(observations)
+    def _make_room(self, more: int) -> None:
+        live, old = self._live_openings(), self._openings
+        if (count := sum(map(len, live))) + more > len(old):
+            self._resize_openings(count + more, live)
+
+    def _resize_openings(self, needed: int, live: list[Any]) -> None:
+        old = self._openings
+        shape = (max(needed, min(2 * len(old), self._size * 9 // 8)), *old.shape[1:])
+        setting = f"the first observations of {needed:,} short episodes"
+        self._place.require_room_for_replay(math.prod(shape) * self._dtype.itemsize, setting)
+        self._openings = self._place.allocate(shape, self._dtype)
+        self._openings_written -= sum(map(len, live))
+        for run in live:
+            self._add_openings(run)
+
+    def _add_openings(self, stacks: Any) -> None:
+        stacks = stacks.reshape(len(stacks), *self._openings.shape[1:])
+        first, rest = _runs(self._openings_written, len(stacks), len(self._openings))
+        self._openings[first] = stacks[: len(stacks) - rest.stop]
+        self._openings[rest] = stacks[len(stacks) - rest.stop :]
+        self._openings_written += len(stacks)
 
     def observations(self, steps: Array, last_steps: Array) -> tuple[Tensor, Tensor]:
         """The observations before `steps`, and those after `last_steps`."""
@@ -131,13 +141,10 @@ class FrameRing:
     def _take(self, rows: Any, indices: Array) -> Any:
         return rows.take(indices, 0) if self._is_on_cpu else rows[self._on_device(indices)]
 
-    def _slots(self, numbers: Array) -> Any:
-        return self._on_device(numbers % len(self._openings))
-
     def _on_device(self, array: Array) -> Any:
         if self._is_on_cpu:
             return array
-        return torch.from_numpy(array).to(self._device, non_blocking=True)
+        return torch.from_numpy(array).to(self._place.device, non_blocking=True)
 
     def state_dict(self) -> dict[str, Any]:
         """The filled part only, as views: nothing large is copied."""
@@ -151,7 +158,7 @@ class FrameRing:
             "openings_before_row": torch.from_numpy(
                 self._openings_before_row[: filled // self._num_envs]
             ),
-            "openings": torch.as_tensor(self._openings[self._slots(self._live_openings())]).cpu(),
+            "openings": [torch.as_tensor(run).cpu() for run in self._live_openings()],
             "latest": torch.from_numpy(self._latest),
         }
 
@@ -165,20 +172,12 @@ class FrameRing:
         for name in ("age", "opening", "openings_before_row"):
             getattr(self, f"_{name}")[: len(state[name])] = state[name].numpy()
         self._rows_written, self._latest = state["rows_written"], state["latest"].numpy().copy()
-        self._openings_written = state["openings_written"] - len(state["openings"])
-        self._add_openings(state["openings"].numpy())
+        self._openings_written = state["openings_written"]
+        live = [self._on_device(run.numpy()) for run in state["openings"]]
+        self._resize_openings(sum(map(len, live)), live)
 
 
-def _allocate(
-    shape: tuple[int, ...], dtype: np.dtype[Any], directory: Path | None, device: torch.device
-) -> Any:
-    if device.type != "cpu":
-        return torch.empty(shape, dtype=getattr(torch, dtype.name), device=device)
-    if directory is None:
-        return np.empty(shape, dtype)
-    directory.mkdir(parents=True, exist_ok=True)
-    # A file with no name: its space is freed however the process ends.
-    with tempfile.TemporaryFile(dir=directory) as file:
-        if hasattr(os, "posix_fallocate"):  # Else a full disk kills the process at some write.
-            os.posix_fallocate(file.fileno(), 0, math.prod(shape) * dtype.itemsize)
-        return np.asarray(np.memmap(file, dtype, "r+", shape=shape))
+def _runs(first: int, count: int, size: int) -> list[slice]:
+    """Where `count` entries from number `first` on lie in a ring: one run, or two if it wraps."""
+    start = first % size
+    return [slice(start, min(size, start + count)), slice(0, max(0, start + count - size))]

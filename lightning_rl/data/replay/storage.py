@@ -1,5 +1,6 @@
 """The default replay storage: a ring of steps, from which a view forms batches."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -8,11 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_rl._base.files import local_folder
+from lightning_rl._base.memory import Place
 from lightning_rl._base.seams import View
 from lightning_rl._base.steps import Steps
 from lightning_rl._torchrl.interfaces import StorageInterface
 from lightning_rl.data.replay import views
 from lightning_rl.data.replay.frames import FrameRing
+from lightning_rl.data.replay.one_hots import OneHots
 from lightning_rl.errors import CheckpointError
 from lightning_rl.learning.returns import n_step_return
 from lightning_rl.types import Array, Transition
@@ -36,6 +40,7 @@ class StepStorage(StorageInterface):
         frame_stack: Above 1, an observation is this many latest frames along its first axis.
         directory: Where to keep the frames as a memory-mapped file. By default they are in RAM.
         device: The device that holds the frames and receives the samples.
+        one_hots: How to store the one-hot codes among the observations as indices.
     """
 
     def __init__(
@@ -48,11 +53,14 @@ class StepStorage(StorageInterface):
         frame_stack: int = 1,
         directory: str | Path | None = None,
         device: str | torch.device = "cpu",
+        one_hots: OneHots | None = None,
     ) -> None:
         super().__init__(max_size)
         self.num_envs, self.n_step, self.gamma = num_envs, n_step, gamma
-        self._directory = None if directory is None else Path(directory)
-        self._device = torch.device(device)
+        folder = None if directory is None else local_folder(directory, "buffer_dir")
+        self._device, self._one_hots = torch.device(device), one_hots
+        self._place = Place(folder, self._device)
+        self._step_bytes = 0
         self.view: View = views.n_step_transitions
         self.restack(frame_stack)
 
@@ -62,8 +70,15 @@ class StepStorage(StorageInterface):
         # Beyond the transitions: the steps that the newest await, and the frames the oldest need.
         self._rows = -(-self.max_size // self.num_envs) + (self.n_step - 1) + frame_stack
         self._size = self._rows * self.num_envs
-        self._ring = self._rows, frame_stack, self._directory, self._device
         self._empty()
+
+    def require_room(self, observation_bytes: int, ranks_on_node: int) -> None:
+        """Refuse a storage that would run out of room once full."""
+        self._place = self._place._replace(ranks_on_node=ranks_on_node)
+        stored = 4 * self._one_hots.packed_width if self._one_hots else observation_bytes
+        self._step_bytes = stored // self.frame_stack + BOOKKEEPING_BYTES_PER_STEP
+        needed = self._size * self._step_bytes
+        self._place.require_room_for_replay(needed, f"buffer_size={self.max_size}")
 
     def _empty(self) -> None:
         self._steps_written = 0
@@ -94,14 +109,22 @@ class StepStorage(StorageInterface):
         values["ended"] = ended
         if steps.next_action_mask is not None:
             values["next_action_mask"] = steps.next_action_mask
+        elif (masks := self.columns.get("next_action_mask")) is not None:
+            values["next_action_mask"] = np.ones((*ended.shape, masks.shape[1]), bool)
+        observations = steps.observation, steps.next_observation
+        if self._one_hots:
+            observations = (
+                self._one_hots.pack(observations[0]),
+                self._one_hots.pack(observations[1]),
+            )
         first = self._steps_written % self._size
         if self._steps_written:
             ended_before = self._latest_ended()[None]
         else:
             ended_before = np.ones((1, self.num_envs), bool)
-            self.frames = FrameRing(steps.observation[0], *self._ring)
+            self.frames = FrameRing(observations[0][0], self._rows, self.frame_stack, self._place)
         after_end = np.concatenate([ended_before, ended[:-1]])
-        self.frames.append(steps.observation, steps.next_observation, after_end)
+        self.frames.append(*observations, after_end)
         for name, value in values.items():
             flat = value.reshape(ended.size, *value.shape[2:])
             self._column(name, flat)[first : first + ended.size] = flat
@@ -109,10 +132,24 @@ class StepStorage(StorageInterface):
 
     def _column(self, name: str, example: Array) -> Array:
         if name not in self.columns:
-            dtype = np.float32 if example.dtype.kind == "f" else example.dtype
-            fill = np.ones if name == "next_action_mask" else np.zeros
-            self.columns[name] = fill((self._size, *example.shape[1:]), dtype)
+            dtype = np.dtype(np.float32 if example.dtype.kind == "f" else example.dtype)
+            shape = (self._size, *example.shape[1:])
+            self.columns[name] = (
+                self._wide(name, shape, dtype) if shape[1:] else np.zeros(shape, dtype)
+            )
         return self.columns[name]
+
+    def _wide(self, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        """A column of masks or of continuous actions, which may outweigh the frames."""
+        place = self._place._replace(device=torch.device("cpu"))
+        needed = math.prod(shape) * dtype.itemsize
+        if self._place.is_ram:  # The frames' share of it has not been touched yet.
+            needed += max(0, self._size - self._steps_written) * self._step_bytes
+        what = f"{name.removeprefix('next_')}s of {math.prod(shape[1:]):,} entries"
+        place.require_room_for_replay(needed, f"buffer_size={self.max_size}, with {what}")
+        column: Array = place.allocate(shape, dtype)
+        column[: self._steps_written] = 1  # Before the first mask, every action was legal.
+        return column
 
     def _latest_ended(self) -> Array:
         first = (self._steps_written - self.num_envs) % self._size
@@ -168,6 +205,13 @@ class StepStorage(StorageInterface):
         window = views.Window._make(column[is_whole] for column in window)
         return views.transitions(self, window, window.first) if is_whole.any() else None
 
+    def observations(self, first: Array, last: Array) -> tuple[Tensor, Tensor]:
+        """The observations before the steps at the places `first`, and after those at `last`."""
+        before, after = self.frames.observations(first, last)
+        if self._one_hots:
+            return self._one_hots.unpack(before), self._one_hots.unpack(after)
+        return before, after
+
     def as_tensor(self, array: Array) -> Tensor:
         tensor = torch.from_numpy(array)
         return tensor if self._device.type == "cpu" else tensor.to(self._device, non_blocking=True)
@@ -183,6 +227,7 @@ class StepStorage(StorageInterface):
         filled = min(self._steps_written, self._size)
         return {
             "layout": self.layout,
+            "one_hots": self._one_hots and self._one_hots.settings,
             "steps_written": self._steps_written,
             "columns": {k: torch.from_numpy(v[:filled]) for k, v in self.columns.items()},
             "frames": self.frames.state_dict() if filled else None,
@@ -199,7 +244,14 @@ class StepStorage(StorageInterface):
         for name, saved in state_dict["columns"].items():
             self._column(name, saved.numpy())[: len(saved)] = saved.numpy()
         if (frames := state_dict["frames"]) is not None:
-            self.frames = FrameRing(frames["latest"].numpy(), *self._ring)
+            if "one_hots" not in state_dict:
+                frames = _from_format_1(frames, self._one_hots)
+            elif (settings := state_dict["one_hots"]) is not None:
+                self._one_hots = OneHots(**settings)
+            else:
+                self._one_hots = None
+            example = frames["latest"].numpy()
+            self.frames = FrameRing(example, self._rows, self.frame_stack, self._place)
             self.frames.load_state_dict(frames, adopt=adopt)
 
     @classmethod
@@ -222,7 +274,21 @@ class StepStorage(StorageInterface):
             place = np.arange(start * self.num_envs, stop * self.num_envs) % self._size
             fields = {name: column[place] for name, column in self.columns.items()}
             fields["truncated"] = fields.pop("ended") & ~fields["terminated"]
-            before, after = self.frames.observations(place, place)
+            before, after = self.observations(place, place)
             fields |= {"observation": before.cpu().numpy(), "next_observation": after.cpu().numpy()}
             shape = (stop - start, self.num_envs)
             yield Steps(**{k: v.reshape(*shape, *v.shape[1:]) for k, v in fields.items()})
+
+
+def _from_format_1(frames: dict[str, Any], one_hots: OneHots | None) -> dict[str, Any]:
+    """That format holds the openings in one piece, and one-hot codes in full."""
+    if one_hots is None:
+        return {**frames, "openings": [frames["openings"]]}
+    packed, openings = (
+        torch.cat(
+            [torch.from_numpy(one_hots.pack(rows.numpy())) for rows in frames[key].split(256)]
+        )
+        for key in ("frames", "openings")
+    )
+    latest = packed.new_zeros(len(frames["latest"]), one_hots.packed_width)
+    return {**frames, "frames": packed, "openings": [openings], "latest": latest}

@@ -26,7 +26,7 @@ def n_step_transitions(storage: "StepStorage", index: Array) -> Transition:
 def transitions(storage: "StepStorage", window: Window, index: Array) -> Transition:
     columns, tensor, first, last = storage.columns, storage.as_tensor, window.first, window.last
     terminated, masks = columns["terminated"][last], columns.get("next_action_mask")
-    observation, next_observation = storage.frames.observations(first, last)
+    observation, next_observation = storage.observations(first, last)
     return Transition(
         observation,
         tensor(columns["action"][first]),

@@ -35,10 +35,19 @@ class LeanCollector(CollectorInterface):
     def collect(self, vector_steps: int, policy: Policy | None = None) -> Steps:
         """Step every env this many times, with `policy` in place of the collector's if given."""
         actor, envs, rows = PolicyActor(policy or self.policy, self._rng), self.envs, []
+        self._replayable.shorten_log()
         for _ in range(vector_steps):
             observation, action = envs.observation, actor.act(envs)
             rows.append((observation, action, *self._replayable.step(action)))
         return Steps.stack(rows)
+
+    def rewind(self) -> None:
+        self._replayable.rewind()
+        self._rng.bit_generator.state = self._rng_at_mark
+
+    def mark(self) -> None:
+        self._replayable.mark()
+        self._rng_at_mark = self._rng.bit_generator.state
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         """Restart the envs and the policy's random stream."""

@@ -106,7 +106,7 @@ def _optimal(epsilon: float, source: EnvSource, gamma: float) -> Policy:
             "Train a DQN and pass its checkpoint."
         )
     q = mdp.optimal_q(gamma)
-    greedy = np.eye(q.shape[1])[q.argmax(axis=1)]
+    greedy = q.argmax(axis=1)[:, None] == np.arange(q.shape[1])
     return TablePolicy(mdp.observations, (1 - epsilon) * greedy + epsilon / q.shape[1])
 
 

@@ -6,12 +6,15 @@ from typing import Any, Self
 import gymnasium as gym
 import numpy as np
 
+from lightning_rl._base.memory import RAM
 from lightning_rl._base.spaces import Spaces
 from lightning_rl.envs.describe import describe_spaces
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.types import Array
 
 _MOST_SWEEPS = 100_000
+_MATRICES_TO_SOLVE = 4
+_TOO_LARGE = "Put the env in a wrapper, such as gymnasium.Wrapper, and its table is not used."
 
 
 @dataclass(frozen=True)
@@ -34,15 +37,23 @@ class TabularMDP:
             isinstance(getattr(inner, "P", None), dict) and hasattr(inner, "initial_state_distrib")
         ):
             return None
-        states, actions = len(inner.P), len(inner.P[0])
+        # The table's keys count as the spaces do, or from 0.
+        lowest, states = min(inner.P), len(inner.P)
+        actions = len(inner.P[lowest])
+        needed, setting = 8 * states * states * (actions + _MATRICES_TO_SOLVE), f"{states:,} states"
+        RAM.require_room(needed, "The exact solution", setting, _TOO_LARGE)
         transitions, rewards = np.zeros((states, actions, states)), np.zeros((states, actions))
-        for state, action in np.ndindex(states, actions):
-            for chance, successor, reward, terminated in inner.P[state][action]:
-                rewards[state, action] += chance * reward
-                transitions[state, action, successor] += 0 if terminated else chance
+        for state in range(states):
+            row = inner.P[lowest + state]
+            for action, key in enumerate(sorted(row) if isinstance(row, dict) else range(actions)):
+                for chance, successor, reward, terminated in row[key]:
+                    rewards[state, action] += chance * reward
+                    if not terminated:
+                        transitions[state, action, successor - lowest] += chance
         spaces = Spaces(describe_spaces(inner.observation_space, inner.action_space))
-        observe = getattr(inner, "observe", int)
-        observations = np.stack([spaces.encode(observe(state)) for state in range(states)])
+        offset = spaces.description["observation"].get("start", lowest) - lowest
+        observe = getattr(inner, "observe", lambda key: key + offset)
+        observations = np.stack([spaces.encode(observe(key)) for key in sorted(inner.P)])
         return cls(transitions, rewards, np.asarray(inner.initial_state_distrib), observations)
 
     def optimal_q(self, gamma: float) -> Array:

@@ -1,0 +1,44 @@
+"""Wrappers under which a run's results would not mean what they seem to."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium as gym
+from torch import nn
+
+from lightning_rl.errors import warn
+
+# By name, as Stable-Baselines3's and CleanRL's are not ours to import.
+_KEEP_STATISTICS = {"NormalizeObservation", "NormalizeReward", "VecNorm", "VecNormV2"}
+_CLIP = {"ClipRewardEnv", "ClipReward", "RewardClipping", "SignTransform"}
+_END_AT_A_LOST_LIFE = {"EpisodicLifeEnv"}
+
+
+def warn_of_wrappers(env: Any) -> None:
+    changes = []
+    for layer in _layers(env):
+        name, names = type(layer).__name__, {kind.__name__ for kind in type(layer).__mro__}
+        if names & _KEEP_STATISTICS:
+            warn(
+                f"{name} keeps statistics in each env, which evaluation, resuming, `act` and "
+                "`export` lack, so their results are wrong. Use a fixed scale, such as "
+                "RescaleObservation or TransformReward."
+            )
+        if names & _CLIP:
+            changes.append(f"clipped (by {name})")
+        if names & _END_AT_A_LOST_LIFE or vars(layer).get("terminal_on_life_loss") is True:
+            changes.append(f"per life (by {name})")
+    if changes:
+        warn(
+            f"The logged scores are {' and '.join(changes)}, so they are not the env's own. Leave "
+            "that out of the wrappers: data.clip_rewards, and for an Atari id "
+            "data.atari.terminal_on_life_loss, change only what is learnt from."
+        )
+
+
+def _layers(env: Any) -> Iterator[Any]:
+    """Gymnasium's wrappers, or TorchRL's transforms."""
+    yield from env.modules() if isinstance(env, nn.Module) else ()
+    while isinstance(env, gym.Wrapper):
+        yield env
+        env = env.env
