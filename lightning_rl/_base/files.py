@@ -40,6 +40,13 @@ def local_folder(path: PathLike, setting: str) -> Path:
     return folder
 
 
+def beside(path: PathLike, name: str) -> str:
+    """`name` in the folder of a local file, wherever a link leads, or in that of a URL."""
+    if is_url(path):
+        return f"{os.fspath(path).rpartition('/')[0]}/{name}"
+    return str(local_path(path, "The file").resolve().parent / name)
+
+
 def nearest_existing(path: Path) -> Path:
     return next(filter(os.path.exists, (path, *path.absolute().parents)))
 

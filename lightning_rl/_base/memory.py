@@ -59,7 +59,7 @@ class Place(NamedTuple):
             each = f" on each of {ranks} ranks" if ranks > 1 else ""
             raise ConfigurationError(
                 f"{what} needs {gigabytes(needed * ranks)} ({setting}{each}) but "
-                f"{gigabytes(free)} are free{where}. {mend}"
+                f"{gigabytes(free)} are free{where}.\n{mend}"
             )
 
     def require_room_for_replay(self, needed: int, setting: str) -> None:

@@ -39,6 +39,10 @@ class GlobalChance(NamedTuple):
     def now(cls) -> Self:
         return cls(random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state())
 
+    def as_plain_data(self) -> dict[str, Any]:
+        words = {name: np.asarray(each).tolist() for name, each in self.numpy["state"].items()}
+        return self._replace(numpy={**self.numpy, "state": words})._asdict()
+
     def restore(self) -> None:
         random.setstate(self.python)
         np.random.set_state(self.numpy)

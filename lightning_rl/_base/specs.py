@@ -114,7 +114,7 @@ def import_object(path: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
-def import_allowed(path: str, kind: type) -> Any:
+def import_allowed(path: str, kind: type, *or_else: type) -> Any:
     """Import a factory of `kind`, and nothing else: a checkpoint must not name `os.system`."""
     package, *inner = path.split(".")
     refusal = f"{path} is not a kind of {kind.__name__}, nor a function that builds one."
@@ -124,26 +124,40 @@ def import_allowed(path: str, kind: type) -> Any:
         factory = import_object(path)
     except (ImportError, AttributeError) as error:
         raise CheckpointError(f"{path} cannot be imported ({error}).") from error
-    if _is_subclass(factory, kind) or (inspect.isfunction(factory) and _builds(factory, kind)):
-        return factory
-    raise CheckpointError(refusal)
+    if not builds(factory, (kind, *or_else)):
+        raise CheckpointError(refusal)
+    return factory
 
 
-def _builds(function: Callable[..., Any], kind: type) -> bool:
+def builds(factory: object, kind: type | tuple[type, ...]) -> bool:
     """A library's function must declare that it returns `kind`; the user's own need not."""
-    source = Path(function.__code__.co_filename)
-    installed = {"site-packages", "dist-packages"} & set(source.parts)
-    in_library = installed or source.is_relative_to(sysconfig.get_path("stdlib"))
-    ours = function.__module__.partition(".")[0] == "lightning_rl"
-    if not (in_library or ours or source.name.startswith("<frozen")):
+    if not inspect.isfunction(factory):
+        return _is_subclass(factory, kind)
+    if is_users_own(factory):
         return True
     try:
-        return _is_subclass(typing.get_type_hints(function).get("return"), kind)
-    except NameError:
+        return _is_subclass(typing.get_type_hints(factory).get("return"), kind)
+    except (NameError, TypeError, AttributeError):
         return False
 
 
-def _is_subclass(candidate: object, kind: type) -> bool:
+def is_users_own(part: Any) -> bool:
+    """Whether a class or function was written in a file outside the libraries, or in a notebook."""
+    if (module := part.__module__ or "") == "__main__":
+        return True
+    sources = [getattr(sys.modules.get(module), "__file__", None)] if module in sys.modules else []
+    sources += [part.__code__.co_filename] if inspect.isfunction(part) else []
+    is_ours = module.partition(".")[0] == "lightning_rl"
+    return bool(sources) and not is_ours and all(_is_own_file(Path(each or "")) for each in sources)
+
+
+def _is_own_file(source: Path) -> bool:
+    is_installed = {"site-packages", "dist-packages"} & set(source.parts)
+    in_library = is_installed or source.is_relative_to(sysconfig.get_path("stdlib"))
+    return source.is_absolute() and source.suffix == ".py" and source.is_file() and not in_library
+
+
+def _is_subclass(candidate: object, kind: type | tuple[type, ...]) -> bool:
     return inspect.isclass(candidate) and issubclass(candidate, kind)
 
 

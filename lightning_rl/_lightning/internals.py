@@ -18,6 +18,10 @@ def is_fitting(owner: Trainer | LightningModule | None) -> bool:
     return trainer is not None and trainer.state.fn == TrainerFn.FITTING
 
 
+def has_trainer(module: LightningModule) -> bool:
+    return module._trainer is not None
+
+
 def is_accumulating(trainer: Trainer) -> bool:
     """Whether the latest batch left gradients that no update has used yet."""
     return trainer.fit_loop._should_accumulate()

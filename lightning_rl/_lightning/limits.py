@@ -59,16 +59,21 @@ class Limits:
         if self._max_epochs is not None:
             loop.max_epochs = self._max_epochs
 
-    def resume_after(self, done: int, batches: int) -> None:
+    def resume_after(self, done: int, batches: int, *, in_validation: bool = False) -> None:
         """Rewrite the loop's saved progress as "within an epoch, `done` of `batches` wholly done".
 
         Lightning resumes differently after each hook that can save, and not at all after the end of
-        the last epoch. From this one state it always goes on with the next batch.
+        the last epoch. From this one state it always goes on with the next batch, or first
+        with the validation that was cut short.
         """
         self.fit_to(batches)
         is_cut = self._epochs_in(batches) > 1
         epochs, in_epoch = divmod(done, self._epoch_length(batches)) if is_cut else (0, done)
+        if in_validation and epochs and not in_epoch:
+            epochs, in_epoch = epochs - 1, self._epoch_length(batches)
         checkpoint = self._trainer._checkpoint_connector._loaded_checkpoint
+        if not checkpoint:  # The datamodule's state is being loaded by hand.
+            return
         loop = checkpoint["loops"]["fit_loop"]
 
         def counts(begun: int, ended: int) -> dict[str, int]:
@@ -81,4 +86,8 @@ class Limits:
         loop["epoch_progress"] = {key: counts(epochs + 1, epochs) for key in ("total", "current")}
         loop["epoch_loop.batch_progress"] = of_batches(done, in_epoch)
         loop["epoch_loop.val_loop.batch_progress"] = of_batches(0, 0)
-        loop["epoch_loop.state_dict"]["_batches_that_stepped"] = checkpoint["global_step"]
+        stepped = checkpoint["global_step"]
+        if in_validation:
+            loop["epoch_loop.val_loop.batch_progress"]["total"] = counts(1, 0)
+            stepped -= in_epoch % self._trainer.accumulate_grad_batches == 0
+        loop["epoch_loop.state_dict"]["_batches_that_stepped"] = stepped

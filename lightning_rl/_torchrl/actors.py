@@ -13,6 +13,7 @@ from torchrl.data import OneHot, TensorSpec
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from lightning_rl._base import seams
+from lightning_rl._base.inputs import require_finite_rows
 from lightning_rl._base.spaces import Spaces
 from lightning_rl._torchrl import observations
 from lightning_rl.errors import ConfigurationError
@@ -47,10 +48,13 @@ class _GreedyActor(TensorDictModule):  # type: ignore[misc]
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         model, shape = self.module, tensordict.batch_size
         spaces = getattr(model, "spaces", None) or _spaces_of_untrained(model, tensordict)
-        seen = observations.encoded(tensordict, spaces)
-        chosen = model.greedy_policy(
-            seen, np.random.default_rng(0), observations.mask_of(tensordict)
-        )
+        seen = require_finite_rows(observations.encoded(tensordict, spaces))
+        if (masks := observations.mask_of(tensordict)) is not None and not masks.any(axis=1).all():
+            raise ConfigurationError(
+                f"Row {masks.any(axis=1).argmin()} of action_mask allows no action. Leave one "
+                "legal, or end the episode there."
+            )
+        chosen = model.greedy_policy(seen, np.random.default_rng(0), masks)
         action = torch.as_tensor(chosen).reshape((*shape, *chosen.shape[1:]))
         spec = _spec_of_calling_env() if self.action_spec is None else self.action_spec
         count, their_count = getattr(model, "num_actions", None), getattr(spec, "n", None)

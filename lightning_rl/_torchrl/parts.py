@@ -1,16 +1,20 @@
 """The TorchRL parts that a user gives to `OnlineDataModule`, fitted to our seams."""
 
+import contextlib
+import copy
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torchrl.collectors import BaseCollector, Collector, MultiSyncCollector
 from torchrl.data import ReplayBuffer, SliceSampler
 from torchrl.data.replay_buffers import Sampler
 from torchrl.envs import Transform
 
+from lightning_rl._base.exactness import say_inexact
 from lightning_rl._base.seams import Source, Storage, View
 from lightning_rl._base.spaces import Spaces
 from lightning_rl._base.specs import import_allowed, plain_or_named
@@ -95,6 +99,30 @@ class TorchRLParts:
     def _wants_torchrl_keys(self) -> bool:
         return self.as_tensordict or self.transform is not None
 
+    @property
+    def with_state(self) -> dict[str, Any]:
+        """The user's objects that may change during a run, by where they were given."""
+        parts = {"sampler": self.sampler, "transform": self.transform}
+        for name in ("sampler", "transform", "writer") if self.replay_buffer is not None else ():
+            parts[f"replay_buffer.{name}"] = getattr(self.replay_buffer, name)
+        return {name: part for name, part in parts.items() if part is not None}
+
+    def transforms_state(self) -> dict[str, dict[str, torch.Tensor]]:
+        """Their tensors only, as a side file holds no pickled object."""
+        return {
+            name: {k: v for k, v in part.state_dict().items() if type(v) is torch.Tensor}
+            for name, part in self.with_state.items()
+            if isinstance(part, torch.nn.Module)
+        }
+
+    def restore_transforms(self, states: Mapping[str, Any]) -> None:
+        for name, part in self.with_state.items():
+            if isinstance(part, torch.nn.Module) and states.get(name):
+                with contextlib.suppress(RuntimeError):  # Another transform, which is announced.
+                    part.load_state_dict(copy.deepcopy(states[name]), strict=False)
+        if getattr(self.replay_buffer, "_prefetch", False):
+            say_inexact("data.replay_buffer samples ahead in threads. Build it without prefetch.")
+
     def source(
         self,
         env: EnvSource,
@@ -161,7 +189,8 @@ def _common_divisor(pace: "Pace", rows_left: int) -> int:
     per_round, rest = divmod(pace.env_steps_per_collect, pace.num_envs)
     if rest or pace.env_steps_ahead:
         return 1
-    return math.gcd(per_round, rows_left, pace.warmup_steps_left, pace.fill_steps_left)
+    lead_in = pace.warmup_steps_left, pace.fill_steps_left, pace.steps_stored
+    return math.gcd(per_round, rows_left, *lead_in)
 
 
 def _with_torchrl_keys(view: View, storage: "StepStorage", index: Array) -> Any:

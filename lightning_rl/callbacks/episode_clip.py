@@ -4,10 +4,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_rl._base import seams
 from lightning_rl._base.clips import as_gif
+from lightning_rl._base.sizes import require_size
 from lightning_rl._lightning.internals import add_summary
 from lightning_rl._lightning.metrics import current_step, tensorboards
 from lightning_rl.callbacks._measure import online_data
-from lightning_rl.errors import ConfigurationError, require_count
+from lightning_rl.errors import ConfigurationError
 from lightning_rl.types import Agent, Array
 
 
@@ -19,7 +20,7 @@ class EpisodeClip(Callback):
     """
 
     def __init__(self, max_env_steps: int = 300) -> None:
-        self.max_env_steps = require_count("max_env_steps", max_env_steps)
+        self.max_env_steps = require_size("max_env_steps", max_env_steps, "clip_steps")
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not (tensorboards(trainer) or trainer.fast_dev_run):  # type: ignore[attr-defined]

@@ -1,15 +1,19 @@
 """The command line: `lightning-rl`, `python -m lightning_rl` and `python train.py`."""
 
+import contextlib
 import importlib
 import io
 import logging
 import os
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from lightning_rl.errors import LightningRLError
+from lightning_rl.cli import failures
+from lightning_rl.cli.arguments import guarded_imports
 
 __all__ = ["main"]
 
@@ -29,17 +33,15 @@ def main(args: Sequence[str] | None = None) -> None:
         sys.path.append(os.getcwd())
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every encoding has an ε.
+    args = list(sys.argv[1:] if args is None else args)
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
-            for message in _EXPECTED_WARNINGS:
-                warnings.filterwarnings("ignore", message=message)
-            _dispatch(list(sys.argv[1:] if args is None else args))
+        with _plain_warnings(), _prompt_exit(), _no_trace_of_a_full_disk(), guarded_imports(args):
+            _dispatch(args)
     except Exception as error:
-        mendable = _mendable_cause(error)
-        if mendable is None:
+        if (message := failures.message_for(error)) is None:
             raise
-        print(f"error: {mendable}", file=sys.stderr)
+        with contextlib.suppress(OSError):  # It may go to the very disk that is full.
+            print(f"error: {message}", file=sys.stderr, flush=True)
         raise SystemExit(2) from None
 
 
@@ -56,13 +58,42 @@ def _dispatch(args: list[str]) -> None:
         TrainerCLI([command, *rest])
 
 
-def _mendable_cause(error: BaseException | None) -> Exception | None:
-    """The innermost cause meant for the user; jsonargparse wraps what a constructor raises."""
-    from lightning.fabric.utilities.exceptions import MisconfigurationException
+@contextlib.contextmanager
+def _plain_warnings() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        for message in _EXPECTED_WARNINGS:
+            warnings.filterwarnings("ignore", message=message)
+        yield
 
-    while error is not None and not isinstance(error, LightningRLError | MisconfigurationException):
-        error = error.__cause__ or error.__context__
-    return error
+
+@contextlib.contextmanager
+def _prompt_exit() -> Iterator[None]:
+    """Where there is nothing to save, Lightning would ignore SIGTERM until the command is over."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+@contextlib.contextmanager
+def _no_trace_of_a_full_disk() -> Iterator[None]:
+    """TensorBoard's thread prints its error, and then hands it to the main thread as well."""
+    before = threading.excepthook
+
+    def report(fault: threading.ExceptHookArgs) -> None:
+        if not failures.is_disk_fault(fault.exc_value):
+            before(fault)
+
+    threading.excepthook = report
+    try:
+        yield
+    finally:
+        threading.excepthook = before
 
 
 def _quieten_libraries() -> None:

@@ -12,6 +12,9 @@ def run(args: list[str]) -> None:
     parser.add_argument(
         "--action_mask", action="store_true", help="Add an input for the legal actions."
     )
+    parser.add_argument(
+        "--trust", action="store_true", help="Allow imports from the checkpoint's own folder."
+    )
     options = parser.parse_args(args)
     module = load_any_module(options.ckpt_path)
     inputs = export(module, options.output, action_mask=options.action_mask)

@@ -9,12 +9,19 @@ from lightning.pytorch import LightningDataModule
 
 from lightning_rl._base import checkpoints, files
 from lightning_rl._base.clips import as_gif
-from lightning_rl._base.seeds import Stream, derive_seed
+from lightning_rl._base.seeds import Stream, chance_of_its_own, derive_seed
+from lightning_rl._base.sizes import require_size
 from lightning_rl.cli.parser import Parser
 from lightning_rl.data.evaluation.episodes import film_episode, play_episodes
 from lightning_rl.envs.saved import saved_source
 from lightning_rl.errors import ConfigurationError, require_count
 from lightning_rl.modules import DQN, load_any_module
+
+_LIMITS = {
+    "episodes": "episodes",
+    "max_episode_steps": "total_env_steps",
+    "max_clip_steps": "clip_steps",
+}
 
 
 def run(args: list[str]) -> None:
@@ -30,9 +37,13 @@ def run(args: list[str]) -> None:
         "--max_episode_steps", type=int, default=27_000, help="Env steps that end an episode."
     )
     parser.add_argument("--max_clip_steps", type=int, default=500, help="Env steps in the GIF.")
+    parser.add_argument(
+        "--trust", action="store_true", help="Allow imports from the checkpoint's own folder."
+    )
     options = parser.parse_args(args)
-    for name in ("episodes", "max_episode_steps", "max_clip_steps"):
-        require_count(f"--{name}", options[name])
+    for name, limit in _LIMITS.items():
+        require_size(f"--{name}", options[name], limit)
+    path = files.local_path(options.output or "play.gif", "--output")
     seed = require_count("--seed", options.seed, minimum=0)
     if options.output and Path(options.output).suffix.lower() != ".gif":
         raise ConfigurationError(f"--output must end in .gif, but is {options.output}.")
@@ -43,10 +54,11 @@ def run(args: list[str]) -> None:
     if not isinstance(model, DQN):
         raise ConfigurationError(f"{options.ckpt_path} holds values and no policy. Use `predict`.")
     settings = checkpoint.get(LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY, {})
-    source = saved_source(settings, options.env)
+    with checkpoints.reading_entries():
+        source = saved_source(settings, options.env)
     seeds = [derive_seed(seed, Stream.TEST, episode) for episode in range(options.episodes)]
     policy, most_steps = model.greedy_policy, options.max_episode_steps
-    with closing(source.make(1)) as envs:
+    with chance_of_its_own(seeds[0]), closing(source.make(1)) as envs:
         model.set_spaces(envs.spaces.description)
         played = play_episodes(envs, policy, seeds, max_steps=most_steps, warn_if_cut=False)
     for number, (score, length) in enumerate(zip(*played, strict=True), 1):
@@ -61,6 +73,5 @@ def run(args: list[str]) -> None:
             raise
         print(f"No GIF is written. {error}", file=sys.stderr)
         return
-    path = Path(options.output or "play.gif").expanduser()
     files.write_whole(lambda file: file.write(as_gif(frames)), path)
     print(f"Wrote {len(frames):,} env steps of episode 1 to {path}")

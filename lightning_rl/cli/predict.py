@@ -8,32 +8,45 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_rl._base import files
-from lightning_rl.errors import ConfigurationError
+from lightning_rl.errors import ConfigurationError, LightningRLError
+from lightning_rl.types import Array
 
 _BATCH_SIZE = 256
 
 
 def write_predictions(trainer: Trainer, model: Any, observations: str, output: str) -> None:
     """Write one array for each of the model's outputs to the `.npz` file `output`."""
-    rows = _read_observations(Path(observations).expanduser())
-    pieces = (rows[start : start + _BATCH_SIZE] for start in range(0, len(rows), _BATCH_SIZE))
-    batches = (torch.from_numpy(np.concatenate([*map(model.encode, piece)])) for piece in pieces)
+    path = files.local_path(output, "--output")
+    rows = _read_observations(source := files.local_path(observations, "--observations"))
+
+    def encoded(number: int) -> Array:
+        try:
+            return model.encode(rows[number])
+        except LightningRLError as error:
+            raise type(error)(f"Row {number} of {source}, counting from 0: {error}") from None
+
+    pieces = (
+        range(len(rows))[start : start + _BATCH_SIZE] for start in range(0, len(rows), _BATCH_SIZE)
+    )
+    batches = (torch.from_numpy(np.concatenate([*map(encoded, piece)])) for piece in pieces)
     outputs: Any = trainer.predict(model, batches)
     arrays: dict[str, Any] = {
         name: torch.cat([batch[name] for batch in outputs]).numpy() for name in outputs[0]
     }
-    path = Path(output).expanduser()
     files.write_whole(lambda file: np.savez(file, **arrays), path)
     print(f"Wrote {' and '.join(arrays)} for {len(rows):,} observations to {path}")
 
 
-def _read_observations(path: Path) -> Any:
+def _read_observations(path: Path) -> Array:
     try:
-        rows = np.load(path, mmap_mode="r", allow_pickle=False)
-    except (OSError, ValueError, EOFError) as error:
+        rows = np.lib.format.open_memmap(path, mode="r")
+    except OSError as error:
+        raise ConfigurationError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except (ValueError, EOFError):
         raise ConfigurationError(
-            f"Cannot read {path} ({error}). Save a numeric array with numpy.save."
-        ) from error
-    if not isinstance(rows, np.ndarray) or rows.ndim == 0 or len(rows) == 0:
+            f"{path} is not a whole .npy file of numbers. Save the observations with numpy.save; "
+            "for a CSV table, numpy.save('rows.npy', numpy.loadtxt('rows.csv', delimiter=','))."
+        ) from None
+    if rows.ndim == 0 or len(rows) == 0:
         raise ConfigurationError(f"{path} must hold one array, with an observation in each row.")
     return rows

@@ -47,6 +47,8 @@ class SaveConfig(Callback):
 class CommandLineCheckpoints(RunCheckpoints):
     """`RunCheckpoints` that words its advice as a command."""
 
+    claims_folder = False
+
     def how_to_resume(self) -> str:
         config, last = str(self.folder / CONFIG_NAME), str(self.folder / "last.ckpt")
         return shlex.join(["lightning-rl", "fit", "--config", config, "--ckpt_path", last])

@@ -1,13 +1,13 @@
 """`fit`, `validate`, `test` and `predict`."""
 
 import contextlib
-import itertools
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import BaseFileLock
 from jsonargparse import Namespace
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
@@ -15,7 +15,8 @@ from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_rl._base import checkpoints
+from lightning_rl._base import checkpoints, files
+from lightning_rl._base.sizes import require_size
 from lightning_rl._lightning.cli import OpenCLI
 from lightning_rl.callbacks import (
     EnvStepProgressBar,
@@ -25,8 +26,10 @@ from lightning_rl.callbacks import (
     TargetUpdate,
 )
 from lightning_rl.cli import run_folder
+from lightning_rl.cli.arguments import CONFIG_FLAGS, typed_settings, values_of
 from lightning_rl.cli.parser import ConfigAction, Parser
 from lightning_rl.cli.predict import write_predictions
+from lightning_rl.cli.saved_config import require_only_parts
 from lightning_rl.errors import CheckpointError, ConfigurationError, require_count
 from lightning_rl.modules import load_any_module
 
@@ -48,7 +51,10 @@ class TrainerCLI(OpenCLI):
     """Lightning's CLI, with the shapes taken from the data and one folder for each run."""
 
     def __init__(self, args: list[str]) -> None:
-        args = _with_saved_config(args)
+        self._typed, self._unnamed_config = typed_settings(args), _saved_config(args)
+        if self._unnamed_config is not None:
+            args = [args[0], "--config", str(self._unnamed_config.absolute()), *args[1:]]
+        self._lock: BaseFileLock | None = None
         self._name = _run_name(args)
         self._new_folder: Path | None = None
         try:
@@ -62,6 +68,8 @@ class TrainerCLI(OpenCLI):
                 load_from_checkpoint_support=False,
             )
         finally:
+            if self._lock is not None:
+                self._lock.release()
             # A run that was refused before it started leaves no folder.
             if self._new_folder and not (self._new_folder / run_folder.CONFIG_NAME).exists():
                 shutil.rmtree(self._new_folder, ignore_errors=True)
@@ -123,8 +131,14 @@ class TrainerCLI(OpenCLI):
     def after_parsing(self) -> None:
         """Read the checkpoint. Saved arguments never beat flags: conflicts are refused."""
         settings, self._saved = self.settings, None
+        if self._unnamed_config is not None:
+            require_only_parts(settings, self._unnamed_config, self._typed)
+        if not isinstance(settings.seed_everything, bool):
+            require_count("seed_everything", settings.seed_everything, minimum=0, maximum=2**32 - 1)
         if settings.ckpt_path is None:
             return
+        if not files.is_url(settings.ckpt_path):
+            settings.ckpt_path = str(files.local_path(settings.ckpt_path, "ckpt_path"))
         self._saved = checkpoints.read_file(settings.ckpt_path)
         checkpoints.check_format(self._saved)
         settings.weights_only = True
@@ -135,8 +149,10 @@ class TrainerCLI(OpenCLI):
                 f"{settings.ckpt_path} holds weights only. Resume from last.ckpt, or start a new "
                 f"run from these weights with --initial_weights {settings.ckpt_path}."
             )
+        if self._goes_on_in_place():  # Before a logger can write there.
+            self._claim(Path(settings.ckpt_path).parent)
         seed = self._saved.get(LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY, {}).get("seed")
-        if seed is None or settings.get("data.init_args.seed") is not None:
+        if not isinstance(seed, int) or settings.get("data.init_args.seed") is not None:
             return
         if isinstance(settings.seed_everything, bool):
             settings.seed_everything = seed if seed < 2**32 else False
@@ -146,12 +162,24 @@ class TrainerCLI(OpenCLI):
                 "Set it back, or start a new run."
             )
 
+    def _goes_on_in_place(self) -> bool:
+        is_last = self._saved is not None and "side_files" in self._saved[checkpoints.SECTION]
+        is_local = is_last and not files.is_url(self.settings.ckpt_path)
+        return self.config.subcommand == "fit" and is_local
+
+    def _claim(self, folder: Path) -> None:
+        if rank_zero_only.rank == 0:  # type: ignore[attr-defined]
+            self._lock = files.claim(folder)
+
     # Building
 
     def instantiate_classes(self) -> None:
         settings, command = self.settings, self.subcommand
         if settings.threads is not None:
-            torch.set_num_threads(require_count("threads", settings.threads, maximum=4096))
+            torch.set_num_threads(require_size("threads", settings.threads))
+        for name in ("devices", "num_nodes"):
+            if str(count := settings.trainer[name]).isdecimal():
+                require_size(f"trainer.{name}", int(count), "devices")
         if command != "fit" and settings.ckpt_path is None:
             raise ConfigurationError(f"{command} needs trained weights. Add --ckpt_path best.ckpt.")
         for key in {"fit": ("model", "data"), "predict": ()}.get(str(command), ("data",)):
@@ -184,7 +212,8 @@ class TrainerCLI(OpenCLI):
         if self.subcommand == "predict" or options["fast_dev_run"]:
             return Trainer(**{**options, "callbacks": callbacks})
 
-        folder = self._choose_folder(Path(options["default_root_dir"] or ".").expanduser())
+        root = files.local_folder(options["default_root_dir"] or ".", "trainer.default_root_dir")
+        folder = self._choose_folder(root)
         text = self.parser_of(self.subcommand).dump(self._repeatable_settings(), skip_unset=False)
         callbacks.append(run_folder.SaveConfig(folder, text))
         if self.subcommand == "fit" and options["enable_checkpointing"] is not False:
@@ -204,21 +233,22 @@ class TrainerCLI(OpenCLI):
         return settings
 
     def _choose_folder(self, root: Path) -> Path:
-        is_last = self._saved is not None and "side_files" in self._saved[checkpoints.SECTION]
-        if self.subcommand == "fit" and is_last:
+        if self._goes_on_in_place():
             return Path(self.settings.ckpt_path).parent
         if rank_zero_only.rank != 0:  # type: ignore[attr-defined]
             return root  # Rank 0 sends the real folder once the ranks have met.
         suffix = "" if self.subcommand == "fit" else f"-{self.subcommand}"
         self._new_folder = run_folder.new_folder(root, self._name + suffix)
+        self._claim(self._new_folder)
         return self._new_folder
 
     def _tensorboard(self, folder: Path) -> TensorBoardLogger:
         options: dict[str, Any] = {"flush_secs": _SECONDS_BETWEEN_EVENT_FLUSHES}
         if self.subcommand == "fit" and self._saved is not None:
             # Hides what a killed run logged after its last save, so that there is one curve.
-            state = self._saved.get(type(self.datamodule).__qualname__, {})
-            options["purge_step"] = state.get("env_steps", self._saved["global_step"]) + 1
+            with checkpoints.reading_entries():
+                state = self._saved.get(type(self.datamodule).__qualname__, {})
+                options["purge_step"] = state.get("env_steps", self._saved["global_step"]) + 1
         return TensorBoardLogger(folder, name="", version="", **options)
 
     def predict(self, **_: Any) -> None:
@@ -243,24 +273,20 @@ def parse_fit_arguments(argument_lists: Sequence[list[str]]) -> list[Namespace]:
     return parsed
 
 
-def _values_of(flags: tuple[str, ...], args: list[str]) -> list[str]:
-    words = [word for arg in args for word in (arg.split("=", 1) if arg[:1] == "-" else [arg])]
-    return [value for flag, value in itertools.pairwise(words) if flag in flags]
-
-
-def _with_saved_config(args: list[str]) -> list[str]:
+def _saved_config(args: list[str]) -> Path | None:
     """Without a config of its own, a command on a run's checkpoint takes that run's."""
-    paths = _values_of(("--ckpt_path",), args)
-    if paths and not _values_of(("--config", "-c", "--model", "--data"), args):
-        saved = Path(paths[-1]).with_name(run_folder.CONFIG_NAME)
-        if saved.is_file() and args[0] != "predict":
-            return [args[0], "--config", str(saved), *args[1:]]
-    return args
+    paths = values_of(("--ckpt_path",), args)
+    if not paths or values_of((*CONFIG_FLAGS, "--model", "--data"), args) or args[0] == "predict":
+        return None
+    if files.is_url(paths[-1]):
+        return None
+    saved = files.local_path(paths[-1], "ckpt_path").parent / run_folder.CONFIG_NAME
+    return saved if saved.is_file() else None
 
 
 def _run_name(args: list[str]) -> str:
     """The stem of the first config, or for a saved run the name of its folder."""
-    paths = [Path(value) for value in _values_of(("--config", "-c"), args) if "{" not in value]
+    paths = [Path(value) for value in values_of(CONFIG_FLAGS, args) if "{" not in value]
     if not paths:
         return "run"
     is_saved = paths[0].name == run_folder.CONFIG_NAME

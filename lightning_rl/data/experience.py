@@ -1,11 +1,12 @@
 """One rank's side of a run: steps go from a source to a storage, and come back as batches."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
-from lightning_rl._base import seams
+from lightning_rl._base import exactness, seams
 from lightning_rl._base.seams import Source, State
 from lightning_rl._base.seeds import Stream, derive_seed
+from lightning_rl._base.steps import Steps
 from lightning_rl._lightning.metrics import announce, sum_over_ranks
 from lightning_rl.data.evaluation.episodes import Scoreboard
 from lightning_rl.data.pace import Pace
@@ -33,6 +34,7 @@ class Experience:
         self.pace, self._policies, self._seed = pace, policies, data.rank_seed()
         self.env_steps_per_row = recipe.num_envs * self._trainer.world_size
         self.source: Source | None = None
+        self._needs_source, self._source_is_ahead = True, False
         self.replay = recipe.new_replay(data.trainer, gamma, derive_seed(self._seed, Stream.REPLAY))
         self.scoreboard = Scoreboard(recipe.num_envs)
         self._anneal = recipe.annealing(self._trainer)
@@ -46,34 +48,59 @@ class Experience:
 
     def next_batch(self) -> Any:
         """The next update's batch, after the warm-up or the collection that is due first."""
-        pace = self.pace
+        pace, data = self.pace, self._data
         self._settle_priorities()
-        # Not built in `setup`, where the module is not yet on its device.
-        source = self._open(self._data.rank_seed()) if self.source is None else self.source
-        if pace.warmup_steps_left or pace.fill_steps_left:
-            self._collect(source, pace.warmup_steps_left, self._policies.warmup)
-            self._collect(source, pace.fill_steps_left, self._policies.usual)
-            pace.warmup_steps_left = pace.fill_steps_left = 0
-        if pace.updates_left_in_round == 0:
-            self._collect(source, pace.start_round(self.rows_left()), self._policies.usual)
-        self._anneal(self._data.env_steps / self._data.total_env_steps)
+        # The clocks move only afterwards, so that a resume from here finds the same ε.
+        due = pace.steps_due(self.rows_left())
+        while (stored := pace.steps_stored) < due:
+            if stored < pace.warmup_steps_left:
+                self._collect_piece(pace.warmup_steps_left - stored, self._policies.warmup)
+            else:
+                self._collect_piece(due - stored, self._policies.usual)
+        data.env_steps += pace.count_stored_steps() * self.env_steps_per_row
+        self._anneal(data.env_steps / data.total_env_steps)
         batch = self.replay.next_batch(batches_left_in_round=pace.updates_left_in_round)
         pace.updates_left_in_round -= 1
         return batch
+
+    def _open_unless_restored(self, seed: int) -> None:
+        """Every rank calls this, though only some may have lost their envs in a resume."""
+        if self.source is None:
+            self._open(seed)
 
     def _open(self, seed: int) -> Source:
         source = self._recipe.new_source([*self._policies], seed, self.pace, self.rows_left())
         self._seed, self.source = seed, seams.require(source, Source, "OnlineDataModule")
         return self.source
 
-    def _collect(self, source: Source, rows: int, policy: Policy) -> None:
-        per_row, before = self.env_steps_per_row, self._data.env_steps
-        for done in range(0, rows, self._rows_per_piece):
-            steps = source.collect(min(rows - done, self._rows_per_piece), policy)
-            checks.require_finite(steps, before + done * per_row, per_row)
-            self.scoreboard.add(steps)
-            self.replay.storage.add(steps.for_learning(clip_rewards=self._recipe.clip_rewards))
-        self._data.env_steps += rows * per_row
+    def _collect_piece(self, rows_due: int, policy: Policy) -> None:
+        data, per_row, rows = (
+            self._data,
+            self.env_steps_per_row,
+            min(rows_due, self._rows_per_piece),
+        )
+        before = data.env_steps + self.pace.steps_stored * per_row
+        if self._needs_source:  # Not built in `setup`, where the module is not yet on its device.
+            data.supervisor.attempt(lambda: self._open_unless_restored(data.rank_seed(before)))
+            self._needs_source = False
+        source = cast(Source, self.source)
+
+        def collect() -> Steps:
+            steps = source.collect(rows, policy)
+            checks.require_finite(steps, before, per_row)
+            return steps
+
+        source.mark()
+        self._source_is_ahead = True
+        steps = data.supervisor.attempt(collect, undo=self._rewind)
+        self.scoreboard.add(steps)
+        self.replay.storage.add(steps.for_learning(clip_rewards=self._recipe.clip_rewards))
+        self.pace.steps_stored += rows
+        self._source_is_ahead = False
+
+    def _rewind(self) -> None:
+        cast(Source, self.source).rewind()
+        self._source_is_ahead = False
 
     def _settle_priorities(self) -> None:
         errors = getattr(self._trainer.lightning_module, "latest_priorities", None)
@@ -91,14 +118,17 @@ class Experience:
 
     def state_dict(self) -> State:
         self._settle_priorities()
+        source = None if self._source_is_ahead else self.source
         return {
             "replay": self.replay.state_dict(),
             "scoreboard": self.scoreboard.state_dict(),
-            "collector": None if self.source is None else self.source.state_dict(),
+            "collector": None if source is None else source.state_dict(),
+            "has_envs": self.source is not None,
+            "transforms": self._recipe.parts.transforms_state(),
             "seed": self._seed,
         }
 
-    def restore(self, states: Sequence[State]) -> None:
+    def restore(self, states: Sequence[State], pace: Mapping[str, int]) -> None:
         """Go on from the states of all saved ranks: exactly if possible, else keeping what fits."""
         rank, ranks = self._trainer.global_rank, self._trainer.world_size
         if len(states) == ranks:
@@ -108,27 +138,33 @@ class Experience:
                 self.replay.storage.take_share(state["replay"], rank, ranks)
             announce(
                 self._trainer,
-                f"The run was saved on {len(states)} rank(s) and resumes on {ranks}. The replay is "
-                "shared out anew, the envs start new episodes, and the random streams differ.",
+                f"The resume is not exact: the run was saved on {len(states)} rank(s) and resumes "
+                f"on {ranks}. The replay is shared out anew, the envs start new episodes, and the "
+                "random streams differ.",
             )
+        self._recipe.parts.restore_transforms(states[rank % len(states)].get("transforms", {}))
+        (starved,) = sum_over_ranks(self._trainer, [len(self.replay.buffer) == 0])
+        has_learnt = bool(starved and self._data.env_steps)
+        self.pace.resume_full(pace, refill_steps=self._recipe.n_step if has_learnt else 0)
         restored = len(states) == ranks and self._restore_source(states[rank])
         if not restored:
             self.replay.storage.steps.interrupt()
         if rank < len(states):
             self.scoreboard.load_state_dict(states[rank]["scoreboard"], episodes_go_on=restored)
-        (starved,) = sum_over_ranks(self._trainer, [len(self.replay.buffer) == 0])
-        self.pace.fill_steps_left = self._recipe.n_step if starved else 0
 
     def _restore_source(self, state: State) -> bool:
-        saved, reason = state["collector"], "only the default collector keeps their state"
-        if saved is not None:
+        if (saved := state["collector"]) is not None:
             if (source := self._open(state["seed"])).load_state_dict(saved):
                 return True
             source.shutdown()
             self.source = None  # The next has a new seed, so that no episode is played twice.
-            reason = "the collector is another, or the same seed and actions led elsewhere"
-        print(
-            f"The envs of rank {self._trainer.global_rank} cannot be restored: {reason}. They "
-            "start new episodes; the weights, clocks, ε and replay are as saved."
-        )
+        if state.get("has_envs", True):
+            is_ours = self._recipe.parts.collector is None
+            why = (
+                "" if is_ours else ", as the collector in data.collector does not keep their state"
+            )
+            exactness.say_inexact(
+                f"the envs of rank {self._trainer.global_rank} cannot be restored{why}. They start "
+                "new episodes; the weights, clocks, ε and replay are as saved."
+            )
         return False

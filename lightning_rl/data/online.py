@@ -2,16 +2,21 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from torchrl.collectors import BaseCollector
 from torchrl.data import ReplayBuffer
 from torchrl.data.replay_buffers import Sampler
 
-from lightning_rl._base import seams
+from lightning_rl._base import checkpoints, seams, trust
+from lightning_rl._base.files import local_folder
+from lightning_rl._base.saved_arguments import saved_arguments
 from lightning_rl._base.seeds import Stream, derive_seed
+from lightning_rl._base.sizes import require_size
 from lightning_rl._base.specs import plain_or_named
+from lightning_rl._lightning.internals import is_fitting
 from lightning_rl._lightning.metrics import announce
 from lightning_rl._torchrl.actors import as_policy
 from lightning_rl._torchrl.parts import TorchRLParts
@@ -21,6 +26,7 @@ from lightning_rl.data.evaluation.policy_values import horizon
 from lightning_rl.data.experience import Experience, Policies
 from lightning_rl.data.pace import Pace
 from lightning_rl.data.recipe import Recipe
+from lightning_rl.data.saved import rebuilt_arguments
 from lightning_rl.data.sources.fixed_policies import fixed_policy, uniform_policy
 from lightning_rl.data.stream import StreamDataModule
 from lightning_rl.envs.atari import AtariOptions
@@ -30,12 +36,9 @@ from lightning_rl.errors import (
     NotYetError,
     optional_count,
     require_between,
-    require_count,
 )
 from lightning_rl.theory.truth import Solution
 from lightning_rl.types import Agent, Array, Episodes, KnownValues, Policy, Transition
-
-_MOST_ENVS = 65_536
 
 
 class OnlineDataModule(StreamDataModule):
@@ -122,19 +125,19 @@ class OnlineDataModule(StreamDataModule):
         rollouts_per_probe: int = 10,
     ) -> None:
         super().__init__(total_env_steps, seed)
-        self.num_envs = require_count("num_envs", num_envs)
-        if self.num_envs > min(_MOST_ENVS, self.total_env_steps):
-            raise ConfigurationError(
-                f"num_envs={num_envs} is above {_MOST_ENVS:,} or above total_env_steps. Lower it."
-            )
-        self.env_steps_per_collect = require_count("env_steps_per_collect", env_steps_per_collect)
-        self.updates_per_collect = require_count("updates_per_collect", updates_per_collect)
+        self.num_envs = require_size("num_envs", num_envs)
+        if self.num_envs > self.total_env_steps:
+            raise ConfigurationError(f"num_envs={num_envs} is above total_env_steps. Lower it.")
+        self.env_steps_per_collect = require_size(
+            "env_steps_per_collect", env_steps_per_collect, "total_env_steps"
+        )
+        self.updates_per_collect = require_size("updates_per_collect", updates_per_collect)
         self.batch_size = optional_count("batch_size", batch_size)
         if buffer_size is None:  # A collection is a whole number of vector steps.
             buffer_size = -(-self.env_steps_per_collect // self.num_envs) * self.num_envs
-        self.buffer_size = require_count("buffer_size", buffer_size)
+        self.buffer_size = require_size("buffer_size", buffer_size, "total_env_steps")
         self._warmup = optional_count("warmup_env_steps", warmup_env_steps, minimum=0)
-        self.n_step = require_count("n_step", n_step)
+        self.n_step = require_size("n_step", n_step)
         self._policy = policy
         self._policy_epsilon = require_between("policy_epsilon", policy_epsilon, 0, 1)
         if policy is None and policy_epsilon:
@@ -152,7 +155,7 @@ class OnlineDataModule(StreamDataModule):
             frame_stack,
             **counts,
             parts=TorchRLParts(collector, sampler, replay_buffer, transform, bool(as_tensordict)),
-            buffer_dir=None if buffer_dir is None else Path(buffer_dir).expanduser(),
+            buffer_dir=None if buffer_dir is None else local_folder(buffer_dir, "buffer_dir"),
             buffer_on_device=buffer_on_device,
         )
         self._run: Experience | None = None
@@ -236,7 +239,10 @@ class OnlineDataModule(StreamDataModule):
         """A picture for each step of the first validation episode."""
         seed = derive_seed(self.seed, Stream.VALIDATION, 0)
         policy = as_policy(policy, self.spaces, explores=False)
-        return film_episode(self._env, policy, seed, max_steps=max_env_steps)
+        self._keep_off_training_envs()
+        film = partial(film_episode, self._env, policy, seed, max_steps=max_env_steps)
+        is_alone = is_fitting(self.trainer) and self.trainer.world_size == 1
+        return self.supervisor.attempt(film) if is_alone else film()  # Only rank 0 films.
 
     # Setting up
 
@@ -260,6 +266,9 @@ class OnlineDataModule(StreamDataModule):
         pace = Pace(self.num_envs, self.env_steps_per_collect, self.updates_per_collect)
         pace.lead_in(warmup, self.n_step)
         self._run = Experience(self, self._recipe, pace, self._policies, self._gamma)
+        self._saved_pace: Any = None
+        """That of a resumed run, until its replay is back too."""
+        self._earlier_rows = len(self.replay_buffer)
         if self._batches_left() == 0:
             raise ConfigurationError(
                 f"total_env_steps={budget} leaves nothing to learn from after "
@@ -287,12 +296,33 @@ class OnlineDataModule(StreamDataModule):
 
     def _evaluation_batch(self) -> Episodes | KnownValues:
         trainer, seed = self.trainer, self.seed
+        self._keep_off_training_envs()
         if seams.fits(module := trainer.lightning_module, Agent):
             greedy = as_policy(module.greedy_policy, self.spaces, explores=False)
             return self._evaluator.play(trainer, greedy, seed)
         return self._evaluator.values(trainer, self._policies.usual, seed, self._gamma)
 
+    def _keep_off_training_envs(self) -> None:
+        is_training = is_fitting(self.trainer) and self._experience.source is not None
+        if is_training and not self.budget_is_spent:
+            self._evaluator.require_envs_of_its_own()
+
     # Resuming
+
+    @classmethod
+    def load_from_checkpoint(
+        cls,
+        checkpoint_path: Any,
+        map_location: Any = None,
+        hparams_file: Any = None,
+        weights_only: bool | None = None,
+        **overrides: Any,
+    ) -> Self:
+        """One with the saved run's env and counts. Keywords replace saved arguments."""
+        saved = saved_arguments(cls, checkpoints.read_file(checkpoint_path), hparams_file)
+        with trust.no_imports_beside(checkpoint_path):
+            needed = {name: value for name, value in saved.items() if name not in overrides}
+            return cls(**rebuilt_arguments(needed), **overrides)
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
@@ -301,15 +331,24 @@ class OnlineDataModule(StreamDataModule):
         return state
 
     def _restart_streams(self, saved: Mapping[str, Any]) -> None:
+        self._saved_pace = saved["pace"]
         self._experience.pace.resume_empty(saved["pace"], self.n_step, self._experience.rows_left())
 
     def train_dataloader(self) -> Any:
-        if self._batches and self._experience.pace.fill_steps_left and self._batches_left():
+        if self._saved_pace is not None and self._batches_left():
             announce(
                 self.trainer,
-                "The checkpoint holds no replay and no env state, so the policy first refills the "
-                "buffer. For an exact resume, use the last.ckpt of the RunCheckpoints callback.",
+                "The resume is not exact: it has no replay and no env state, so the policy first "
+                "refills the buffer. For an exact one, add the RunCheckpoints callback and use its "
+                "last.ckpt.",
             )
+        elif self._earlier_rows and not self.trainer.ckpt_path:
+            announce(
+                self.trainer,
+                f"The replay_buffer already holds {self._earlier_rows:,} transitions, and this fit "
+                "trains on them too. To start afresh, call its empty() first.",
+            )
+        self._saved_pace, self._earlier_rows = None, 0
         return super().train_dataloader()
 
     def rank_state(self) -> dict[str, Any]:
@@ -317,4 +356,9 @@ class OnlineDataModule(StreamDataModule):
         return self._experience.state_dict()
 
     def load_rank_states(self, states: Sequence[dict[str, Any]]) -> None:
-        self._experience.restore(states)
+        self._experience.restore(states, self._saved_pace)
+        self._saved_pace = None
+
+    def users_parts(self) -> dict[str, object]:
+        policy = {"policy": self._policy} if callable(self._policy) else {}
+        return {**self._recipe.parts.with_state, **policy}

@@ -1,6 +1,7 @@
 """How collecting and updating take turns."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 
@@ -22,6 +23,8 @@ class Pace:
     updates_left_in_round: int = 0
     env_steps_ahead: int = 0
     """Rounding up to whole vector steps is taken off the next collection, to keep the ratio."""
+    steps_stored: int = 0
+    """Vector steps of the collection under way that are stored already, and not yet counted."""
 
     def lead_in(self, warmup_env_steps: int, n_step: int) -> None:
         self.warmup_steps_left = math.ceil(warmup_env_steps / self.num_envs)
@@ -34,13 +37,32 @@ class Pace:
         self.updates_left_in_round = saved["updates_left_in_round"]
         self.env_steps_ahead = saved["env_steps_ahead"]
 
-    def start_round(self, budget: int) -> int:
-        """Begin the next round, and return the vector steps of its collection."""
+    def resume_full(self, saved: Mapping[str, int], *, refill_steps: int) -> None:
+        """Go on with the saved buffer. `refill_steps` are for a rank that got none of it."""
+        self.warmup_steps_left = saved["warmup_steps_left"]
+        self.steps_stored = saved.get("steps_stored", 0)
+        self.fill_steps_left = saved["fill_steps_left"]
+        if refill_steps:
+            self.fill_steps_left = max(self.fill_steps_left, refill_steps + self.steps_stored)
+
+    def steps_due(self, budget: int) -> int:
+        """The vector steps to take before the next update: the lead-in, and a round's."""
+        lead_in = self.warmup_steps_left + self.fill_steps_left
+        if self.updates_left_in_round:
+            return lead_in
         owed = self.env_steps_per_collect - self.env_steps_ahead
-        vector_steps = min(budget, max(0, math.ceil(owed / self.num_envs)))
-        self.env_steps_ahead = max(0, vector_steps * self.num_envs - owed)
-        self.updates_left_in_round = self.updates_per_collect
-        return vector_steps
+        return lead_in + max(0, min(budget - lead_in, math.ceil(owed / self.num_envs)))
+
+    def count_stored_steps(self) -> int:
+        """Once all that were due are stored. Returns their number."""
+        stored = self.steps_stored
+        if not self.updates_left_in_round:
+            in_round = stored - self.warmup_steps_left - self.fill_steps_left
+            owed = self.env_steps_per_collect - self.env_steps_ahead
+            self.env_steps_ahead = max(0, in_round * self.num_envs - owed)
+            self.updates_left_in_round = self.updates_per_collect
+        self.warmup_steps_left = self.fill_steps_left = self.steps_stored = 0
+        return stored
 
     def updates_left(self, budget: int) -> int:
         for_rounds = max(0, budget - self.warmup_steps_left - self.fill_steps_left)

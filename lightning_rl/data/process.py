@@ -92,13 +92,16 @@ class ProcessDataModule(StreamDataModule):
     def _restart_streams(self, saved: Mapping[str, Any]) -> None:
         self._start_run()  # New samples, not the run's first again.
 
+    def users_parts(self) -> dict[str, object]:
+        return {"process": self.process}
+
     def rank_state(self) -> dict[str, Any]:
         return {"rng": self._rng.bit_generator.state, "state": np.asarray(self._state).tolist()}
 
     def load_rank_states(self, states: Sequence[dict[str, Any]]) -> None:
         if len(states) != (ranks := self.trainer.world_size):
-            change = f"The run was saved on {len(states)} rank(s) and resumes on {ranks}."
-            announce(self.trainer, f"{change} The random streams differ from here.")
+            change = f"the run was saved on {len(states)} rank(s) and resumes on {ranks}"
+            announce(self.trainer, f"The resume is not exact: {change}. The random streams differ.")
             return
         self._rng.bit_generator.state = states[self.trainer.global_rank]["rng"]
         self._state = np.array(states[self.trainer.global_rank]["state"])

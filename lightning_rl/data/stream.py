@@ -1,21 +1,27 @@
 """What the datamodules share: a run is a stream of batches, measured in env steps."""
 
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import index
 from typing import Any, Protocol
 
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 
-from lightning_rl._base import seams, specs
+from lightning_rl._base import checkpoints, seams, specs
 from lightning_rl._base.seeds import Stream, derive_seed
+from lightning_rl._base.sizes import require_size
 from lightning_rl._base.spaces import Description
-from lightning_rl._lightning import log_axis
+from lightning_rl._base.supervision import Supervisor
+from lightning_rl._lightning import log_axis, pitfalls
 from lightning_rl._lightning.internals import is_fitting, record_hyperparameters
 from lightning_rl._lightning.limits import Limits
 from lightning_rl._lightning.metrics import announce, is_logging_update, log_scalars
 from lightning_rl.errors import CheckpointError, ConfigurationError, require_count
+
+_SECONDS_TO_CLOSE = 2
 
 
 class TakesSpaces(Protocol):
@@ -36,11 +42,13 @@ class StreamDataModule(LightningDataModule):
 
     def __init__(self, total_env_steps: int, seed: int | None) -> None:
         super().__init__()
-        self.total_env_steps = require_count("total_env_steps", total_env_steps)
+        self.total_env_steps = require_size("total_env_steps", total_env_steps)
         self._seed_is_chosen = seed is not None
         self.seed = torch.initial_seed() if seed is None else require_count("seed", seed, minimum=0)
         self.env_steps = 0
         self._batches = 0
+        self.supervisor = Supervisor()
+        """`RunCheckpoints` puts its own here for the length of a fit."""
 
     def __str__(self) -> str:
         # Lightning's version iterates the loaders, which would spend the budget.
@@ -83,9 +91,23 @@ class StreamDataModule(LightningDataModule):
             module.set_spaces(spaces)
         return seams.require(module, Discounts, type(self).__name__).gamma
 
-    def rank_seed(self) -> int:
+    def rank_seed(self, env_steps: int | None = None) -> int:
         """This rank's seed from now on: a stream that was not restored must not repeat itself."""
-        return derive_seed(self.seed, Stream.RANK, self.trainer.global_rank, self.env_steps)
+        moment = self.env_steps if env_steps is None else env_steps
+        return derive_seed(self.seed, Stream.RANK, self.trainer.global_rank, moment)
+
+    # For `RunCheckpoints`
+
+    @property
+    def budget_is_spent(self) -> bool:
+        return self._batches_left() == 0
+
+    def users_parts(self) -> dict[str, object]:
+        return {}
+
+    def place_loop(self, *, in_validation: bool) -> None:
+        batches = self._batches + self._batches_left()
+        self._limits.resume_after(self._batches, batches, in_validation=in_validation)
 
     # Lightning's hooks
 
@@ -102,9 +124,11 @@ class StreamDataModule(LightningDataModule):
     def setup(self, stage: str) -> None:
         # Lightning trips this deprecation in PyTorch whenever it looks at a loader.
         warnings.filterwarnings("ignore", message=r".*isinstance\(treespec, LeafSpec\)")
+        pitfalls.require_sound_settings(self.trainer)
         self.seed = self.trainer.strategy.broadcast(self.seed)
         log_axis.log_against_env_steps(self.trainer)
         if stage == "fit":
+            pitfalls.warn_of_stale_scores(self.trainer)
             self.env_steps = self._batches = 0
             self._start_run()
             self._limits.fit_to(self._batches_left())
@@ -131,6 +155,7 @@ class StreamDataModule(LightningDataModule):
     def _training_batches(self) -> Iterator[Any]:
         trainer, then, env_steps_then = self.trainer, time.perf_counter(), self.env_steps
         for batches_after_this in reversed(range(self._batches_left())):
+            self.supervisor.between_updates()
             batch = self._next_batch()
             self._batches += 1
             if batches_after_this == 0:
@@ -146,7 +171,10 @@ class StreamDataModule(LightningDataModule):
             yield batch
 
     def val_dataloader(self) -> Any:
-        return Loader(lambda: (self._evaluation_batch() for _ in range(1)), 1)
+        return Loader(self._evaluation_batches, 1)
+
+    def _evaluation_batches(self) -> Iterator[Any]:
+        yield self.supervisor.attempt(self._evaluation_batch)
 
     test_dataloader = val_dataloader
 
@@ -154,7 +182,12 @@ class StreamDataModule(LightningDataModule):
         log_axis.restore_loggers(self.trainer)
         if is_fitting(self.trainer):
             self._limits.restore()
-        self._close()
+        supervisor, self.supervisor = self.supervisor, Supervisor()
+        if supervisor.has_cut_work_short:  # An env that hung in a step may hang again.
+            (closing := threading.Thread(target=self._close, daemon=True)).start()
+            closing.join(_SECONDS_TO_CLOSE)
+        else:
+            self._close()
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("")
@@ -163,12 +196,13 @@ class StreamDataModule(LightningDataModule):
         """The clocks, which are equal on all ranks. Replay and envs are in `rank_state`."""
         return {"env_steps": self.env_steps, "batches": self._batches, "settings": {**self.hparams}}
 
+    @checkpoints.reading_entries()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.env_steps, self._batches = state_dict["env_steps"], state_dict["batches"]
+        self.env_steps, self._batches = (index(state_dict[k]) for k in ("env_steps", "batches"))
         if is_fitting(self.trainer):
             self._compare_settings(state_dict["settings"])
             self._restart_streams(state_dict)
-            self._limits.resume_after(self._batches, self._batches + self._batches_left())
+            self.place_loop(in_validation=False)
 
     def _compare_settings(self, saved: Mapping[str, Any]) -> None:
         if not self._seed_is_chosen:

@@ -23,20 +23,6 @@ def as_number(value: Any, name: str) -> float:
     )
 
 
-def as_mask(mask: Any, num_actions: int) -> Array:
-    flat = np.ravel(mask)
-    if flat.size != num_actions:
-        raise ConfigurationError(
-            f"info['action_mask'] has {flat.size} entries, but the env has {num_actions} actions. "
-            "Give it one entry for each."
-        )
-    if flat.dtype != bool and (flat.dtype.kind not in "iuf" or not flat.min() >= 0):
-        raise ConfigurationError(
-            f"info['action_mask'] is {mask!r}. Give it 1 for a legal action and 0 for any other."
-        )
-    return flat
-
-
 def require_a_legal_action(masks: Array, step: int, of: str = "") -> None:
     """`masks` are those that the next actions must obey, after `step` steps of each env."""
     if not (allows := masks.any(axis=1)).all():

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
-from torch import nn
+from torchrl.envs import TransformedEnv
 
 from lightning_rl.errors import warn
 
@@ -38,7 +38,7 @@ def warn_of_wrappers(env: Any) -> None:
 
 def _layers(env: Any) -> Iterator[Any]:
     """Gymnasium's wrappers, or TorchRL's transforms."""
-    yield from env.modules() if isinstance(env, nn.Module) else ()
+    yield from env.transform.modules() if isinstance(env, TransformedEnv) else ()
     while isinstance(env, gym.Wrapper):
         yield env
         env = env.env

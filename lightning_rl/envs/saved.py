@@ -2,10 +2,11 @@
 
 import importlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
+from torchrl.envs import EnvBase
 
 from lightning_rl._base import specs
 from lightning_rl.envs.atari import AtariOptions
@@ -25,18 +26,26 @@ def saved_source(settings: Mapping[str, Any], env: str | None = None) -> EnvSour
     mend = "Pass --env with an id, or the dotted path of a function that builds the whole env."
     if not isinstance(saved, str) or "'<" in repr([saved, wrappers, settings["env_kwargs"]]):
         raise CheckpointError(f"The checkpoint does not say how to build its env. {mend}")
-    paths = [each if isinstance(each, str) else each["class_path"] for each in wrappers]
-    module, _, name = saved.rpartition(":")
-    if "." in saved and all(word.isidentifier() for word in saved.split(".")):
-        paths.append(saved)
     try:
-        if module.partition(".")[0] in sys.stdlib_module_names or "__main__" in module:
-            raise CheckpointError(f"{module} is not a package of envs.")
-        if module and hasattr(importlib.import_module(module), name) and name not in gym.registry:
-            paths.append(f"{module}.{name}")
-        for path in paths:
-            specs.import_allowed(path, gym.Env)
-    except (CheckpointError, ImportError) as error:
+        require_only_envs(saved, wrappers)
+    except CheckpointError as error:
         raise CheckpointError(f"Cannot rebuild the env: {error} {mend}") from error
     atari = settings["atari"] and AtariOptions(**settings["atari"])
     return EnvSource(saved, settings["env_kwargs"], wrappers, atari)
+
+
+def require_only_envs(env: str, wrappers: Sequence[Any] = ()) -> None:
+    """Refuse any of these names that stands for something other than an env or a wrapper."""
+    paths = [each if isinstance(each, str) else each["class_path"] for each in wrappers]
+    module, _, name = env.rpartition(":")
+    if "." in env and all(word.isidentifier() for word in env.split(".")):
+        paths.append(env)
+    if module.partition(".")[0] in sys.stdlib_module_names or "__main__" in module:
+        raise CheckpointError(f"{module} is not a package of envs.")
+    try:
+        if module and hasattr(importlib.import_module(module), name) and name not in gym.registry:
+            paths.append(f"{module}.{name}")
+    except (ImportError, TypeError) as error:
+        raise CheckpointError(f"{module} cannot be imported ({error}).") from error
+    for path in paths:
+        specs.import_allowed(path, gym.Env, EnvBase)

@@ -13,7 +13,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import load_env_creator
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, TransformedEnv
 
 from lightning_rl._base.spaces import Spaces
 from lightning_rl._base.specs import describe, import_object, plain_or_named
@@ -167,7 +167,8 @@ class EnvSource:
 
     def _note(self, env: Any) -> None:
         if isinstance(env, gym.Env | EnvBase):
-            inner = env.unwrapped if isinstance(env, gym.Env) else getattr(env, "base_env", env)
+            inner = env.base_env if isinstance(env, TransformedEnv) else env
+            inner = env.unwrapped if isinstance(env, gym.Env) else inner
             self.repeats_an_env |= _HANDED_OUT.get(id(inner)) is inner and id(inner) in self._made
             _HANDED_OUT[id(inner)] = inner
             self._made.add(id(inner))

@@ -10,6 +10,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import wrappers
 
+from lightning_rl._base.inputs import as_mask
 from lightning_rl._base.spaces import Spaces
 from lightning_rl.envs import checks
 from lightning_rl.envs.describe import describe_spaces
@@ -153,7 +154,7 @@ class GymEnvs(Envs):
             return None
         if masks is None:
             masks = np.ones((self.num_envs, self.spaces.num_actions), bool)
-        masks[index] = True if mask is None else checks.as_mask(mask, self.spaces.num_actions)
+        masks[index] = True if mask is None else as_mask(mask, self.spaces.num_actions)
         return masks
 
     def render(self) -> Any:

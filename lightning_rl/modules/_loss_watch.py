@@ -11,6 +11,7 @@ from lightning_rl._lightning.metrics import datamodule_of, sum_over_ranks
 from lightning_rl.errors import NonFiniteError
 
 _BROKE = "became NaN or infinite"
+_MOST_UNLOGGED = 100_000  # With logging off, they would pile up.
 
 
 class LossWatch:
@@ -19,14 +20,23 @@ class LossWatch:
     def __init__(self, mend: str, unlogged: Sequence[float] = ()) -> None:
         self.mend = mend
         self._losses: list[Tensor] = []
-        self._resumed = list(unlogged)
+        self._read = list(unlogged)
 
-    def add(self, loss: Tensor) -> None:
-        self._losses.append(loss.detach())
+    def add(self, loss: Tensor, module: LightningModule) -> None:
+        """Alone on a CPU, a run stops before a bad loss has reached the weights."""
+        if not loss.is_cpu:
+            self._losses.append(loss.detach())
+        elif math.isfinite(value := loss.item()) or module.trainer.world_size > 1:
+            self._read.append(value)
+        else:
+            self.stop(f"The loss {_BROKE}", module, module.global_step + 1)
+        if len(self._losses) + len(self._read) > _MOST_UNLOGGED:
+            self.check(module)
+            self._losses, self._read = [], self.unlogged()[_MOST_UNLOGGED // 2 :].tolist()
 
     def take_mean(self, module: LightningModule) -> float:
         """The mean loss over all ranks since the last call; raises if it is not finite."""
-        losses, self._losses, self._resumed = self.unlogged(), [], []
+        losses, self._losses, self._read = self.unlogged(), [], []
         (total,) = sum_over_ranks(module.trainer, [losses.mean().item()])
         if not math.isfinite(total):
             self.stop(f"The loss {_BROKE}", module, _first_bad(losses, module.global_step + 1))
@@ -34,7 +44,7 @@ class LossWatch:
 
     def unlogged(self) -> Tensor:
         recent = torch.stack(self._losses).tolist() if self._losses else []
-        return torch.tensor(self._resumed + recent, dtype=torch.float64)
+        return torch.tensor(self._read + recent, dtype=torch.float64)
 
     def check(self, module: LightningModule) -> None:
         update = module.trainer.global_step

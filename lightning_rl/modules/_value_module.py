@@ -1,24 +1,23 @@
 """What the modules do alike: take observations in, evaluate, save and load."""
 
 from collections.abc import Sequence
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from lightning_rl._base import checkpoints, specs
+from lightning_rl._base.inputs import require_finite_rows
 from lightning_rl._base.spaces import Spaces
-from lightning_rl._lightning import internals
+from lightning_rl._lightning import internals, pitfalls
 from lightning_rl._lightning.update import LowOverheadModule
 from lightning_rl.errors import CheckpointError, require_between, require_count
 from lightning_rl.learning.batches import as_transition
 from lightning_rl.modules._following import FollowsNetwork
+from lightning_rl.modules._loading import load_module
 from lightning_rl.modules._loss_watch import LossWatch
 from lightning_rl.types import Array, Transition
-
-ModuleT = TypeVar("ModuleT", bound=LightningModule)
 
 
 class ValueModule(LowOverheadModule, FollowsNetwork):
@@ -42,12 +41,26 @@ class ValueModule(LowOverheadModule, FollowsNetwork):
         if isinstance(observation, Tensor):
             observation = observation.detach().cpu().numpy()
         spaces = self.spaces or Spaces.of_floats(self.observation_shape)
-        return np.array(spaces.encode(observation)[None])
+        return require_finite_rows(np.array(spaces.encode(observation)[None]))
 
     def _transitions(self, batch: Any) -> tuple[Transition, torch.dtype]:
         """Any loader's batch as the learning rules take it, and the dtype of the weights."""
         dtype = cast(torch.dtype, self.dtype)
         return as_transition(batch, dtype, self.gamma), dtype
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if internals.has_trainer(self):
+            pitfalls.require_sound_settings(self.trainer)
+
+    @property
+    def unlogged_losses(self) -> Tensor:
+        """This rank's losses since the last logged mean."""
+        return self._loss_watch.unlogged()
+
+    @unlogged_losses.setter
+    def unlogged_losses(self, losses: Tensor) -> None:
+        self._loss_watch = LossWatch(self._loss_watch.mend, losses.tolist())
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         self._evaluate("val", batch)
@@ -64,9 +77,10 @@ class ValueModule(LowOverheadModule, FollowsNetwork):
             "format_version": checkpoints.FORMAT_VERSION,
             "module": f"{type(self).__module__}.{type(self).__qualname__}",
             "spaces": self.spaces and self.spaces.description,
-            "unlogged_losses": self._loss_watch.unlogged(),  # For the next logged mean
+            "unlogged_losses": self.unlogged_losses,
         }
 
+    @checkpoints.reading_entries()
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Refuses a checkpoint that does not fit."""
         is_fitting = internals.is_fitting(self)
@@ -91,13 +105,12 @@ class ValueModule(LowOverheadModule, FollowsNetwork):
         if self.spaces is None and description is not None:
             self.spaces = Spaces(description)
         if is_fitting:
-            unlogged = checkpoint[checkpoints.SECTION]["unlogged_losses"].tolist()
-            self._loss_watch = LossWatch(self._loss_watch.mend, unlogged)
+            self.unlogged_losses = checkpoint[checkpoints.SECTION]["unlogged_losses"]
 
     @classmethod
     def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:
         """Rebuild the module, on the CPU by default. Keywords replace saved arguments."""
-        return _load_module(cls, *args, **kwargs)
+        return load_module(cls, *args, **kwargs)
 
 
 def _note_spaces(module: Any, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
@@ -107,31 +120,3 @@ def _note_spaces(module: Any, state: Any, prefix: str, metadata: dict[str, Any])
 def _adopt_spaces(module: Any, state: Any, prefix: str, metadata: dict[str, Any], *_: Any) -> None:
     if module.spaces is None and metadata.get("spaces"):
         module.spaces = Spaces(metadata["spaces"])
-
-
-def _load_module(
-    cls: type[ModuleT],
-    /,
-    checkpoint_path: Any,
-    map_location: Any = None,
-    *,
-    strict: bool | None = None,
-    weights_only: bool | None = True,
-    **overrides: Any,
-) -> ModuleT:
-    """Pickled objects are never loaded, whatever `weights_only` says."""
-    checkpoint = checkpoints.read_file(checkpoint_path)
-    written_by = checkpoints.check_format(checkpoint)["module"]
-    family = [f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__]
-    if written_by.startswith("lightning_rl.") and written_by not in family:
-        name = written_by.rpartition(".")[2]
-        raise CheckpointError(
-            f"{checkpoint_path} holds a {name}. Load it with {name}.load_from_checkpoint."
-        )
-    module = cls(**{**checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY], **overrides})
-    module.strict_loading = strict is not False
-    weights = checkpoint["state_dict"].values()
-    if any(getattr(weight, "dtype", None) == torch.float64 for weight in weights):
-        module.double()
-    checkpoints.load_weights(module, checkpoint)
-    return module.to(map_location or "cpu")

@@ -7,7 +7,6 @@ from dataclasses import asdict
 from functools import cache, partial
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
@@ -15,13 +14,15 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lightning_rl._base import seams, specs
+from lightning_rl._base.inputs import as_mask, require_finite_rows
+from lightning_rl._base.sizes import require_size
 from lightning_rl._base.spaces import Description, Spaces
 from lightning_rl._lightning.adam import speed_up_adam
 from lightning_rl._lightning.internals import record_hyperparameters
-from lightning_rl._lightning.metrics import is_logging_update, log_scalars, sum_over_ranks
+from lightning_rl._lightning.metrics import announce, is_logging_update, log_scalars, sum_over_ranks
 from lightning_rl._torchrl.layout import observations_of
 from lightning_rl.callbacks.target_update import require_target_update
-from lightning_rl.errors import ConfigurationError, require_between, require_choice, require_count
+from lightning_rl.errors import ConfigurationError, require_between, require_choice
 from lightning_rl.learning.distributions import ReturnDistribution
 from lightning_rl.learning.learner import QLearner
 from lightning_rl.learning.losses import Loss
@@ -30,6 +31,7 @@ from lightning_rl.learning.q_network import build_q_network, default_network, re
 from lightning_rl.learning.schedules import LinearDecay
 from lightning_rl.learning.targets import TargetRule
 from lightning_rl.modules._value_module import ValueModule
+from lightning_rl.modules._value_watch import ValueWatch
 from lightning_rl.networks.building import build
 from lightning_rl.networks.conv import warn_of_faint_pixels
 from lightning_rl.networks.inference import run_network
@@ -90,7 +92,7 @@ class DQN(ValueModule):
     ) -> None:
         advice = "Lower the optimiser's step size, or set the trainer's gradient_clip_val."
         super().__init__(observation_shape, gamma, advice)
-        self.num_actions = require_count("num_actions", num_actions)
+        self.num_actions = require_size("num_actions", num_actions, "discrete_values")
         if isinstance(munchausen, Mapping):
             munchausen = Munchausen(**munchausen)
         if network is None:
@@ -117,6 +119,7 @@ class DQN(ValueModule):
         self.latest_priorities: Tensor | None = None
         """How wrong the network was on each sample of the latest batch that had weights."""
         self.compile_update = compile_update
+        self._value_watch = ValueWatch()
         record_hyperparameters(
             self,
             observation_shape=self.observation_shape,
@@ -163,7 +166,9 @@ class DQN(ValueModule):
     def act(self, observation: Any, *, action_mask: Any = None) -> int:
         """The env's greedy action for one observation, as the env returned it."""
         if action_mask is not None:
-            action_mask = np.asarray(action_mask, dtype=bool).reshape(1, self.num_actions)
+            action_mask = as_mask(action_mask, self.num_actions, "action_mask").astype(bool)[None]
+            if not action_mask.any():
+                raise ConfigurationError("The action_mask allows no action. Leave one legal.")
         action = int(self.greedy_policy.greedy(self.encode(observation), action_mask)[0])
         return action + (self.spaces.action_start if self.spaces else 0)
 
@@ -185,17 +190,20 @@ class DQN(ValueModule):
     def training_step(self, batch: Transition, batch_idx: int) -> Tensor:
         learn = partial(_compiled_call(), self._learner) if self.compile_update else self._learner
         networks = self.network, self.target_network
+        batch, dtype = self._transitions(batch)
         with Noise(*networks)() if self._is_noisy else nullcontext():
-            update = learn(*networks, *self._transitions(batch))
+            update = learn(*networks, batch, dtype)
+        self._loss_watch.add(update.loss, self)
+        self._value_watch.rewards.append(batch.reward)
         if update.priority is not None:
             self.latest_priorities = update.priority
-        self._loss_watch.add(update.loss)
         if is_logging_update(self.trainer):
             self._log_training(update.q)
         return update.loss
 
     def _log_training(self, values: Tensor) -> None:
         loss = self._loss_watch.take_mean(self)
+        self._value_watch.check(values.detach(), self.gamma)
         (q,) = sum_over_ranks(self.trainer, [values.mean().item() / self.trainer.world_size])
         log_scalars(self.trainer, {"train/loss": loss, "train/q": q, "train/epsilon": self.epsilon})
 
@@ -224,7 +232,11 @@ class DQN(ValueModule):
             if isinstance(config.scheduler, LinearDecay):
                 updates = self.trainer.estimated_stepping_batches
                 if 0 < updates < math.inf:
+                    before = config.scheduler.updates
                     config.scheduler.span(int(updates))
+                    if before not in (None, now := config.scheduler.updates):
+                        change = f"The step size now falls over {now:,} updates, not {before:,}."
+                        announce(self.trainer, f"{change} The new value holds from here.")
 
     # Evaluating
 
@@ -240,7 +252,7 @@ class DQN(ValueModule):
 
     def predict_step(self, batch: Tensor, batch_idx: int = 0) -> dict[str, Tensor]:
         """Q-values and the env's greedy actions for a batch of encoded observations."""
-        q = self(observations_of(batch))
+        q = self(require_finite_rows(observations_of(batch)))
         start = self.spaces.action_start if self.spaces else 0
         return {"q_values": q, "actions": q.argmax(-1) + start}
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rl._base import specs
+from lightning_rl._base.inputs import require_finite_rows
 from lightning_rl._base.spaces import Description, Spaces
 from lightning_rl._lightning.internals import record_hyperparameters
 from lightning_rl._lightning.metrics import is_logging_update, log_scalars, sum_over_ranks
@@ -195,7 +196,7 @@ class NeuralTD(ValueModule):
         move_towards(averaged.buffers(), self.network.buffers(), 1)
 
     def _watch(self, loss: Tensor, features: Tensor, reward: Tensor) -> None:
-        self._loss_watch.add(loss)
+        self._loss_watch.add(loss, self)
         self._largest_reward = reward.abs().max().clamp(min=self._largest_reward)
         if self._watches_norms:
             norm = features.flatten(1).norm(dim=1).max()
@@ -231,6 +232,11 @@ class NeuralTD(ValueModule):
                 "sequential=True takes one sample after another, so it runs on one device. Set it "
                 "to false, which makes each batch a mini-batch, or use one device."
             )
+        if stage == "fit" and self.sequential and self.trainer.precision == "16-mixed":
+            raise ConfigurationError(
+                "sequential=True computes its steps in float64 and has no gradient for '16-mixed' "
+                "to scale. Remove the precision setting, or set sequential to false."
+            )
 
     def on_train_end(self) -> None:
         self._warn_of_large_features()
@@ -256,7 +262,7 @@ class NeuralTD(ValueModule):
             log_value_figure(self.trainer, f"{stage}/values", true, learned)
 
     def predict_step(self, batch: Tensor, batch_idx: int = 0) -> dict[str, Tensor]:
-        return {"values": self(observations_of(batch))}
+        return {"values": self(require_finite_rows(observations_of(batch)))}
 
     # Saving and loading
 

@@ -8,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
+from lightning_rl._base.seeds import chance_of_its_own
 from lightning_rl._base.steps import Steps
 from lightning_rl.envs import checks
 from lightning_rl.envs.source import EnvSource
@@ -107,6 +108,6 @@ def film_episode(source: EnvSource, policy: Policy, seed: int, *, max_steps: int
         frames.append(np.array(frame))
         return policy(observations, rng, action_mask)
 
-    with closing(source.make_filmed()) as envs:
+    with chance_of_its_own(seed), closing(source.make_filmed()) as envs:
         play_episodes(envs, filmed, [seed], max_steps=max_steps, warn_if_cut=False)
     return frames

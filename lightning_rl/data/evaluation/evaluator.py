@@ -4,12 +4,13 @@ from dataclasses import dataclass, field
 
 from lightning.pytorch import Trainer
 
-from lightning_rl._base.seeds import Stream, derive_seed
+from lightning_rl._base.seeds import Stream, chance_of_its_own, derive_seed
 from lightning_rl._base.sizes import require_size
 from lightning_rl.data.evaluation.episodes import play_episodes
 from lightning_rl.data.evaluation.policy_values import exact_values, monte_carlo_values
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.vector import Envs
+from lightning_rl.errors import ConfigurationError
 from lightning_rl.types import Episodes, KnownValues, Policy
 
 _MOST_ENVS = 10
@@ -38,21 +39,32 @@ class Evaluator:
         """This rank's share of the episodes. Each has its own seed, whichever rank plays it."""
         stream, episodes = self._stage(trainer)
         mine = range(trainer.global_rank, episodes, trainer.world_size)
-        if self._envs is None:
-            self._envs = self.source.make(max(1, min(len(mine), _MOST_ENVS)))
         seeds = [derive_seed(seed, stream, episode) for episode in mine]
         is_trial = trainer.sanity_checking or trainer.fast_dev_run  # type: ignore[attr-defined]
         steps = _TRIAL_EPISODE_STEPS if is_trial else self.max_eval_episode_steps
-        return play_episodes(self._envs, policy, seeds, max_steps=steps, warn_if_cut=not is_trial)
+        with chance_of_its_own(derive_seed(seed, stream, episodes, trainer.global_rank)):
+            if self._envs is None:
+                self._envs = self.source.make(max(1, min(len(mine), _MOST_ENVS)))
+            envs = self._envs
+            return play_episodes(envs, policy, seeds, max_steps=steps, warn_if_cut=not is_trial)
+
+    def require_envs_of_its_own(self) -> None:
+        if self.source.repeats_an_env:
+            raise ConfigurationError(
+                f"{self.source.name} returns the same env object at each call, so a validation "
+                "would step the training env behind its back. Let it build a new env at each "
+                "call, or validate only at the end with val_check_interval=1.0."
+            )
 
     def values(self, trainer: Trainer, policy: Policy, seed: int, gamma: float) -> KnownValues:
         """A fixed policy's true values. They are found once, and are the same on every rank."""
         stream, episodes = self._stage(trainer)
         if stream not in self._values:
             seed = derive_seed(seed, stream)
-            exact = None if self.clip_rewards else exact_values(self.source, policy, gamma)
             states = 2 if trainer.fast_dev_run else self.probe_states  # type: ignore[attr-defined]
-            values = exact or monte_carlo_values(self, policy, gamma, episodes, states, seed)
+            with chance_of_its_own(seed):
+                exact = None if self.clip_rewards else exact_values(self.source, policy, gamma)
+                values = exact or monte_carlo_values(self, policy, gamma, episodes, states, seed)
             self._values[stream] = values
         return self._values[stream]
 

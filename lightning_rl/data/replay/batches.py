@@ -1,5 +1,6 @@
 """Drawing training batches from a storage."""
 
+import copy
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -91,7 +92,7 @@ class Replay:
         if not self.storage.load_state_dict(state):
             self.storage.take_share(state, 0, 1)
             return
-        self.buffer.sampler.load_state_dict(state["sampler"])
+        self.buffer.sampler.load_state_dict(copy.deepcopy(state["sampler"]))  # Not mapped
         self._generator.set_state(state["generator"].clone())
         self._drawn = deque(
             Transition._make(None if column is None else column.clone() for column in batch)

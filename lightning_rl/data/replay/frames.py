@@ -98,12 +98,11 @@ class FrameRing:
     def _make_room(self, more: int) -> None:
         live, old = self._live_openings(), self._openings
         if (count := sum(map(len, live))) + more > len(old):
-            self._resize_openings(count + more, live)
+            self._resize_openings(max(count + more, min(2 * len(old), self._size * 9 // 8)), live)
 
-    def _resize_openings(self, needed: int, live: list[Any]) -> None:
-        old = self._openings
-        shape = (max(needed, min(2 * len(old), self._size * 9 // 8)), *old.shape[1:])
-        setting = f"the first observations of {needed:,} short episodes"
+    def _resize_openings(self, room: int, live: list[Any]) -> None:
+        shape = (room, *self._openings.shape[1:])
+        setting = f"the first observations of {room:,} short episodes"
         self._place.require_room_for_replay(math.prod(shape) * self._dtype.itemsize, setting)
         self._openings = self._place.allocate(shape, self._dtype)
         self._openings_written -= sum(map(len, live))
@@ -159,6 +158,7 @@ class FrameRing:
                 self._openings_before_row[: filled // self._num_envs]
             ),
             "openings": [torch.as_tensor(run).cpu() for run in self._live_openings()],
+            "room_for_openings": len(self._openings),
             "latest": torch.from_numpy(self._latest),
         }
 
@@ -174,7 +174,8 @@ class FrameRing:
         self._rows_written, self._latest = state["rows_written"], state["latest"].numpy().copy()
         self._openings_written = state["openings_written"]
         live = [self._on_device(run.numpy()) for run in state["openings"]]
-        self._resize_openings(sum(map(len, live)), live)
+        room = max(sum(map(len, live)), state.get("room_for_openings", len(self._openings)))
+        self._resize_openings(room, live)
 
 
 def _runs(first: int, count: int, size: int) -> list[slice]:

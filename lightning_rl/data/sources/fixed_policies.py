@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import nn
 
-from lightning_rl._base import checkpoints, specs
+from lightning_rl._base import checkpoints, files, specs, trust
 from lightning_rl._base.spaces import Spaces
 from lightning_rl._torchrl.actors import as_policy
 from lightning_rl.envs.source import EnvSource
@@ -25,9 +26,9 @@ def fixed_policy(
     if hasattr(choice, "greedy_policy"):
         _require_fit("The policy", choice.observation_shape, choice.num_actions, spaces)
         return EpsilonGreedy(choice.greedy_policy.network, choice.num_actions, epsilon)
-    path = Path(choice) if isinstance(choice, str | Path) else None
-    if path and (path.is_file() or path.suffix == ".ckpt"):
-        return _from_checkpoint(path.expanduser(), epsilon, spaces)
+    if names_a_checkpoint(choice):
+        with trust.no_imports_beside(choice), checkpoints.reading_entries():
+            return _from_checkpoint(choice, epsilon, spaces)
     if epsilon:
         raise ConfigurationError(
             "policy_epsilon applies to a DQN, its checkpoint, or 'optimal'. Remove it."
@@ -37,6 +38,19 @@ def fixed_policy(
     function = _imported(choice) if isinstance(choice, str | Path) else choice
     function = as_policy(function, spaces, explores=True)
     return function if _takes_rng(function) else OneAtATime(function, spaces)
+
+
+def names_a_checkpoint(choice: Any) -> bool:
+    if not isinstance(choice, str | Path):
+        return False
+    path = Path(choice).expanduser()
+    return files.is_url(choice) or path.suffix == ".ckpt" or path.is_file()
+
+
+def require_harmless(choice: str) -> None:
+    """For a `policy` that a file names, and not the user."""
+    if choice not in ("uniform", "optimal") and not names_a_checkpoint(choice):
+        specs.import_allowed(choice, nn.Module)
 
 
 class OneAtATime:
@@ -110,7 +124,7 @@ def _optimal(epsilon: float, source: EnvSource, gamma: float) -> Policy:
     return TablePolicy(mdp.observations, (1 - epsilon) * greedy + epsilon / q.shape[1])
 
 
-def _from_checkpoint(path: Path, epsilon: float, spaces: Spaces) -> Policy:
+def _from_checkpoint(path: str | Path, epsilon: float, spaces: Spaces) -> Policy:
     checkpoint = checkpoints.read_file(path)
     checkpoints.check_format(checkpoint)
     saved = checkpoint["hyper_parameters"]

@@ -1,0 +1,83 @@
+"""A `config.yaml` that the user did not name may build the parts of a run, and nothing else."""
+
+import inspect
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import torch
+from jsonargparse import Namespace
+from lightning.pytorch import Callback, LightningDataModule, plugins
+from lightning.pytorch.accelerators import Accelerator
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.profilers import Profiler
+from lightning.pytorch.strategies import Strategy
+from torchrl.collectors import BaseCollector
+from torchrl.data import ReplayBuffer, Storage, Writer
+from torchrl.data.replay_buffers import Sampler
+
+from lightning_rl._base import specs
+from lightning_rl.data.sources.fixed_policies import require_harmless
+from lightning_rl.envs import AtariOptions, Process
+from lightning_rl.envs.saved import require_only_envs
+from lightning_rl.errors import CheckpointError, ConfigurationError
+from lightning_rl.learning.distributions import ReturnDistribution
+from lightning_rl.learning.munchausen import Munchausen
+
+_PARTS = (
+    *(torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler),
+    *(Callback, LightningDataModule, Logger, Profiler, Strategy, Accelerator),
+    *(plugins.Precision, plugins.ClusterEnvironment, plugins.CheckpointIO, plugins.LayerSync),
+    *(gym.Env, gym.Space, BaseCollector, ReplayBuffer, Sampler, Storage, Writer),
+    *(AtariOptions, Process, ReturnDistribution, Munchausen, torch.Tensor),
+)
+
+
+def require_only_parts(settings: Namespace, path: Path, typed: list[str]) -> None:
+    """Check the parsed settings before anything is built. What the user has `typed` passes."""
+    try:
+        _check("", settings, {word for text in typed for word in re.findall(r"[\w.:/-]+", text)})
+    except CheckpointError as error:
+        raise ConfigurationError(
+            f"{path} is not used, as it could run code: {error} If you trust the file, name it: "
+            f"--config {path}"
+        ) from None
+
+
+def _check(key: str, value: Any, typed: set[str]) -> None:
+    if isinstance(value, Namespace | Mapping):
+        for name, entry in (vars(value) if isinstance(value, Namespace) else value).items():
+            _check(str(name), entry, typed)
+    elif isinstance(value, list | tuple | set):
+        for entry in value:
+            _check(key, entry, typed)
+    elif isinstance(value, str | Path):
+        if str(value) not in typed:
+            _check_name(key, str(value))
+    elif callable(value):
+        _check_part(value, typed)
+
+
+def _check_name(key: str, name: str) -> None:
+    if key in ("env", "wrappers"):
+        require_only_envs(name)
+    elif key == "policy":
+        require_harmless(name)
+    elif key == "class_path":
+        try:
+            _check_part(specs.import_object(name), set())
+        except (ImportError, AttributeError) as error:
+            raise CheckpointError(f"{name} cannot be imported ({error}).") from error
+
+
+def _check_part(part: Any, typed: set[str]) -> None:
+    name = getattr(part, "__qualname__", type(part).__qualname__)
+    is_own_class = inspect.isclass(part) and specs.is_users_own(part)
+    is_typed = any(word.endswith(f".{name}") for word in typed)
+    if not (is_own_class or is_typed or specs.builds(part, _PARTS)):
+        raise CheckpointError(
+            f"{getattr(part, '__module__', '')}.{name} is no part of a run, nor a function that "
+            "builds one."
+        )
