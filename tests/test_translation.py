@@ -1,0 +1,163 @@
+"""docs/translation.md, read from the page and run beside Stable-Baselines3."""
+
+import inspect
+import math
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+from stable_baselines3 import DQN as SB3DQN
+from stable_baselines3.common.torch_layers import FlattenExtractor
+from torch import nn
+
+from benchmarks.rl_zoo import PAGE, RECIPES, examples, run_ours, run_sb3, translator
+from lightning_rl.cli.trainer_cli import parse_fit_arguments
+
+pytestmark = pytest.mark.filterwarnings("ignore:LightningCLI's args parameter")
+
+translate = translator()
+SMALL = {"net_arch": [16], "batch_size": 16}
+ROUNDS_OF_EIGHT = {
+    **SMALL,
+    "env": "CartPole-v1",
+    "total_timesteps": 250,
+    "learning_starts": 0,
+    "train_freq": 8,
+    "gradient_steps": 4,
+    "learning_rate": 1e-2,
+    "buffer_size": 100,
+    "exploration_fraction": 0.5,
+}
+
+
+def table_under(heading):
+    section = PAGE.read_text(encoding="utf-8").split(f"## {heading}\n")[1].split("\n## ")[0]
+    return [row.split(" | ") for row in re.findall(r"^\| (.*) \|$", section, re.MULTILINE)[2:]]
+
+
+def moved_after(run):
+    return [move.after_update for move in run.moves]
+
+
+def shares(run):
+    return [move.share for move in run.moves]
+
+
+def run_both(recipe):
+    """Both runs, once all that holds for every recipe is checked."""
+    theirs, ours = run_sb3(recipe, seed=0), run_ours(translate(**recipe), seed=0)
+    assert ours.updates == theirs.updates > 0
+    assert ours.buffer_size == theirs.buffer_size
+    assert list(ours.epsilons) == list(theirs.epsilons)  # The env steps at which each trains
+    # The ε with which SB3 ends one collection is ours for the whole of the next.
+    assert [*ours.epsilons.values()][1:] == pytest.approx([*theirs.epsilons.values()][:-1])
+    assert len(set(ours.epsilons.values())) > 2
+    return theirs, ours
+
+
+def test_the_configs_are_what_the_function_gives():
+    recipes = RECIPES["CartPole-v1"], {"env": "CartPole-v1", "total_timesteps": 100_000}
+    texts = [*examples("yaml"), *(yaml.safe_dump(translate(**recipe)) for recipe in recipes)]
+    for number, text in enumerate(texts):
+        Path(f"{number}.yaml").write_text(text, encoding="utf-8")
+    parsed = parse_fit_arguments([["--config", f"{number}.yaml"] for number in range(len(texts))])
+    settings = [{**each.as_dict(), "config": None} for each in parsed]
+    assert settings[:2] == settings[2:]
+
+
+def test_the_defaults_are_those_of_sb3():
+    ours, theirs = inspect.signature(translate).parameters, inspect.signature(SB3DQN).parameters
+    for name in ours.keys() - {"env", "total_timesteps", "n_envs", "net_arch"}:
+        assert ours[name].default == theirs[name].default, name
+    model = SB3DQN("MlpPolicy", "CartPole-v1", buffer_size=1, device="cpu")
+    assert list(ours["net_arch"].default) == model.policy.net_arch
+
+
+def test_the_table_names_the_settings_that_each_keyword_changes():
+    def flat(config, prefix=""):
+        for key, value in config.items():
+            if isinstance(value, dict):
+                yield from flat(value, prefix if key == "init_args" else f"{prefix}{key}.")
+            else:
+                yield prefix + key, value
+
+    named = {}
+    for theirs, _, ours in table_under("Translate your own settings"):
+        if theirs.startswith("`"):
+            keys = re.findall(r"`([\w.]+)`", ours)
+            named |= zip(re.findall(r"(\w+)`", theirs), keys, strict=False)
+    defaults = {
+        name: each.default for name, each in inspect.signature(translate).parameters.items()
+    }
+    recipe = defaults | {"env": "CartPole-v1", "total_timesteps": 1000}
+    usual = dict(flat(translate(**recipe)))
+    for name in recipe.keys() - {"env"}:
+        changed = dict(flat(translate(**{**recipe, name: recipe[name] * 2})))
+        assert changed[named[name]] != usual[named[name]], name
+
+
+def test_zoo_cartpole_moves_the_target_once_a_round():
+    short = {"total_timesteps": 1700, "exploration_fraction": 0.8}
+    theirs, ours = run_both(RECIPES["CartPole-v1"] | SMALL | short)
+    assert moved_after(ours) == moved_after(theirs) == [128, 256, 384]
+    assert shares(ours) == shares(theirs) == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("env", "budget", "their_moves", "our_moves"),
+    [("Acrobot-v1", 550, [248, 496], [250, 500]), ("MountainCar-v0", 2000, [96, 400], [300])],
+)
+def test_zoo_recipes_with_a_long_interval(env, budget, their_moves, our_moves):
+    short = {"total_timesteps": budget, "exploration_fraction": 0.8}
+    theirs, ours = run_both(RECIPES[env] | SMALL | short)
+    assert (moved_after(theirs), moved_after(ours)) == (their_moves, our_moves)
+
+
+@pytest.mark.parametrize("row", table_under("When the target moves"), ids=lambda r: "-".join(r[:3]))
+def test_the_table_of_target_moves(row):
+    n_envs, interval, tau, every_n_updates, our_tau = map(float, row[:5])
+    settings = {"n_envs": int(n_envs), "target_update_interval": int(interval), "tau": tau}
+    recipe = ROUNDS_OF_EIGHT | settings
+    theirs, ours = run_both(recipe)
+    assert translate(**recipe)["target_update"]["every_n_updates"] == every_n_updates
+    for run, cell in zip((theirs, ours), row[5:], strict=True):
+        assert ", ".join(map(str, moved_after(run)[:4])) == cell
+        assert shares(run) == pytest.approx([our_tau] * len(run.moves), rel=1e-3)
+    assert abs(len(ours.moves) - len(theirs.moves)) <= 1
+
+
+def test_all_the_steps_of_many_envs_are_trained_on_and_tau_holds_on_average():
+    settings = {"n_envs": 3, "gradient_steps": -1, "learning_starts": 48, "tau": 0.1}
+    theirs, ours = run_both(ROUNDS_OF_EIGHT | settings | {"target_update_interval": 9})
+    assert moved_after(ours) == moved_after(theirs)
+    # A round holds 8 / 3 intervals, so three rounds hold a whole number.
+    kept = [math.prod(1 - share for share in shares(run)[:3]) for run in (theirs, ours)]
+    assert kept == pytest.approx([0.9**8] * 2, rel=1e-3)
+
+
+def test_waiting_for_the_first_n_step_return_costs_no_updates():
+    recipe = ROUNDS_OF_EIGHT | {"total_timesteps": 20, "n_envs": 2, "train_freq": 1, "n_steps": 4}
+    assert run_ours(translate(**recipe), seed=0).updates == run_sb3(recipe, seed=0).updates
+
+
+class NormalisedFeatures(FlattenExtractor):
+    def __init__(self, observation_space):
+        super().__init__(observation_space)
+        self.flatten = nn.BatchNorm1d(self.features_dim)
+
+
+class Normalised(nn.Sequential):
+    def __init__(self, observation_shape, num_actions):
+        super().__init__(nn.BatchNorm1d(*observation_shape), nn.Linear(4, num_actions))
+
+
+def test_batch_norm_statistics_are_copied_while_the_weights_move_by_tau():
+    recipe = ROUNDS_OF_EIGHT | {"total_timesteps": 40, "target_update_interval": 2, "tau": 0.1}
+    config = translate(**recipe)
+    config["model"]["init_args"]["network"] = {"class_path": f"{__name__}.Normalised"}
+    theirs = run_sb3(recipe, seed=0, features_extractor_class=NormalisedFeatures)
+    for run in (theirs, run_ours(config, seed=0)):
+        assert moved_after(run) == [4, 8, 12, 16]
+        assert shares(run) == pytest.approx([1 - 0.9**4] * 4, rel=1e-3)
+        assert all(move.copied_statistics for move in run.moves)
