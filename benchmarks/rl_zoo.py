@@ -1,16 +1,21 @@
 """RL Zoo's DQN recipes in Stable-Baselines3, and here as docs/translation.md translates them.
 
 python -m benchmarks.rl_zoo
+
+The status is 1 unless each run of ours makes as many updates and target moves as Stable-Baselines3,
+and scores between its lowest and its highest score.
 """
 
 import argparse
 import json
 import logging
 import re
+import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import gymnasium as gym
@@ -80,6 +85,10 @@ class Run:
     epsilons: dict[int, float] = field(default_factory=dict)
     """ε at the first update of each round, by the env steps taken until then."""
     _target: Tensor | None = None
+
+    @property
+    def moved_after(self) -> list[int]:
+        return [move.after_update for move in self.moves]
 
     @torch.no_grad()
     def before_update(self, online: nn.Module, target: nn.Module, steps: int, eps: float) -> None:
@@ -161,14 +170,23 @@ def main() -> None:
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     recipe = RECIPES[args.env]
+    config = translator()(**recipe)
+    their_scores, our_scores, same_counts = [], [], 0
     print("| Seed | Library | Updates | Target moves | At SB3's updates | Score |")
     print("| --- " * 6 + "|")
     for seed in args.seeds:
-        theirs, ours = run_sb3(recipe, seed), run_ours(translator()(**recipe), seed)
-        for name, run in (("Stable-Baselines3", theirs), ("lightning_rl", ours)):
-            shared = {m.after_update for m in run.moves} & {m.after_update for m in theirs.moves}
-            cells = seed, name, run.updates, len(run.moves), len(shared), run.score(args.env)
+        theirs, ours = run_sb3(recipe, seed), run_ours(config, seed)
+        their_scores.append(theirs.score(args.env))
+        our_scores.append(ours.score(args.env))
+        same_counts += (ours.updates, len(ours.moves)) == (theirs.updates, len(theirs.moves))
+        for name, run, scores in ("SB3", theirs, their_scores), ("Ours", ours, our_scores):
+            shared = set(run.moved_after) & set(theirs.moved_after)
+            cells = seed, name, run.updates, len(run.moves), len(shared), scores[-1]
             print("|", " | ".join(map(str, cells)), "|", flush=True)
+    in_range = sum(min(their_scores) <= score <= max(their_scores) for score in our_scores)
+    print(f"\nMean score: {fmean(their_scores):.1f} for SB3, {fmean(our_scores):.1f} for ours.")
+    print(f"Of {len(args.seeds)} runs, {same_counts} have its counts and {in_range} its range.")
+    sys.exit(0 if same_counts == in_range == len(args.seeds) else 1)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import math
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 from stable_baselines3 import DQN as SB3DQN
@@ -34,10 +35,6 @@ ROUNDS_OF_EIGHT = {
 def table_under(heading):
     section = PAGE.read_text(encoding="utf-8").split(f"## {heading}\n")[1].split("\n## ")[0]
     return [row.split(" | ") for row in re.findall(r"^\| (.*) \|$", section, re.MULTILINE)[2:]]
-
-
-def moved_after(run):
-    return [move.after_update for move in run.moves]
 
 
 def shares(run):
@@ -100,18 +97,20 @@ def test_the_table_names_the_settings_that_each_keyword_changes():
 def test_zoo_cartpole_moves_the_target_once_a_round():
     short = {"total_timesteps": 1700, "exploration_fraction": 0.8}
     theirs, ours = run_both(RECIPES["CartPole-v1"] | SMALL | short)
-    assert moved_after(ours) == moved_after(theirs) == [128, 256, 384]
-    assert shares(ours) == shares(theirs) == [1, 1, 1]
+    assert ours.moved_after == theirs.moved_after
+    assert shares(ours) == shares(theirs) == [1] * (len(theirs.epsilons) - 1)
 
 
-@pytest.mark.parametrize(
-    ("env", "budget", "their_moves", "our_moves"),
-    [("Acrobot-v1", 550, [248, 496], [250, 500]), ("MountainCar-v0", 2000, [96, 400], [300])],
-)
-def test_zoo_recipes_with_a_long_interval(env, budget, their_moves, our_moves):
+@pytest.mark.parametrize(("env", "budget"), [("Acrobot-v1", 800), ("MountainCar-v0", 2900)])
+def test_zoo_recipes_with_a_long_interval_move_the_target_as_often(env, budget):
     short = {"total_timesteps": budget, "exploration_fraction": 0.8}
     theirs, ours = run_both(RECIPES[env] | SMALL | short)
-    assert (moved_after(theirs), moved_after(ours)) == (their_moves, our_moves)
+    assert len(ours.moves) == len(theirs.moves) >= 3
+    assert shares(ours) == shares(theirs)
+    # These intervals end in mid-round every other time, so two of SB3's gaps give its mean.
+    interval = (theirs.moved_after[2] - theirs.moved_after[0]) / 2
+    assert set(np.diff([0, *ours.moved_after])) == {interval}
+    assert np.abs(np.subtract(ours.moved_after, theirs.moved_after)).max() <= interval
 
 
 @pytest.mark.parametrize("row", table_under("When the target moves"), ids=lambda r: "-".join(r[:3]))
@@ -122,7 +121,7 @@ def test_the_table_of_target_moves(row):
     theirs, ours = run_both(recipe)
     assert translate(**recipe)["target_update"]["every_n_updates"] == every_n_updates
     for run, cell in zip((theirs, ours), row[5:], strict=True):
-        assert ", ".join(map(str, moved_after(run)[:4])) == cell
+        assert ", ".join(map(str, run.moved_after[:4])) == cell
         assert shares(run) == pytest.approx([our_tau] * len(run.moves), rel=1e-3)
     assert abs(len(ours.moves) - len(theirs.moves)) <= 1
 
@@ -130,7 +129,7 @@ def test_the_table_of_target_moves(row):
 def test_all_the_steps_of_many_envs_are_trained_on_and_tau_holds_on_average():
     settings = {"n_envs": 3, "gradient_steps": -1, "learning_starts": 48, "tau": 0.1}
     theirs, ours = run_both(ROUNDS_OF_EIGHT | settings | {"target_update_interval": 9})
-    assert moved_after(ours) == moved_after(theirs)
+    assert ours.moved_after == theirs.moved_after
     # A round holds 8 / 3 intervals, so three rounds hold a whole number.
     kept = [math.prod(1 - share for share in shares(run)[:3]) for run in (theirs, ours)]
     assert kept == pytest.approx([0.9**8] * 2, rel=1e-3)
@@ -157,7 +156,8 @@ def test_batch_norm_statistics_are_copied_while_the_weights_move_by_tau():
     config = translate(**recipe)
     config["model"]["init_args"]["network"] = {"class_path": f"{__name__}.Normalised"}
     theirs = run_sb3(recipe, seed=0, features_extractor_class=NormalisedFeatures)
-    for run in (theirs, run_ours(config, seed=0)):
-        assert moved_after(run) == [4, 8, 12, 16]
-        assert shares(run) == pytest.approx([1 - 0.9**4] * 4, rel=1e-3)
-        assert all(move.copied_statistics for move in run.moves)
+    ours = run_ours(config, seed=0)
+    assert ours.moved_after == theirs.moved_after != []
+    assert shares(ours) == pytest.approx(shares(theirs), rel=1e-3)
+    assert max(shares(theirs)) < 0.5
+    assert all(move.copied_statistics for move in theirs.moves + ours.moves)

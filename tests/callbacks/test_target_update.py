@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_rl import DQN, OnlineDataModule, TargetUpdate
+from lightning_rl import DQN, EpsilonDecay, OnlineDataModule, TargetUpdate
 from lightning_rl.errors import ConfigurationError
 from tests.helpers import AfterUpdate, assert_same, fit, make_trainer
 
@@ -55,6 +55,54 @@ def test_batch_norm_and_dropout_are_copied_and_then_frozen():
     assert_same(outputs[4:], [outputs[4]] * 4)
     assert not torch.equal(outputs[3], outputs[4])
     assert network[1].num_batches_tracked == 8
+
+
+@pytest.mark.parametrize(("options", "share"), [({}, 0.1), ({"copy_buffers": True}, 1.0)])
+def test_statistics_move_by_tau_unless_they_are_copied(options, share):
+    network = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 2))
+    model, expected = DQN((4,), 2, network=network), copy.deepcopy(network.state_dict())
+    watch = AfterUpdate(lambda _, model, __: copy.deepcopy(model.network.state_dict()))
+    fit(cartpole(), TargetUpdate(3, tau=0.1, **options), watch, model=model)
+    for online in watch.seen[2::3]:
+        for name, value in online.items():
+            step = share if "running" in name else 0.1
+            is_count = name.endswith("num_batches_tracked")
+            expected[name] = value if is_count else (1 - step) * expected[name] + step * value
+    torch.testing.assert_close(model.target_network.state_dict(), expected)
+
+
+def fit_until(updates, every_n_updates, ckpt_path=None):
+    """ε, the outer loops and whether the target is fresh, after each update. Saves `last.ckpt`."""
+    clock = TargetUpdate(every_n_updates)
+    watch = AfterUpdate(
+        lambda trainer, model, batch: (
+            model.epsilon,
+            clock.outer_loops(trainer),
+            is_refreshed(trainer, model, batch),
+        )
+    )
+    trainer = make_trainer(clock, EpsilonDecay(1.0, 0.05, outer_loops=10), watch, max_steps=updates)
+    data = OnlineDataModule("CartPole-v1", total_env_steps=2000, warmup_env_steps=16)
+    trainer.fit(DQN((4,), 2), data, ckpt_path=ckpt_path)
+    trainer.save_checkpoint("last.ckpt")
+    return watch.seen
+
+
+def test_a_finished_decay_stays_finished_when_a_resume_lengthens_the_interval():
+    fit_until(60, every_n_updates=5)
+    resumed = fit_until(110, every_n_updates=50, ckpt_path="last.ckpt")
+    assert [epsilon for epsilon, _, _ in resumed] == pytest.approx([0.05] * 50)
+
+
+def test_outer_loops_count_the_refreshes_made_under_every_interval():
+    refreshes, ckpt_path = 0, None
+    for updates, every_n_updates in (12, 5), (45, 20), (53, 3), (58, 3):
+        for epsilon, loops, refreshed in fit_until(updates, every_n_updates, ckpt_path):
+            refreshes += refreshed
+            assert loops == refreshes
+            assert epsilon == pytest.approx(1 - 0.95 * refreshes / 10)
+        ckpt_path = "last.ckpt"
+    assert refreshes > 4
 
 
 def test_a_fit_without_it_names_the_line_to_add():
