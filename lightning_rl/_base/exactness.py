@@ -1,5 +1,6 @@
 """Finding the state that a resume has lost, and saying so."""
 
+import contextlib
 import functools
 import itertools
 import random
@@ -48,12 +49,13 @@ def fingerprint(
         path, value, depth = waiting.popleft()
         if id(value) in seen:
             continue
-        if (content := _content(value)) is not None:
-            found[path] = zlib.crc32(content)
-        elif depth < _DEEPEST:
-            seen[id(value)] = value
-            members = ((name, each) for name, each in _members(value) if name[1:] not in ignore)
-            waiting.extend((path + name, each, depth + 1) for name, each in members)
+        with contextlib.suppress(Exception):  # A foreign object can refuse to be looked at.
+            if (content := _content(value)) is not None:
+                found[path] = zlib.crc32(content)
+            elif depth < _DEEPEST:
+                seen[id(value)] = value
+                members = ((name, each) for name, each in _members(value) if name[1:] not in ignore)
+                waiting.extend((path + name, each, depth + 1) for name, each in members)
     return found
 
 

@@ -45,7 +45,7 @@ class Place(NamedTuple):
     def is_ram(self) -> bool:
         return self.directory is None and self.device.type != "cuda"
 
-    def require_room(self, needed: int, what: str, setting: str, mend: str) -> None:
+    def require_room(self, needed: int, what: str, setting: str, mend: str, gap: str = " ") -> None:
         """Refuse `what` if its bytes do not fit. `setting` is what makes it so large."""
         ranks, where = self.ranks_on_node, ""
         if self.directory is not None:
@@ -59,7 +59,7 @@ class Place(NamedTuple):
             each = f" on each of {ranks} ranks" if ranks > 1 else ""
             raise ConfigurationError(
                 f"{what} needs {gigabytes(needed * ranks)} ({setting}{each}) but "
-                f"{gigabytes(free)} are free{where}.\n{mend}"
+                f"{gigabytes(free)} are free{where}.{gap}{mend}"
             )
 
     def require_room_for_replay(self, needed: int, setting: str) -> None:
@@ -68,7 +68,7 @@ class Place(NamedTuple):
             in_ram = "keep the buffer in RAM (data.buffer_on_device=false)"
             other = "free some disk" if self.directory else in_ram
         self.require_room(
-            needed, "The replay buffer", setting, f"Lower data.buffer_size or {other}."
+            needed, "The replay buffer", setting, f"Lower data.buffer_size or {other}.", "\n"
         )
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:

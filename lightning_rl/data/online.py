@@ -36,6 +36,7 @@ from lightning_rl.errors import (
     NotYetError,
     optional_count,
     require_between,
+    require_count,
 )
 from lightning_rl.theory.truth import Solution
 from lightning_rl.types import Agent, Array, Episodes, KnownValues, Policy, Transition
@@ -125,9 +126,9 @@ class OnlineDataModule(StreamDataModule):
         rollouts_per_probe: int = 10,
     ) -> None:
         super().__init__(total_env_steps, seed)
-        self.num_envs = require_size("num_envs", num_envs)
-        if self.num_envs > self.total_env_steps:
+        if require_count("num_envs", num_envs) > self.total_env_steps:
             raise ConfigurationError(f"num_envs={num_envs} is above total_env_steps. Lower it.")
+        self.num_envs = require_size("num_envs", num_envs)
         self.env_steps_per_collect = require_size(
             "env_steps_per_collect", env_steps_per_collect, "total_env_steps"
         )

@@ -108,7 +108,7 @@ class Stopper(Supervisor):
         causes = [trainer.strategy.broadcast(mine, rank) for rank in range(trainer.world_size)]
         rank = next(rank for rank, cause in enumerate(causes) if cause)
         try:
-            self._save_and_say("The run has failed. Its last whole update is saved.")
+            self._save_and_say("The run has failed, and is saved as it was just before.")
         except LightningRLError as error:
             announce(trainer, f"\nThe run has failed, and cannot be saved. {error}")
         raise failure or LightningRLError(f"Rank {rank} failed with {causes[rank]}")

@@ -1,0 +1,272 @@
+"""Draws a set-up and a way to stop it, and compares the resumed run with the unbroken one.
+
+Usage: python -m tests.drawn_setups [COUNT [FIRST_SEED]]
+"""
+
+import contextlib
+import io
+import logging
+import random
+import signal
+import sys
+import tempfile
+import warnings
+from collections import Counter
+from functools import partial
+
+import gymnasium as gym
+import lightning as L
+import numpy as np
+import torch
+from lightning.pytorch.callbacks import EarlyStopping
+from torch import nn
+from torch.optim import lr_scheduler
+from torchrl.collectors import Collector
+from torchrl.data import LazyTensorStorage, ReplayBuffer, SamplerWithoutReplacement, SliceSampler
+from torchrl.envs import RewardScaling
+
+from lightning_rl import (
+    DQN,
+    EpisodeLimit,
+    EpsilonDecay,
+    OnlineDataModule,
+    OuterLoopDiagnostics,
+    RunCheckpoints,
+    TargetUpdate,
+)
+from lightning_rl.data import PrioritySampler
+from lightning_rl.distributions import Categorical, Quantiles
+from tests.helpers import assert_same, make_trainer
+
+
+class Trap:
+    """Springs at the `count`-th event of its kind, once. It is no part of a run's state."""
+
+    kind, count = None, 0
+
+    @classmethod
+    def passes(cls, kind):
+        cls.count -= kind == cls.kind
+        return kind == cls.kind and cls.count == 0
+
+
+class Trapped(gym.Wrapper):
+    def step(self, action):
+        observation, reward, *rest = self.env.step(action)
+        if Trap.passes("env raises"):
+            raise ConnectionError("the simulator has gone")
+        return observation, np.nan if Trap.passes("NaN reward") else reward, *rest
+
+
+class Springs(L.Callback):
+    def on_train_batch_start(self, trainer, *_):
+        if Trap.passes("SIGTERM"):
+            signal.raise_signal(signal.SIGTERM)
+        if Trap.passes("callback raises"):
+            raise ConnectionError("the dashboard has gone")
+
+
+class GlobalNoise(gym.RewardWrapper):
+    def reward(self, reward):
+        return reward + np.random.normal()
+
+
+class Wears(gym.RewardWrapper):
+    """Counts steps across resets."""
+
+    steps = 0
+
+    def reward(self, reward):
+        self.steps += 1
+        return reward / (1 + self.steps / 100)
+
+
+class ShakesWeights(L.Callback):
+    """Draws from each global generator, also when a fit starts."""
+
+    def on_train_start(self, trainer, module):
+        random.random(), np.random.random(), torch.rand(1)
+
+    def on_train_batch_end(self, trainer, module, *_):
+        shake = random.random() + np.random.random() + torch.rand(()).item()
+        next(module.network.parameters()).data += 1e-4 * shake
+
+
+class Forgetful(L.Callback):
+    batches = 0
+
+    def on_train_batch_end(self, trainer, module, *_):
+        self.batches += 1
+        next(module.network.parameters()).data += 1e-5 * self.batches
+
+
+class Mindful(Forgetful):
+    def state_dict(self):
+        return {"batches": self.batches}
+
+    def load_state_dict(self, state):
+        self.batches = state["batches"]
+
+
+class CentresRewards:
+    mean = 0.0
+
+    def __call__(self, batch):
+        self.mean += 0.1 * (batch["next", "reward"].mean().item() - self.mean)
+        return batch.set(("next", "reward"), batch["next", "reward"] - self.mean)
+
+
+class CentresInABuffer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mean = nn.Buffer(torch.zeros(()))
+
+    def forward(self, batch):
+        self.mean += 0.1 * (batch["next", "reward"].mean() - self.mean)
+        return batch.set(("next", "reward"), batch["next", "reward"] - self.mean)
+
+
+def stateful_network(shape, outputs):
+    layers = nn.Linear(int(np.prod(shape)), 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout(0.2)
+    return nn.Sequential(nn.Flatten(), *layers, nn.Linear(16, outputs))
+
+
+def plain_network(shape, outputs):
+    return nn.Sequential(nn.Flatten(), nn.Linear(int(np.prod(shape)), 16), nn.Linear(16, outputs))
+
+
+# Each choice builds its part anew. A name that ends in "!" cannot resume exactly, and must say so.
+CHOICES = {
+    "env": {name: lambda name=name: name for name in ("CartPole-v1", "Taxi-v4", "FrozenLake-v1")},
+    "wrapper": {
+        "none": list,
+        "limit": lambda: [partial(gym.wrappers.TimeLimit, max_episode_steps=7)],
+        "statistics": lambda: [gym.wrappers.RecordEpisodeStatistics],
+        "stack": lambda: [partial(gym.wrappers.FrameStackObservation, stack_size=2)],
+        "global noise!": lambda: [GlobalNoise],
+        "wear": lambda: [Wears],
+    },
+    "replay": {
+        "uniform": dict,
+        "small": lambda: {"buffer_size": 37},
+        "priorities": lambda: {"sampler": PrioritySampler(), "buffer_size": 90},
+        "no replacement": lambda: {"sampler": SamplerWithoutReplacement()},
+        "slices": lambda: {"sampler": SliceSampler(slice_len=2, strict_length=False)},
+        "own buffer": lambda: {"replay_buffer": ReplayBuffer(storage=LazyTensorStorage(90))},
+        "scaled": lambda: {"transform": RewardScaling(0, 0.5, in_keys=[("next", "reward")])},
+        "centred": lambda: {"transform": CentresInABuffer()},
+        "centred in an attribute!": lambda: {"transform": CentresRewards()},
+        "stock collector!": lambda: {"collector": Collector},
+    },
+    "scheduler": {
+        "default": dict,
+        "constant": lambda: {"optimizer": partial(torch.optim.RMSprop, lr=1e-3)},
+        "cosine": lambda: {"lr_scheduler": partial(lr_scheduler.CosineAnnealingLR, T_max=20)},
+        "plateau": lambda: {
+            "lr_scheduler": partial(lr_scheduler.ReduceLROnPlateau, patience=0, factor=0.9)
+        },
+    },
+    "learner": {
+        "plain": lambda: {"network": plain_network},
+        "noisy": lambda: {"network": plain_network, "noisy_std": 0.5},
+        "batch norm": lambda: {"network": stateful_network, "act_with": "target"},
+        "categorical": lambda: {"network": plain_network, "distribution": Categorical},
+        "quantiles": lambda: {"network": plain_network, "distribution": Quantiles},
+    },
+    "callback": {
+        "none": list,
+        "early stopping": lambda: [EarlyStopping("val/return", mode="max", patience=3)],
+        "episode limit": lambda: [EpisodeLimit(9)],
+        "diagnostics": lambda: [OuterLoopDiagnostics()],
+        "global chance": lambda: [ShakesWeights()],
+        "mindful": lambda: [Mindful()],
+        "forgetful!": lambda: [Forgetful()],
+    },
+    "trainer": {
+        "plain": dict,
+        "float64": lambda: {"precision": "64-true"},
+        "bfloat16": lambda: {"precision": "bf16-mixed"},
+        "accumulating": lambda: {"accumulate_grad_batches": 3, "log_every_n_steps": 1},
+        "epochs": lambda: {"limit_train_batches": 6, "max_epochs": 4},
+        "max_steps": lambda: {"max_steps": 13, "num_sanity_val_steps": 1},
+    },
+}
+TRAPS = {"SIGTERM": 24, "env raises": 300, "NaN reward": 300, "callback raises": 24}
+
+
+def draw(seed):
+    rng = random.Random(seed)
+    setup = {kind: rng.choice(list(choices)) for kind, choices in CHOICES.items()}
+    setup["counts"] = {
+        "seed": seed,
+        "num_envs": rng.choice([1, 1, 3]),
+        "n_step": rng.choice([1, 3]),
+        "updates_per_collect": rng.choice([1, 2]),
+        "warmup_env_steps": rng.choice([20, 41]),
+    }
+    setup["validates_every"] = rng.choice([2, 3, 6])
+    (trap,) = rng.choices(list(TRAPS), [4, 4, 2, 1])
+    return setup | {"trap": (trap, rng.randint(1, TRAPS[trap]))}
+
+
+def run(setup, folder, ckpt_path=None):
+    L.seed_everything(setup["counts"]["seed"] + bool(ckpt_path), verbose=False)
+    part = {kind: choices[setup[kind]]() for kind, choices in CHOICES.items()}
+    data = OnlineDataModule(
+        part["env"],
+        wrappers=[*part["wrapper"], Trapped],
+        **{"total_env_steps": 240, "batch_size": 8, **setup["counts"], **part["replay"]},
+        **{"val_episodes": 2, "max_eval_episode_steps": 9},
+    )
+    model = DQN(data.observation_shape, data.num_actions, **part["learner"], **part["scheduler"])
+    callbacks = TargetUpdate(4, 0.5), EpsilonDecay(env_steps=150), Springs(), *part["callback"]
+    options = {"val_check_interval": setup["validates_every"], "log_every_n_steps": 2}
+    trainer = make_trainer(*callbacks, RunCheckpoints(folder), **options | part["trainer"])
+    trainer.fit(model, data, ckpt_path=ckpt_path)
+    best = torch.load(f"{folder}/best.ckpt")["state_dict"]
+    return [model.state_dict(), trainer.optimizers[0].state_dict(), best, data.env_steps]
+
+
+def outcome(setup, folder):
+    """`identical`, or `announced` where the set-up or the failure rules that out."""
+    Trap.kind = None
+    expected = run(setup, f"{folder}/unbroken")
+    Trap.kind, Trap.count = setup["trap"]
+    with contextlib.redirect_stdout(io.StringIO()) as said:
+        try:
+            run(setup, f"{folder}/broken")
+        except (SystemExit, ConnectionError, FloatingPointError):
+            pass
+        else:
+            return "not stopped"
+        finally:
+            Trap.kind = None
+        if "To resume" not in said.getvalue():
+            assert torch.load(f"{folder}/unbroken/last.ckpt")["global_step"] > 0
+            return "not begun"
+        resumed = run(setup, f"{folder}/broken", f"{folder}/broken/last.ckpt")
+    if "not exact" not in said.getvalue():
+        assert_same(resumed, expected)
+        return "identical"
+    is_excused = any(str(choice).endswith("!") for choice in setup.values())
+    assert is_excused or setup["trap"][0] == "callback raises", said.getvalue()
+    return "announced"
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    for library in ("lightning.pytorch", "lightning.fabric", "torchrl"):
+        logging.getLogger(library).setLevel(logging.ERROR)
+    torch.set_num_threads(1)
+    count, seed = (int(word) for word in [*sys.argv[1:], *("300", "0")[len(sys.argv) - 1 :]])
+    tally = Counter()
+    while tally["identical"] + tally["announced"] + tally["WRONG"] < count:
+        with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
+            try:
+                tally[outcome(draw(seed), scratch)] += 1
+            except Exception as error:
+                tally["WRONG"] += 1
+                print(f"{draw(seed)}: {error!r}", file=sys.stderr)
+        seed += 1
+    print(dict(tally))
+    sys.exit(tally["WRONG"] > 0)
