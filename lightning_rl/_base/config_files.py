@@ -1,16 +1,20 @@
 """Finding and reading config files."""
 
-import re
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
 from bs4 import UnicodeDammit
 
+from lightning_rl._base import files, yaml_text
 from lightning_rl.errors import ConfigurationError, suggestion
 
 _PACKAGE = Path(__file__).parents[1]
-_SCIENTIFIC = re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$")
+# It takes a file with no text for one that it could not decode.
+logging.getLogger("bs4.dammit").setLevel(logging.ERROR)
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -19,11 +23,16 @@ def shipped_configs() -> dict[str, Path]:
     return {p.relative_to(root).with_suffix("").as_posix(): p for p in sorted(root.rglob("*.yaml"))}
 
 
-def find_config(name: str | Path) -> Path:
-    """The file at this path, or else the shipped config of this name."""
-    if (path := Path(name).expanduser()).is_file() or path.is_fifo():
-        return path.absolute()
+def find_config(name: str | Path, beside: Path | None = None) -> Path:
+    """The shipped config of this bare name, or else the file, first in the folder `beside`."""
     shipped = shipped_configs()
+    if isinstance(name, str) and name in shipped:  # A config runs code, so no file may pose as one.
+        return shipped[name]
+    given = files.local_path(name, "The config")
+    for path in (given,) if beside is None else (beside / given, given):
+        with contextlib.suppress(OSError):
+            if path.is_file() or path.is_fifo():
+                return path.absolute()
     if (short := str(name).removeprefix("configs/").removesuffix(".yaml")) in shipped:
         return shipped[short]
     raise ConfigurationError(
@@ -32,52 +41,21 @@ def find_config(name: str | Path) -> Path:
     )
 
 
-def read_config(path: Path) -> dict[str, Any]:
+def read_config(path: Path, load: Callable[[str], Any] = yaml_text.load) -> dict[str, Any]:
     """The settings in a YAML file, in whichever encoding an editor saved it."""
-    try:
+    with reading(path):
         text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup
-        settings = yaml.load(text or "", _Loader)
-    except (yaml.YAMLError, OSError) as error:
-        problem = str(error).replace('in "<unicode string>", ', "at ")
-        raise ConfigurationError(f"{path} cannot be read as YAML: {problem}") from None
+        settings = load(text or "")
     if settings is not None and not isinstance(settings, dict):
         raise ConfigurationError(f"{path} must hold `key: value` lines, as dqn/cartpole does.")
     return settings or {}
 
 
-def read_value(text: str) -> Any:
-    """What `text` would mean as a value in a config file."""
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns a fault in the YAML into a message that names its file."""
     try:
-        return yaml.load(text, _Loader)
-    except yaml.YAMLError:
-        return text
-
-
-def scientific_number(text: str) -> int | float | None:
-    """`1e5` as an int, so that it can be a count; `1e-4` as a float; `None` for other text."""
-    if not _SCIENTIFIC.match(text):
-        return None
-    number = float(text.replace("_", ""))
-    return int(number) if number.is_integer() and abs(number) < 2**63 else number
-
-
-class _Loader(yaml.SafeLoader):
-    """Reads `1e5` as a number, and refuses a key given twice where YAML would take the last."""
-
-    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-        is_unquoted = isinstance(node, yaml.ScalarNode) and node.style is None
-        number = scientific_number(node.value) if is_unquoted else None
-        return super().construct_object(node, deep) if number is None else number
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        lines: dict[str, int] = {}
-        for key, _ in node.value:
-            line = key.start_mark.line + 1
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in lines:
-                    raise yaml.YAMLError(
-                        f"the key {key.value!r} is given twice, on lines {lines[key.value]} and "
-                        f"{line}. Keep one."
-                    )
-                lines[key.value] = line
-        return super().construct_mapping(node, deep)
+        yield
+    except (yaml.YAMLError, OSError, RecursionError) as error:
+        problem = str(error).replace('in "<unicode string>", ', "at ")
+        raise ConfigurationError(f"{path} cannot be read as YAML: {problem}") from None

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-import json
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -10,12 +10,13 @@ from typing import Any, NoReturn
 import torch
 from jsonargparse import ActionConfigFile
 from lightning.pytorch import Trainer
-from lightning.pytorch.cli import LightningArgumentParser
 
 import lightning_rl
 from lightning_rl import data, distributions, envs, networks, q_learning, schedules
-from lightning_rl._base.config_files import find_config, read_config, scientific_number
+from lightning_rl._base import yaml_text
+from lightning_rl._base.config_files import find_config, read_config
 from lightning_rl._lightning.cli import setting_names
+from lightning_rl.cli.values import FaithfulParser
 from lightning_rl.errors import ConfigurationError, suggestion
 
 _UNKNOWN_KEY = re.compile(
@@ -33,12 +34,12 @@ class ConfigAction(ActionConfigFile):
             self.apply_config(parser, cfg, self.dest, values)
             return
         path = find_config(values)
-        settings = json.dumps(read_config(path), default=str, ensure_ascii=False)
+        settings = yaml_text.dump(read_config(path))
         with contextlib.chdir(path.parent):  # A config names other configs relative to itself.
-            self.apply_config(parser, cfg, self.dest, _with_yaml_infinity(settings))
+            self.apply_config(parser, cfg, self.dest, settings)
 
 
-class Parser(LightningArgumentParser):
+class Parser(FaithfulParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if not self.exit_on_error:
             super().error(message, ex)
@@ -67,16 +68,13 @@ def _without_union_noise(message: str) -> str:
     return " ".join(dict.fromkeys(kept))
 
 
-def _with_yaml_infinity(settings: str) -> str:
-    return re.sub(r"(?<=[ \[])(-?)Infinity(?=[,\]}])", r"\1.inf", settings)
-
-
 def with_plain_counts(args: list[str]) -> list[str]:
-    """The arguments, with a whole number such as `1e5` spelt out so that it can be a count."""
+    """The arguments, with a count such as `1e5` spelt out in `dict_kwargs`, which have no types."""
 
-    def spelt_out(argument: str) -> str:
+    def spelt_out(before: str, argument: str) -> str:
         flag, equals, value = argument.rpartition("=")
-        number = scientific_number(value)
-        return f"{flag}{equals}{number}" if isinstance(number, int) else argument
+        is_untyped = re.fullmatch(r"--[^=]*\.dict_kwargs\.[^=]*", flag or before)
+        number = yaml_text.scientific_number(value)
+        return f"{flag}{equals}{number}" if is_untyped and isinstance(number, int) else argument
 
-    return [spelt_out(argument) for argument in args]
+    return [spelt_out(*pair) for pair in itertools.pairwise(["", *args])]

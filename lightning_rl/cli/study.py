@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import FileLock
 from jsonargparse import Namespace
 
-from lightning_rl._base.config_files import read_value
+from lightning_rl._base.yaml_text import read_value
 from lightning_rl.cli import main
 from lightning_rl.cli.parser import Parser
 from lightning_rl.cli.trainer_cli import parse_fit_arguments
