@@ -23,12 +23,12 @@ def shipped_configs() -> dict[str, Path]:
     return {p.relative_to(root).with_suffix("").as_posix(): p for p in sorted(root.rglob("*.yaml"))}
 
 
-def find_config(name: str | Path, beside: Path | None = None) -> Path:
+def find_config(name: str | Path, beside: Path | None = None, *, what: str = "config") -> Path:
     """The shipped config of this bare name, or else the file, first in the folder `beside`."""
     shipped = shipped_configs()
     if isinstance(name, str) and name in shipped:  # A config runs code, so no file may pose as one.
         return shipped[name]
-    given = files.local_path(name, "The config")
+    given = files.local_path(name, f"The {what}")
     for path in (given,) if beside is None else (beside / given, given):
         with contextlib.suppress(OSError):
             if path.is_file() or path.is_fifo():

@@ -5,20 +5,22 @@ import signal
 import sys
 from pathlib import Path
 
-from filelock import FileLock
-from jsonargparse import Namespace
-
+from lightning_rl._base import files
+from lightning_rl._base.sizes import require_size
 from lightning_rl._base.yaml_text import read_value
 from lightning_rl.cli import main
 from lightning_rl.cli.parser import Parser
 from lightning_rl.cli.trainer_cli import parse_fit_arguments
-from lightning_rl.errors import ConfigurationError, LightningRLError, optional_count
+from lightning_rl.errors import ConfigurationError, LightningRLError
+from lightning_rl.studies import ownership
+from lightning_rl.studies.checks import check_points
 from lightning_rl.studies.figure import write_figure
-from lightning_rl.studies.plan import read_study
+from lightning_rl.studies.imports import no_imports_from
+from lightning_rl.studies.plan import Point, Settings, Study, read_study
 from lightning_rl.studies.results import Results
 from lightning_rl.studies.runner import run_trials
 from lightning_rl.studies.tables import write_tables
-from lightning_rl.studies.trials import Trial, trials_of
+from lightning_rl.studies.trials import Command, Trial, trials_of
 
 
 def run(args: list[str]) -> None:
@@ -34,28 +36,19 @@ def run(args: list[str]) -> None:
         "--set", action="append", default=[], help="KEY=VALUE: a setting of `fit` for every trial."
     )
     options = parser.parse_args(args)
-    jobs = optional_count("--jobs", options.jobs)
+    jobs = None if options.jobs is None else require_size("--jobs", options.jobs, "jobs")
     shard, shards = _shard(options.shard)
-    pairs = (text.partition("=") for text in options.set)
-    overrides = {key: read_value(value) for key, _, value in pairs}
-    study = read_study(options.file, seeds=options.seeds, overrides=overrides)
-    out = Path(options.out).expanduser().absolute()
-    trials = trials_of(study, out)
-    for trial in trials:
-        trial.require_unchanged()
-    for settings in parse_fit_arguments([study.arguments(point) for point in study.points]):
-        _require_fit_for_a_trial(settings)
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ConfigurationError(f"Cannot create {out}: {error.strerror}. Mend --out.") from error
-
-    mine = trials[shard::shards]
-    _run_until_stopped(mine, jobs)
-    with FileLock(out / ".lock"):  # Shards may end together.
-        results = Results(study, trials)
-        print(f"\n{write_tables(results, out)}")
-        write_figure(results, out)
+    out = files.local_folder(options.out, "--out").absolute()
+    study = read_study(options.file, seeds=options.seeds, overrides=_overrides(options.set))
+    with no_imports_from(out, study, main) as command:
+        on_cpu = check_points(study, parse_fit_arguments)
+        with ownership.owning(out, shard, shards):
+            trials = trials_of(study, out)
+            for trial in trials:
+                trial.require_unchanged()
+            mine = trials[shard::shards]
+            _run_until_stopped(mine, command, jobs, on_cpu)
+            _report(study, trials, out)
     print(f"The tables and the figure are in {out}")
     if failed := sum(trial.status != "finished" for trial in mine):
         raise LightningRLError(
@@ -64,24 +57,29 @@ def run(args: list[str]) -> None:
         )
 
 
-def _require_fit_for_a_trial(settings: Namespace) -> None:
-    needs = {
-        "trainer.devices": ((1, "1"), "runs on one device; --jobs runs several trials at once"),
-        "trainer.num_nodes": ((1,), "runs on one node; --shard spreads the trials"),
-        "trainer.logger": ((None, True), "is measured from its default TensorBoard events"),
-        "data.init_args.seed": ((None,), "takes its seed from `seeds`"),
-    }
-    for key, (allowed, reason) in needs.items():
-        if settings.get(key) not in allowed:
-            raise ConfigurationError(
-                f"Remove {key} from the study and its config: a trial {reason}."
-            )
+def _report(study: Study, trials: list[Trial], out: Path) -> None:
+    with ownership.taking_turns(out):  # Shards may end together.
+        results = Results(study, trials)
+        print(f"\n{write_tables(results, out)}")
+        write_figure(results, out)
 
 
-def _run_until_stopped(trials: list[Trial], jobs: int | None) -> None:
+def _overrides(texts: list[str]) -> Settings:
+    overrides = {}
+    for text in texts:
+        key, equals, value = text.partition("=")
+        if not (key and equals):
+            raise ConfigurationError(f"--set must be KEY=VALUE, but is {text!r}.")
+        overrides[key] = read_value(value)
+    return overrides
+
+
+def _run_until_stopped(
+    trials: list[Trial], command: Command, jobs: int | None, on_cpu: set[Point]
+) -> None:
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        run_trials(trials, main, jobs)
+        run_trials(trials, command, jobs, on_cpu)
     except KeyboardInterrupt:
         print("Stopped. The same command goes on from here.", file=sys.stderr)
         raise SystemExit(130) from None
@@ -90,7 +88,7 @@ def _run_until_stopped(trials: list[Trial], jobs: int | None) -> None:
 
 
 def _shard(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    match = re.fullmatch(r"(\d{1,18})/(\d{1,18})", text)
     if match is None or int(match[1]) >= int(match[2]):
         raise ConfigurationError(f"--shard must be I/N with I from 0 to N - 1, but is {text!r}.")
     return int(match[1]), int(match[2])

@@ -1,5 +1,6 @@
 """A study's figure: a panel for each learning curve, and one for each measure."""
 
+import functools
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +12,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, StrMethodFormatter
 
+from lightning_rl._base import files
 from lightning_rl.studies import statistics
+from lightning_rl.studies.fonts import fonts_for
 from lightning_rl.studies.results import Results, describe, short
 from lightning_rl.types import Array
 
@@ -27,9 +30,13 @@ _STYLE: Any = {
     "legend.fontsize": 8,
     "pdf.fonttype": 42,
     "text.parse_math": False,
+    "text.usetex": False,
 }
+_FORMATS: dict[str, Any] = {"png": {"dpi": 160}, "pdf": {"metadata": {"CreationDate": None}}}
 _TIGHT_LEGEND: Any = {"columnspacing": 1, "handlelength": 1.2, "borderaxespad": 0}
 _LEGEND_WIDTH_IN_LETTERS = 52
+_DASHES = ["-", "--", ":"]
+_MOST_LEGEND_ENTRIES = len(_COLOURS) * len(_DASHES)  # Past these, lines look alike.
 _MOST_CURVE_POINTS = 100
 _FEWEST_SEEDS_FOR_A_BAND = 4
 _RANGE_THAT_WANTS_A_LOG_SCALE = 30
@@ -40,17 +47,21 @@ def write_figure(results: Results, out: Path) -> None:
     panels = [(_curves, name) for name in study.curves] + [(_measure, m) for m in study.measures]
     columns = min(3, len(panels))
     rows = math.ceil(len(panels) / columns)
-    with matplotlib.rc_context(_STYLE):
+    labels = {str(label) for point in study.points for label in point.labels.values()}
+    words = "".join([study.title, *study.axes, *study.curves, *study.measures, *labels])
+    with matplotlib.rc_context(_STYLE), fonts_for(words):
         figure = Figure(figsize=(max(4.8, 3.7 * columns), 3.2 * rows), layout="constrained")
         figure.suptitle(study.title, fontsize=10)
         for place, (draw, name) in enumerate(panels, 1):
             draw(figure.add_subplot(rows, columns, place), results, name)
-        figure.savefig(out / "figure.png", dpi=160)
-        figure.savefig(out / "figure.pdf", metadata={"CreationDate": None})
+        for kind, options in _FORMATS.items():
+            save = functools.partial(figure.savefig, format=kind, **options)
+            files.write_whole(save, out / f"figure.{kind}")
 
 
 def _curves(axes: Axes, results: Results, scalar: str) -> None:
     lows, means = [], []
+    entries: list[tuple[Any, str]] = []
     for index, point in enumerate(results.study.points):
         curves = [np.array(s[scalar]).T for s in results.logged(point) if s.get(scalar)]
         if not curves:
@@ -58,9 +69,9 @@ def _curves(axes: Axes, results: Results, scalar: str) -> None:
         steps, values = _on_common_steps(curves)
         mean, low, high = np.array([statistics.mean(column) for column in values.T]).T
         round_of_colours, place = divmod(index, len(_COLOURS))
-        colour, dashes = _COLOURS[place], ["-", "--", ":"][round_of_colours % 3]
-        label = describe(point, results.study.axes)
-        axes.plot(steps, mean, dashes, color=colour, label=label, marker="." * (len(steps) < 25))
+        colour, dashes = _COLOURS[place], _DASHES[round_of_colours % len(_DASHES)]
+        (line,) = axes.plot(steps, mean, dashes, color=colour, marker="." * (len(steps) < 25))
+        entries.append((line, describe(point, results.study.axes)))
         if len(curves) < _FEWEST_SEEDS_FOR_A_BAND:
             axes.plot(steps, values.T, color=colour, alpha=0.4, linewidth=0.7)
         else:
@@ -73,9 +84,18 @@ def _curves(axes: Axes, results: Results, scalar: str) -> None:
     axes.set(xlabel="env steps", ylabel=scalar)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     if results.study.axes and lows:
-        longest = max(map(len, axes.get_legend_handles_labels()[1]))
+        longest = max(len(label) for _, label in entries)
         columns = max(1, _LEGEND_WIDTH_IN_LETTERS // (longest + 5))
-        axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=columns, **_TIGHT_LEGEND)
+        above = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "ncols": columns}
+        _legend(axes, entries, **above, **_TIGHT_LEGEND)
+
+
+def _legend(axes: Axes, entries: Sequence[tuple[Any, str]], **options: Any) -> None:
+    if 0 < len(entries) <= _MOST_LEGEND_ENTRIES:
+        # Labelled afterwards, as Matplotlib drops an entry that starts with an underscore.
+        legend = axes.legend([drawn for drawn, _ in entries], ["-"] * len(entries), **options)
+        for text, (_, label) in zip(legend.get_texts(), entries, strict=True):
+            text.set_text(label)
 
 
 def _on_common_steps(curves: Sequence[Array]) -> tuple[Array, Array]:
@@ -90,6 +110,7 @@ def _on_common_steps(curves: Sequence[Array]) -> tuple[Array, Array]:
 
 def _measure(axes: Axes, results: Results, name: str) -> None:
     study, series = results.study, results.series
+    entries = []
     for index, (label, points) in enumerate(series.items()):
         colour, numbers = _COLOURS[index % len(_COLOURS)], results.x(points)
         x = np.arange(len(points)) + 0.1 * index if numbers is None else numbers
@@ -104,24 +125,27 @@ def _measure(axes: Axes, results: Results, name: str) -> None:
         is_joined = numbers is not None and study.x_scale == "linear"
         errors = np.nan_to_num([mean - low, high - mean]).clip(0)
         style = "o-" if is_joined else "o"
-        axes.errorbar(x, mean, errors, fmt=style, color=colour, capsize=3, ms=4, label=label)
+        bars = axes.errorbar(x, mean, errors, fmt=style, color=colour, capsize=3, ms=4)
+        entries += [(bars, label)] if label else []
     title = short(study.axes[0]) if study.axes and study.axes[0] != "variant" else ""
+    labels = [str(label) for label in results.first_labels(points)]
+    is_usual = labels == [str(label.value) for label in results.first_labels(points)]
     if numbers is None:
-        labels = [str(next(iter(point.labels.values()), "")) for point in points]
         slant: Any = {"rotation": 30, "ha": "right"} if len("".join(labels)) > 32 else {}
         axes.set_xticks(range(len(labels)), labels, **slant)
         axes.set_xlim(-0.5, len(labels) - 0.5)
     elif study.x_scale == "log":
         axes.set_xscale("log")
-        axes.set_xticks(x, [f"{number:,.10g}" for number in x])
+        axes.set_xticks(x, [f"{number:,.10g}" for number in x] if is_usual else labels)
         axes.set_xticks([], minor=True)
         if all((results.values(point, name) > 0).all() for point in study.points):
             _log_y(axes)
     elif study.x_scale == "inverse_sqrt":
         title = f"1/√{title}"
+    elif not is_usual:  # Such as 010 or 1.10
+        axes.set_xticks(x, labels)
     axes.set(xlabel=title, ylabel=short(name))
-    if axes.get_legend_handles_labels()[1]:
-        axes.legend()
+    _legend(axes, entries)
 
 
 def _fitted_line(

@@ -27,6 +27,15 @@ def read_scalars(folder: Path) -> Scalars:
     }
 
 
+def are_scalars(given: Any) -> bool:
+    """Whether what a JSON file gave has the form of `Scalars`."""
+    return isinstance(given, dict) and all(
+        isinstance(pair, list) and len(pair) == 2 and {*map(type, pair)} <= {int, float}
+        for curve in given.values()
+        for pair in (curve if isinstance(curve, list) else [None])
+    )
+
+
 def geometric_rate(values: Array) -> float:
     """The ratio from one value to the next, by least squares on the logarithms."""
     (places,) = np.nonzero(values > 0)

@@ -1,12 +1,13 @@
 """A study's finished trials, grouped as its tables and its figure need them."""
 
 import math
+import re
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from lightning_rl.studies import statistics
+from lightning_rl.studies.labels import Label
 from lightning_rl.studies.measures import Scalars, require_logged
 from lightning_rl.studies.plan import Point, Study
 from lightning_rl.studies.trials import Trial
@@ -16,14 +17,14 @@ from lightning_rl.types import Array
 class Results:
     def __init__(self, study: Study, trials: Sequence[Trial]) -> None:
         self.study = study
-        self._trials: dict[str, list[tuple[Trial, Scalars | None]]] = {}
+        self._trials: dict[Point, list[tuple[Trial, Scalars | None]]] = {}
         for trial in trials:
-            self._trials.setdefault(trial.point.folder_name, []).append((trial, trial.scalars()))
+            self._trials.setdefault(trial.point, []).append((trial, trial.scalars()))
         require_logged(study.scalars, [s for point in study.points for s in self.logged(point)])
 
     def trials(self, point: Point) -> list[tuple[Trial, Scalars | None]]:
         """Each trial with what it logged, or with `None` if it has not finished."""
-        return self._trials[point.folder_name]
+        return self._trials[point]
 
     def logged(self, point: Point) -> list[Scalars]:
         return [scalars for _, scalars in self.trials(point) if scalars is not None]
@@ -40,12 +41,15 @@ class Results:
             series.setdefault(describe(point, self.study.axes[1:]), []).append(point)
         return series
 
+    def first_labels(self, points: Sequence[Point]) -> list[Label]:
+        return [next(iter(point.labels.values()), Label("", None)) for point in points]
+
     def x(self, points: Sequence[Point]) -> Array | None:
-        """The labels on the first axis, if they are numbers that its scale can show."""
-        labels: list[Any] = [next(iter(point.labels.values()), None) for point in points]
-        if not all(type(label) in (int, float) for label in labels):
+        """The labels on the first axis, if they are distinct numbers that its scale can show."""
+        numbers = [label.number for label in self.first_labels(points)]
+        if None in numbers or len(set(numbers)) < len(points):
             return None
-        x = np.array(labels, float)
+        x = np.array(numbers)
         if self.study.x_scale != "linear" and x.min() <= 0:
             return None
         return x**-0.5 if self.study.x_scale == "inverse_sqrt" else x
@@ -68,4 +72,5 @@ def describe(point: Point, axes: Sequence[str]) -> str:
 
 def short(name: str) -> str:
     """A setting's or a measure's name for a reader."""
-    return name.rpartition(".")[2].replace("_", " ")
+    last_word = re.sub(r"^([a-z_]\w*\.)+(?=[A-Za-z_])", "", name)
+    return re.sub(r"(?<=\w)_(?=\w)", " ", last_word)

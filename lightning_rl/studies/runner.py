@@ -6,7 +6,8 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Collection, Sequence
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -14,32 +15,39 @@ import psutil
 import torch
 from filelock import FileLock
 
+from lightning_rl._base import files
 from lightning_rl.callbacks.progress import progress_bar
+from lightning_rl.errors import LightningRLError
+from lightning_rl.studies.ownership import files_in
+from lightning_rl.studies.plan import Point
 from lightning_rl.studies.trials import Command, Trial
 
 # A fork server imports these once for all trials. That takes longer than a small trial.
 _PRELOADED = ["lightning_rl.cli.trainer_cli", "lightning_rl.studies.runner", "torch._dynamo"]
 
 
-def run_trials(trials: Sequence[Trial], command: Command, jobs: int | None) -> None:
-    """By default one trial runs on each GPU, or without any on each core."""
-    gpus = torch.cuda.device_count()
+def run_trials(
+    trials: Sequence[Trial], command: Command, jobs: int | None, on_cpu: Collection[Point]
+) -> None:
+    """By default one trial runs on each GPU, or on each core if none can use a GPU."""
+    gpus = 0 if all(trial.point in on_cpu for trial in trials) else torch.cuda.device_count()
     free_slots = list(range(jobs or gpus or _cores()))
     can_fork = not gpus and "forkserver" in multiprocessing.get_all_start_methods()
     context: Any = multiprocessing.get_context("forkserver" if can_fork else "spawn")
     context.set_forkserver_preload(_PRELOADED)
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-    waiting = [trial for trial in trials if trial.status != "finished"]
+    waiting = deque(trial for trial in trials if trial.status != "finished")
     running: dict[int, tuple[Any, Trial, int]] = {}
     bar = progress_bar(len(trials) - len(waiting), len(trials), "trials")
     try:
         while waiting or running:
             while waiting and free_slots:
-                trial, slot = waiting.pop(0), free_slots.pop(0)
-                placement = [f"--trainer.devices=[{slot % gpus}]"] if gpus else []
-                trial.folder.mkdir(parents=True, exist_ok=True)
-                process = context.Process(target=_work, args=(trial, command, placement))
+                trial, slot = waiting.popleft(), free_slots.pop(0)
+                takes_gpu = gpus and trial.point not in on_cpu
+                placement = [f"--trainer.devices=[{slot % gpus}]"] if takes_gpu else []
+                _make_folder(trial)
+                process = context.Process(target=_work, args=(trial.alone(), command, placement))
                 process.start()
                 running[process.sentinel] = process, trial, slot
             for sentinel in wait(list(running)):
@@ -57,6 +65,14 @@ def run_trials(trials: Sequence[Trial], command: Command, jobs: int | None) -> N
             process.join()
 
 
+def _make_folder(trial: Trial) -> None:
+    with files_in(trial.folder):
+        trial.folder.mkdir(parents=True, exist_ok=True)
+        for path in (trial.log_path, trial.error_path):
+            if path.is_symlink():  # In a stranger's folder it may lead to a file of the user's.
+                path.unlink()
+
+
 def _cores() -> int:
     process = psutil.Process()
     return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
@@ -66,7 +82,7 @@ def _note_failure(trial: Trial, exit_code: int) -> str:
     log = trial.log_path.read_text("utf-8", "replace") if trial.log_path.exists() else ""
     last_line = log.strip().rpartition("\n")[2] if exit_code > 0 else ""
     reason = last_line or f"its process ended with code {exit_code}"
-    trial.error_path.write_text(reason, encoding="utf-8")
+    files.write_text(reason, trial.error_path)
     return reason
 
 
@@ -82,6 +98,8 @@ def _work(trial: Trial, command: Command, placement: list[str]) -> None:
         try:
             if trial.status != "finished":
                 trial.run(command, placement)
+        except LightningRLError as error:
+            raise SystemExit(f"error: {error}") from None
         except Exception:
             traceback.print_exc()
             raise SystemExit(1) from None

@@ -1,14 +1,17 @@
 """A study's CSV files and its Markdown summary."""
 
 import csv
+import html
 import io
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from lightning_rl._base import files
 from lightning_rl.studies import statistics
+from lightning_rl.studies.labels import Label, is_number, one_line
 from lightning_rl.studies.results import Results
 
 _ESTIMATES = [f"{name}{end}" for name in ("mean", "iqm") for end in ("", "_low", "_high")]
@@ -17,10 +20,12 @@ _SLOPES = {
     "log": "ln {y} against ln {x}",
     "inverse_sqrt": "{y} against 1/√{x}",
 }
+# An underscore inside a word and a bracket that starts no link are not markup.
+_MARKUP = re.compile(r"[\\`*|$~#]|(?<![^\W_])_|_(?![^\W_])|\](?=[(\[:])")
 
 
 def write_tables(results: Results, out: Path) -> str:
-    """Returns the summary."""
+    """Returns the summary, for a terminal."""
     axes = results.study.axes
     tables = {
         "results.csv": ([*axes, "seed", "status", "measure", "value"], _result_rows(results)),
@@ -30,12 +35,25 @@ def write_tables(results: Results, out: Path) -> str:
     for name, (header, rows) in tables.items():
         text = io.StringIO()
         writer = csv.writer(text, lineterminator="\n")
-        writer.writerow(header)
-        writer.writerows(["" if cell != cell else cell for cell in row] for row in rows)
+        writer.writerows(map(_cell, row) for row in (header, *rows))
         files.write_text(text.getvalue(), out / name)
     summary = "\n".join(_summary_lines(results)) + "\n"
     files.write_text(f"{summary}\n![The study's figure](figure.png)\n", out / "summary.md")
-    return summary
+    return html.unescape(re.sub(r"\\(.)", r"\1", summary))
+
+
+def _cell(content: Any) -> Any:
+    """A spreadsheet shows a cell that starts with an apostrophe, and does not compute it."""
+    if not isinstance(content, str | Label):
+        return "" if content != content else content
+    text = one_line(str(content))
+    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not is_number(text)
+    return f"'{text}" if is_formula else text
+
+
+def _text(content: object) -> str:
+    """The Markdown that shows `content` as it is."""
+    return html.escape(_MARKUP.sub(r"\\\g<0>", one_line(str(content))), quote=False)
 
 
 def _result_rows(results: Results) -> Iterator[list[Any]]:
@@ -64,9 +82,9 @@ def _summary_rows(results: Results) -> Iterator[list[Any]]:
 
 def _summary_lines(results: Results) -> Iterator[str]:
     study = results.study
-    yield f"# {study.title}\n\nBrackets hold 95% bootstrap intervals over the seeds."
+    yield f"# {_text(study.title)}\n\nBrackets hold 95% bootstrap intervals over the seeds."
     for name in study.measures:
-        yield f"\n## {name}\n"
+        yield f"\n## {_text(name)}\n"
         rows = [
             [
                 *point.labels.values(),
@@ -83,7 +101,7 @@ def _summary_lines(results: Results) -> Iterator[str]:
         for label, points in results.series.items():
             if not math.isnan((slope := results.slope(points, name)).value):
                 fitted = _SLOPES[study.x_scale].format(y=name, x=study.axes[0])
-                yield f"\nSlope of {fitted}{f' ({label})' if label else ''}: {slope}"
+                yield "\n" + _text(f"Slope of {fitted}{f' ({label})' if label else ''}: {slope}")
     trials = (pair for point in study.points for pair in results.trials(point))
     left_out = [trial for trial, logged in trials if logged is None]
     failed = [trial for trial in left_out if trial.status == "failed"]
@@ -91,10 +109,10 @@ def _summary_lines(results: Results) -> Iterator[str]:
         yield "\n## Trials that the statistics lack\n"
         yield f"{len(failed)} failed, and {len(left_out) - len(failed)} have not finished.\n"
     for trial in failed:
-        reason = trial.error_path.read_text("utf-8")
-        yield f"- {trial.point.folder_name}, seed {trial.seed}: {reason}"
+        reason = trial.error_path.read_text("utf-8", "replace")
+        yield "- " + _text(f"{trial.folder.parent.name}, seed {trial.seed}: {reason}")
 
 
 def _markdown(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Iterator[str]:
     for row in (header, ["---"] * len(header), *rows):
-        yield "| " + " | ".join(str(cell).replace("|", "\\|") for cell in row) + " |"
+        yield "| " + " | ".join(map(_text, row)) + " |"
