@@ -10,6 +10,7 @@ import yaml
 _SCIENTIFIC = re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$")
 _TAG = "tag:yaml.org,2002:"
 _MOST_VALUES = 1_000_000
+_ODD_BLANK = re.compile("[\t\xa0\u2007\u202f\u3000]")  # From editors, web pages and input methods
 
 
 class Quoted(str):
@@ -112,10 +113,39 @@ class _Resolver(yaml.resolver.Resolver):
 
 
 class _Loader(_Resolver, yaml.SafeLoader):
-    """Refuses a key given twice, where YAML would take the last."""
+    """Takes any blank for a space, and refuses a key given twice where YAML would take the last."""
 
     def __init__(self, stream: str) -> None:
         yaml.SafeLoader.__init__(self, stream)
+        self._written = self.buffer
+        self.buffer = self._spaced = _ODD_BLANK.sub(" ", self._written)
+
+    def scan_to_next_token(self) -> None:
+        super().scan_to_next_token()
+        self._refuse_tab_as_indent()
+
+    def _refuse_tab_as_indent(self) -> None:
+        """Its width is unknown, and so is the key under which the line belongs."""
+        before = self._written[self.pointer - self.column : self.pointer]
+        if "\t" in before and before.isspace() and not self.flow_level and self.peek() not in "#\0":
+            raise yaml.YAMLError(f"line {self.line + 1} is indented with a tab. Use spaces.")
+
+    def scan_plain_spaces(self, indent: int, start_mark: Any) -> Any:
+        spaces = super().scan_plain_spaces(indent, start_mark)
+        self._refuse_tab_as_indent()
+        return spaces
+
+    def scan_flow_scalar(self, style: str) -> Any:
+        return self._scan_as_written(super().scan_flow_scalar, style)
+
+    def scan_block_scalar(self, style: str) -> Any:
+        return self._scan_as_written(super().scan_block_scalar, style)
+
+    def _scan_as_written(self, scan: Callable[[str], Any], style: str) -> Any:
+        self.buffer = self._written
+        token = scan(style)
+        self.buffer = self._spaced
+        return token
 
     def construct_document(self, node: yaml.Node) -> Any:
         waiting, count = [node], 0
@@ -168,7 +198,7 @@ class _Dumper(_Resolver, yaml.SafeDumper):
         yaml.SafeDumper.__init__(self, *args, **kwargs)
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
-        style = "'" if isinstance(text, Quoted) else None
+        style = '"' if _ODD_BLANK.search(text) else "'" if isinstance(text, Quoted) else None
         return self.represent_scalar(f"{_TAG}str", str(text), style)
 
 
@@ -177,4 +207,5 @@ _Loader.add_constructor(f"{_TAG}int", _as_typed(_Loader.construct_count))
 _Loader.add_constructor(f"{_TAG}float", _as_typed(_Loader.construct_yaml_float))
 _Loader.add_constructor(f"{_TAG}bool", _as_typed(_Loader.construct_yaml_bool))
 _Loader.add_constructor(f"{_TAG}null", _as_typed(_Loader.construct_yaml_null))
+_Dumper.add_representer(str, _Dumper.represent_text)
 _Dumper.add_representer(Quoted, _Dumper.represent_text)

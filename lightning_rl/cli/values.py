@@ -8,6 +8,7 @@ import os
 import re
 import typing
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any
@@ -25,6 +26,13 @@ _MODE = "lightning_rl"
 _SPEC_KEYS = ("class_path", "init_args", "dict_kwargs")
 
 
+@dataclass(frozen=True)
+class _Sealed:
+    """Text in `dict_kwargs`, where jsonargparse would take even a `Quoted` "010" for a number."""
+
+    text: Quoted
+
+
 def _load(text: str) -> Any:
     if isinstance(text, Quoted):
         return text
@@ -33,8 +41,9 @@ def _load(text: str) -> Any:
 
 
 set_loader(_MODE, _load, (yaml.YAMLError,))
-set_dumper(_MODE, yaml_text.dump)
+set_dumper(_MODE, lambda settings: yaml_text.dump(_with_texts(settings, Quoted)))
 register_type(Quoted, serializer=Quoted)
+register_type(_Sealed, serializer=lambda sealed: sealed)
 
 
 class FaithfulParser(OpenParser):
@@ -54,15 +63,18 @@ class FaithfulParser(OpenParser):
         namespace = namespace.clone()
         for key, value in list(namespace.items()):
             if "dict_kwargs" in key.split("."):  # These reach their class past any parser.
-                namespace[key] = _plain(value)
-        return _plain(super().instantiate(namespace, *args, **kwargs))
+                namespace[key] = _with_texts(value, str)
+        return _with_texts(super().instantiate(namespace, *args, **kwargs), str)  # For checkpoints
 
     def read_flag(self, text: str) -> str:
         value = yaml_text.read_value(text) if yaml_text.is_in_quotes(text) else text
         return value if isinstance(value, Quoted) else text
 
     def prepare_value(self, setting: Setting, value: Any) -> Any:
+        if isinstance(value, _Sealed):  # The class has an argument of that name after all.
+            value = value.text
         if not isinstance(value, str):
+            _seal_dict_kwargs(value)
             return value
         kinds = _kinds(setting.hint)
         if isinstance(value, Quoted):
@@ -85,7 +97,12 @@ class FaithfulParser(OpenParser):
             if not path or dict in _kinds(setting.hint):
                 value = self.prepare_value(setting, self.read_flag(text))
                 text = yaml_text.write_value(value)
-            elif "." in path and not path.startswith("dict_kwargs.") and _is_read_anew(text):
+            elif (key := path.removeprefix("dict_kwargs.")) != path:
+                value = self.read_flag(text)
+                if isinstance(value, Quoted) and list not in _kinds(setting.hint):
+                    flag = f"--{setting.name}"  # Given as a whole part, the text can be sealed.
+                    text = yaml_text.write_value({"dict_kwargs": {key: value}})
+            elif "." in path and _is_read_anew(text):
                 text = yaml_text.write_value(Quoted(text))  # The next parser is the one to read it.
             yield f"{flag}={text}"
 
@@ -153,13 +170,22 @@ def _takes_counts(hint: Any) -> bool:
     return bool(_kinds(hint) & {int, Any}) or any(map(_takes_counts, entries))
 
 
-def _plain(value: Any) -> Any:
-    """With a plain `str` for each `Quoted`, which no checkpoint could hold."""
+def _seal_dict_kwargs(value: Any) -> None:
+    if isinstance(value, list):
+        for entry in value:
+            _seal_dict_kwargs(entry)
+    elif isinstance(value, dict | Namespace) and type(given := value.get("dict_kwargs")) is dict:
+        given |= {key: _Sealed(text) for key, text in given.items() if isinstance(text, Quoted)}
+
+
+def _with_texts(value: Any, kind: type[str]) -> Any:
+    """With this kind of `str` for each `Quoted` or `_Sealed`."""
     if isinstance(value, Namespace):
         for key, entry in list(value.items()):
-            value[key] = _plain(entry)
+            value[key] = _with_texts(entry, kind)
     elif type(value) is dict:
-        return {key: _plain(entry) for key, entry in value.items()}
+        return {key: _with_texts(entry, kind) for key, entry in value.items()}
     elif type(value) in (list, tuple, set):
-        return type(value)(map(_plain, value))
-    return str(value) if isinstance(value, Quoted) else value
+        return type(value)(_with_texts(entry, kind) for entry in value)
+    value = value.text if isinstance(value, _Sealed) else value
+    return kind(value) if isinstance(value, Quoted) else value

@@ -12,7 +12,7 @@ from typing import Any
 
 from lightning_rl._base.config_files import find_config, read_config, reading
 from lightning_rl._base.sizes import LIMITS
-from lightning_rl._base.yaml_text import load_as_typed, values_of, write_value
+from lightning_rl._base.yaml_text import load_as_typed, read_value, values_of, write_value
 from lightning_rl.errors import ConfigurationError, require_choice, require_count, suggestion
 from lightning_rl.studies.labels import Label, label_of_name, labels_of_values
 from lightning_rl.studies.measures import Measure
@@ -78,7 +78,7 @@ def read_study(name: str, *, seeds: int | None = None, overrides: Settings | Non
             raise ConfigurationError(f"{name} has no `{key}`. See studies/td_width for an example.")
     with reading(path):
         axes = _axes(file)
-        seeds_given = values_of(file.get("seeds", 10)) if seeds is None else seeds
+        seeds_given = _numbers(file.get("seeds", 10)) if seeds is None else seeds
         seed_list = _seeds(seeds_given, points=math.prod(map(len, axes.values())))
         measures = _mapping("measure", file["measure"])
         return Study(
@@ -167,7 +167,17 @@ def _measure(name: str, given: Any) -> Measure:
     fields = _mapping(f"The measure {name}", given, keys)
     if _is_null(fields.get("scalar")):
         raise ConfigurationError(f"The measure {name} needs a `scalar`, such as val/return.")
-    return Measure(**values_of(fields) | {"scalar": str(fields["scalar"])})
+    return Measure(
+        **{key: _numbers(entry) for key, entry in fields.items()}
+        | {"scalar": str(fields["scalar"])}
+    )
+
+
+def _numbers(given: Any) -> Any:
+    """For an entry that is never meant as text, so that a number may stand in quotes."""
+    if isinstance(given, list):
+        return [_numbers(entry) for entry in given]
+    return read_value(str(given)) if isinstance(given, str) else values_of(given)
 
 
 def _is_null(given: Any) -> bool:

@@ -21,7 +21,7 @@ _SLOPES = {
     "inverse_sqrt": "{y} against 1/√{x}",
 }
 # An underscore inside a word and a bracket that starts no link are not markup.
-_MARKUP = re.compile(r"[\\`*|$~#]|(?<![^\W_])_|_(?![^\W_])|\](?=[(\[:])")
+_MARKUP = re.compile(r"[\\`*|#]|(?<![^\W_])_|_(?![^\W_])|\](?=[(\[:])")
 
 
 def write_tables(results: Results, out: Path) -> str:
@@ -53,7 +53,8 @@ def _cell(content: Any) -> Any:
 
 def _text(content: object) -> str:
     """The Markdown that shows `content` as it is."""
-    return html.escape(_MARKUP.sub(r"\\\g<0>", one_line(str(content))), quote=False)
+    text = html.escape(_MARKUP.sub(r"\\\g<0>", one_line(str(content))), quote=False)
+    return text.replace("$", "&#36;").replace("~", "&#126;")  # Not every dialect has `\$`.
 
 
 def _result_rows(results: Results) -> Iterator[list[Any]]:

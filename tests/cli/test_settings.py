@@ -8,7 +8,9 @@ import pytest
 import yaml
 
 from lightning_rl import DQN
+from lightning_rl._base.config_files import read_config
 from lightning_rl.cli import main
+from lightning_rl.networks import MLP
 
 CONFIG = """
 model: {class_path: lightning_rl.DQN}
@@ -21,7 +23,20 @@ data:
     total_env_steps: 16
     batch_size: 2
 """
-TEXTS = ["010", "09", "1.10", "off", "1e5", "null", "#f00", "[1]", "a: b", "", "a Infinity, b"]
+TEXTS = [
+    "010",
+    "09",
+    "1.10",
+    "off",
+    "1e5",
+    "null",
+    "#f00",
+    "[1]",
+    "a: b",
+    "",
+    "a Infinity, b",
+    "c\t",
+]
 SEEN = {}
 
 
@@ -34,6 +49,12 @@ class Noting(gym.Wrapper):
     def __init__(self, env, **kwargs):
         super().__init__(env)
         SEEN["wrapper"] = copy.deepcopy(kwargs)
+
+
+class NotingNetwork(MLP):
+    def __init__(self, observation_shape, num_outputs, **kwargs):
+        super().__init__(observation_shape, num_outputs)
+        SEEN["network"] = copy.deepcopy(kwargs)
 
 
 def seen_twice(*flags, **data):
@@ -91,6 +112,21 @@ def test_a_value_keeps_its_type():
     DQN.load_from_checkpoint("runs/a-0/last.ckpt")
 
 
+def test_dict_kwargs_keep_their_types():
+    network = f"{{class_path: {__name__}.NotingNetwork, dict_kwargs: {{a: '010', b: 'null'}}}}"
+    flags = [f"--config={{model: {{init_args: {{network: {network}}}}}}}"]
+    flags += ["--model.network.dict_kwargs.c='1.10'", "--model.network.dict_kwargs.d=3"]
+    seen = seen_twice(*flags)["network"]
+    assert repr(seen) == repr({"a": "010", "b": "null", "c": "1.10", "d": 3})
+    DQN.load_from_checkpoint("runs/a-0/last.ckpt")
+
+
+def test_tabs_and_no_break_spaces_are_blanks_outside_quotes():
+    text = "a:\t1\t# one\n\t\n\t# two\nb:\xa0\n\xa0\xa0c:\xa0[1,\t'x\t\xa0']\t\nd: e\t"
+    Path("a.yaml").write_bytes(text.replace("\n", "\r\n").encode("cp1252"))
+    assert read_config(Path("a.yaml")) == {"a": 1, "b": {"c": [1, "x\t\xa0"]}, "d": "e"}
+
+
 def test_1e3_is_a_count_only_where_a_count_is_wanted(capsys):
     flags = ["--config=dqn/cartpole", "--trainer.default_root_dir", "1e3", "--data.buffer_dir=2e3"]
     flags += ["--trainer.max_steps", "1e3", "--data.n_step=1e1", "--epsilon.env_steps=1e3"]
@@ -133,6 +169,7 @@ def test_an_empty_config_is_read_in_silence(content, capsys, caplog):
         ("    env_kwargs: {a: [1]}", "--data.env_kwargs.a.0=2", "Give the whole list"),
         ("    env_kwargs: {a: {1.1: 1, 1.10: 2}}", "--threads=1", "1.1 and 1.10 are equal"),
         ("    env_kwargs: &a {a: *a}", "--threads=1", "Mend its aliases"),
+        ("\tn_step: 2", "--threads=1", "indented with a tab"),
         ("5: 1", "--threads=1", "Key must be a string, got: 5"),
     ],
 )

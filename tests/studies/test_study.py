@@ -111,11 +111,30 @@ def test_a_failed_trial_is_counted_and_a_changed_study_is_noticed(capsys):
         ({"settings": {"data.seed": 1}}, "takes its seed from `seeds`"),
         ({"settings": {"trainer": {"logger": False}}}, "Remove trainer.logger"),
         ({"seeds": 10**12}, "Keep it to 100,000"),
+        ({"seeds": [2**32]}, "above the limit"),
+        ({"grid": {f"a{n}": [0, 1] for n in range(40)}}, "Keep it to 100,000"),
+        ({"grid": {"variant": {"a": None}}, "variants": {"b": None}}, "Rename the axis"),
+        ({"grid": {"trainer.devices": [1, 2, "1"]}}, "a trial runs on one device"),
     ],
 )
 def test_a_mistake_is_refused_before_any_trial(changes, message, capsys):
     assert message in refusal(capsys, **changes)
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--jobs=1e12", "--jobs is 1000000000000, above the limit"),
+        ("--seeds=1e12", "Keep it to 100,000"),
+        ("--out=memory://out", "--out is the URL"),
+        ("--out=study.yaml/out", "--out must be a folder"),
+        ("--set=data.n_step", "must be KEY=VALUE"),
+    ],
+)
+def test_a_bad_flag_is_refused_before_any_trial(flag, message, capsys):
+    assert message in refusal(capsys, flag)
+    assert [path.name for path in Path().iterdir()] == ["study.yaml"]
 
 
 def test_a_mended_typo_runs_and_the_base_may_be_a_saved_config(capsys):
