@@ -37,7 +37,7 @@ def _load(text: str) -> Any:
     if isinstance(text, Quoted):
         return text
     stock = get_loader("yaml")(text)  # It knows which texts of flags only look like YAML.
-    return stock if isinstance(stock, str) else yaml_text.load(text)
+    return stock if isinstance(stock, str) else _with_seals(yaml_text.load(text))
 
 
 set_loader(_MODE, _load, (yaml.YAMLError,))
@@ -74,7 +74,6 @@ class FaithfulParser(OpenParser):
         if isinstance(value, _Sealed):  # The class has an argument of that name after all.
             value = value.text
         if not isinstance(value, str):
-            _seal_dict_kwargs(value)
             return value
         kinds = _kinds(setting.hint)
         if isinstance(value, Quoted):
@@ -170,12 +169,17 @@ def _takes_counts(hint: Any) -> bool:
     return bool(_kinds(hint) & {int, Any}) or any(map(_takes_counts, entries))
 
 
-def _seal_dict_kwargs(value: Any) -> None:
+def _with_seals(value: Any, *, are_kwargs: bool = False) -> Any:
     if isinstance(value, list):
-        for entry in value:
-            _seal_dict_kwargs(entry)
-    elif isinstance(value, dict | Namespace) and type(given := value.get("dict_kwargs")) is dict:
-        given |= {key: _Sealed(text) for key, text in given.items() if isinstance(text, Quoted)}
+        return [_with_seals(entry) for entry in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: _Sealed(entry)
+        if are_kwargs and isinstance(entry, Quoted)
+        else _with_seals(entry, are_kwargs=key == "dict_kwargs")
+        for key, entry in value.items()
+    }
 
 
 def _with_texts(value: Any, kind: type[str]) -> Any:

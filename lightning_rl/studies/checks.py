@@ -82,7 +82,7 @@ def _kind(key: str, value: Any) -> Hashable:
     if isinstance(value, list):
         return key, len(value), frozenset(_kind(key, entry) for entry in value)
     is_any_number = type(value) in (int, float) and not key.startswith("trainer")
-    return key, type(value), None if is_any_number else repr(value)
+    return key, type(value).__name__, None if is_any_number else repr(value)
 
 
 def _require_fit_for_a_trial(settings: Any) -> None:
