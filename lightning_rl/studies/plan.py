@@ -167,10 +167,8 @@ def _measure(name: str, given: Any) -> Measure:
     fields = _mapping(f"The measure {name}", given, keys)
     if _is_null(fields.get("scalar")):
         raise ConfigurationError(f"The measure {name} needs a `scalar`, such as val/return.")
-    return Measure(
-        **{key: _numbers(entry) for key, entry in fields.items()}
-        | {"scalar": str(fields["scalar"])}
-    )
+    options = {key: _numbers(entry) for key, entry in fields.items() if key != "scalar"}
+    return Measure(str(fields["scalar"]), **options)
 
 
 def _numbers(given: Any) -> Any:
