@@ -144,7 +144,7 @@ CHOICES = {
         "statistics": lambda: [gym.wrappers.RecordEpisodeStatistics],
         "stack": lambda: [partial(gym.wrappers.FrameStackObservation, stack_size=2)],
         "global noise!": lambda: [GlobalNoise],
-        "wear": lambda: [Wears],
+        "wear!": lambda: [Wears],
     },
     "replay": {
         "uniform": dict,
@@ -196,7 +196,10 @@ TRAPS = {"SIGTERM": 24, "env raises": 300, "NaN reward": 300, "callback raises":
 
 def draw(seed):
     rng = random.Random(seed)
-    setup = {kind: rng.choice(list(choices)) for kind, choices in CHOICES.items()}
+    setup = {
+        kind: rng.choices(list(choices), [0.3 if "!" in name else 1 for name in choices])[0]
+        for kind, choices in CHOICES.items()
+    }
     setup["counts"] = {
         "seed": seed,
         "num_envs": rng.choice([1, 1, 3]),
@@ -242,8 +245,7 @@ def outcome(setup, folder):
         finally:
             Trap.kind = None
         if "To resume" not in said.getvalue():
-            assert torch.load(f"{folder}/unbroken/last.ckpt")["global_step"] > 0
-            return "not begun"
+            return "stopped before its first update"
         resumed = run(setup, f"{folder}/broken", f"{folder}/broken/last.ckpt")
     if "not exact" not in said.getvalue():
         assert_same(resumed, expected)

@@ -126,4 +126,5 @@ def _variables(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
 def _may_hold_state(module: str | None) -> bool:
     package = (module or "").partition(".")[0]
     is_standard = package in sys.stdlib_module_names and package not in ("__main__", "types")
-    return not is_standard and package not in _SAVED_OR_ONLY_WATCHING
+    is_space = (module or "").startswith("gymnasium.spaces")  # Wrappers seed theirs by chance.
+    return not (is_standard or is_space) and package not in _SAVED_OR_ONLY_WATCHING

@@ -100,7 +100,7 @@ def alike(now: Any, saved: Any) -> bool:
 def _with_parts(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _with_parts(entry) for key, entry in value.items()}
-    if isinstance(value, str) and value.startswith("lightning_rl."):
+    if isinstance(value, str) and value.startswith("lightning_rl.") and "__" not in value:
         with contextlib.suppress(ImportError, AttributeError):
             return import_object(value)
     return value

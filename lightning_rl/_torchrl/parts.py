@@ -105,7 +105,7 @@ class TorchRLParts:
         parts = {"sampler": self.sampler, "transform": self.transform}
         for name in ("sampler", "transform", "writer") if self.replay_buffer is not None else ():
             parts[f"replay_buffer.{name}"] = getattr(self.replay_buffer, name)
-        return {name: part for name, part in parts.items() if part is not None}
+        return {name: part for name, part in parts.items() if not _is_saved_whole(part)}
 
     def transforms_state(self) -> dict[str, dict[str, torch.Tensor]]:
         """Their tensors only, as a side file holds no pickled object."""
@@ -167,6 +167,11 @@ class TorchRLParts:
         if self.transform is not None:
             batch = layout.transformed(batch, self.transform)
         return batch if self.as_tensordict else layout.to_transition(batch, steps.gamma)
+
+
+def _is_saved_whole(part: object) -> bool:
+    is_stock = type(part).__module__.startswith("torchrl.data.")  # A sampler or a writer
+    return part is None or is_stock
 
 
 def _transform_from(spec: Mapping[str, Any]) -> Any:

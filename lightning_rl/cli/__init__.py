@@ -28,9 +28,6 @@ _EXPECTED_WARNINGS = (
 
 def main(args: Sequence[str] | None = None) -> None:
     """Run one command. A mistake that the user can mend exits with a message and status 2."""
-    # As `python train.py` does, so that a config can name the user's own modules.
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every encoding has an ε.
     args = list(sys.argv[1:] if args is None else args)
@@ -50,12 +47,16 @@ def _dispatch(args: list[str]) -> None:
 
     command, *rest = with_plain_counts(args) or ["--help"]
     _quieten_libraries()  # After the import, as the libraries set the levels themselves.
+    name = command if command in _OWN_COMMANDS else "trainer_cli"
+    module = importlib.import_module(f"{__name__}.{name}")
+    # As `python train.py` does, so that a config can name the user's own modules. Not sooner, or
+    # a file there would be run for each optional package that a library tries.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
     if command in _OWN_COMMANDS:
-        importlib.import_module(f"{__name__}.{command}").run(rest)
+        module.run(rest)
     else:
-        from lightning_rl.cli.trainer_cli import TrainerCLI
-
-        TrainerCLI([command, *rest])
+        module.TrainerCLI([command, *rest])
 
 
 @contextlib.contextmanager

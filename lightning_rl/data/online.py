@@ -1,5 +1,6 @@
 """The datamodule that learns by acting."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -359,6 +360,9 @@ class OnlineDataModule(StreamDataModule):
     def load_rank_states(self, states: Sequence[dict[str, Any]]) -> None:
         self._experience.restore(states, self._saved_pace)
         self._saved_pace = None
+        if self.trainer.is_global_zero and self.trainer.enable_validation and self._policy is None:
+            with contextlib.suppress(Exception):  # A failure of the env shows once it is used.
+                self._evaluator.say_if_unrepeatable(uniform_policy(self.spaces))
 
     def users_parts(self) -> dict[str, object]:
         policy = {"policy": self._policy} if callable(self._policy) else {}

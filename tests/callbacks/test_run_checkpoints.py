@@ -94,7 +94,7 @@ def test_a_stopped_run_ends_bit_identical(settings, moments, monkeypatch, capsys
 
 
 def test_killed_runs_resume_to_the_same_result():
-    assert "3 of 3" in run_python("-m", "tests.kill_and_resume", 3).stdout
+    assert "4 of 4" in run_python("-m", "tests.kill_and_resume", 4, 1).stdout
 
 
 def test_ctrl_c_saves_and_a_second_exits_at_once(monkeypatch):

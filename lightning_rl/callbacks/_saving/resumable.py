@@ -123,8 +123,10 @@ class ResumableRun:
         is_due = (is_late or is_counted) and updates != self._saved_at_update
         return bool(is_due) and not is_accumulating(self._trainer)
 
-    def save(self) -> bool:
-        if self._has_started:
+    def save(self, *, has_failed: bool = False) -> bool:
+        # An env that is still broken could not be restored, so the saved state is the better one.
+        is_no_further = has_failed and self._trainer.global_step == self._resumed_at
+        if self._has_started and not (is_no_further and self._files.notes_of(LAST)):
             self._write(LAST, in_validation=self.is_supervised and self._trainer.validating)
         return self._has_started
 

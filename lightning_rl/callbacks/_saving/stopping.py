@@ -23,8 +23,8 @@ class Run(Protocol):
 
     def save_is_due(self) -> bool: ...
 
-    def save(self) -> bool:
-        """Returns whether there was anything to save."""
+    def save(self, *, has_failed: bool = False) -> bool:
+        """Returns whether there is a checkpoint to resume from."""
 
     def how_to_resume(self) -> str: ...
 
@@ -108,13 +108,15 @@ class Stopper(Supervisor):
         causes = [trainer.strategy.broadcast(mine, rank) for rank in range(trainer.world_size)]
         rank = next(rank for rank, cause in enumerate(causes) if cause)
         try:
-            self._save_and_say("The run has failed, and is saved as it was just before.")
+            self._save_and_say(
+                "The run has failed, and is saved as it was just before.", has_failed=True
+            )
         except LightningRLError as error:
             announce(trainer, f"\nThe run has failed, and cannot be saved. {error}")
         raise failure or LightningRLError(f"Rank {rank} failed with {causes[rank]}")
 
-    def _save_and_say(self, news: str) -> None:
+    def _save_and_say(self, news: str, *, has_failed: bool = False) -> None:
         self.is_stopping = True
-        if self._run.save():
+        if self._run.save(has_failed=has_failed):
             announce(self._trainer, f"\n{news} To resume:\n  {self._run.how_to_resume()}")
         self._trainer.strategy.barrier()

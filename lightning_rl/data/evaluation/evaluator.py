@@ -1,9 +1,11 @@
 """Validation and test of an `OnlineDataModule`, on envs and seeds of their own."""
 
+from contextlib import closing
 from dataclasses import dataclass, field
 
 from lightning.pytorch import Trainer
 
+from lightning_rl._base.exactness import say_inexact
 from lightning_rl._base.seeds import Stream, chance_of_its_own, derive_seed
 from lightning_rl._base.sizes import require_size
 from lightning_rl.data.evaluation.episodes import play_episodes
@@ -67,6 +69,23 @@ class Evaluator:
                 values = exact or monte_carlo_values(self, policy, gamma, episodes, states, seed)
             self._values[stream] = values
         return self._values[stream]
+
+    def say_if_unrepeatable(self, policy: Policy) -> None:
+        """A resume has new evaluation envs, which matters if they remember earlier episodes."""
+        if self.source.is_atari or self.source.repeats_an_env:
+            return
+        with closing(self.source.make(1)) as envs:
+            scores = []
+            for _ in range(2):
+                with chance_of_its_own(0):
+                    steps = _TRIAL_EPISODE_STEPS
+                    played = play_episodes(envs, policy, [0], max_steps=steps, warn_if_cut=False)
+                scores.append((played.score.tolist(), envs.observation.tobytes()))
+        if scores[0] != scores[1]:
+            say_inexact(
+                f"{self.source.name} plays differently the second time from one seed, so the "
+                "validation scores may differ. Let reset(seed=...) set all of an env's state."
+            )
 
     def _stage(self, trainer: Trainer) -> tuple[Stream, int]:
         if trainer.testing:
