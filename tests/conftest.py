@@ -24,3 +24,12 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.delenv("PL_GLOBAL_SEED")
     yield
     os.environ.pop("PL_GLOBAL_SEED", None)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--draws", type=int, default=8, help="Cases of each test that draws a set-up.")
+
+
+def pytest_generate_tests(metafunc):
+    if "drawn_seed" in metafunc.fixturenames:
+        metafunc.parametrize("drawn_seed", range(metafunc.config.getoption("draws")))

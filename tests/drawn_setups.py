@@ -1,22 +1,15 @@
-"""Draws a set-up and a way to stop it, and compares the resumed run with the unbroken one.
-
-Usage: python -m tests.drawn_setups [COUNT [FIRST_SEED]]
-"""
+"""Draws a set-up and a way to stop it, and compares the resumed run with the unbroken one."""
 
 import contextlib
 import io
-import logging
 import random
 import signal
-import sys
-import tempfile
-import warnings
-from collections import Counter
 from functools import partial
 
 import gymnasium as gym
 import lightning as L
 import numpy as np
+import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping
 from torch import nn
@@ -191,7 +184,8 @@ CHOICES = {
         "max_steps": lambda: {"max_steps": 13, "num_sanity_val_steps": 1},
     },
 }
-TRAPS = {"SIGTERM": 24, "env raises": 300, "NaN reward": 300, "callback raises": 24}
+# Before these events a sanity check may still run, or no update is whole: there is nothing to save.
+EARLIEST = {"SIGTERM": 1, "env raises": 21, "NaN reward": 21, "callback raises": 4}
 
 
 def draw(seed):
@@ -208,8 +202,8 @@ def draw(seed):
         "warmup_env_steps": rng.choice([20, 41]),
     }
     setup["validates_every"] = rng.choice([2, 3, 6])
-    (trap,) = rng.choices(list(TRAPS), [4, 4, 2, 1])
-    return setup | {"trap": (trap, rng.randint(1, TRAPS[trap]))}
+    (trap,) = rng.choices(list(EARLIEST), [4, 4, 2, 1])
+    return setup | {"trap": (trap, rng.randrange(10**6))}
 
 
 def run(setup, folder, ckpt_path=None):
@@ -232,20 +226,17 @@ def run(setup, folder, ckpt_path=None):
 
 def outcome(setup, folder):
     """`identical`, or `announced` where the set-up or the failure rules that out."""
-    Trap.kind = None
+    kind, place = setup["trap"]
+    Trap.kind, Trap.count = kind, -1
     expected = run(setup, f"{folder}/unbroken")
-    Trap.kind, Trap.count = setup["trap"]
+    events, earliest = -1 - Trap.count, EARLIEST[kind]
+    Trap.count = (
+        place if earliest <= place <= events else earliest + place % (events - earliest + 1)
+    )
     with contextlib.redirect_stdout(io.StringIO()) as said:
-        try:
+        with pytest.raises((SystemExit, ConnectionError, FloatingPointError)):
             run(setup, f"{folder}/broken")
-        except (SystemExit, ConnectionError, FloatingPointError):
-            pass
-        else:
-            return "not stopped"
-        finally:
-            Trap.kind = None
-        if "To resume" not in said.getvalue():
-            return "stopped before its first update"
+        Trap.kind = None
         resumed = run(setup, f"{folder}/broken", f"{folder}/broken/last.ckpt")
     if "not exact" not in said.getvalue():
         assert_same(resumed, expected)
@@ -253,22 +244,3 @@ def outcome(setup, folder):
     is_excused = any(str(choice).endswith("!") for choice in setup.values())
     assert is_excused or setup["trap"][0] == "callback raises", said.getvalue()
     return "announced"
-
-
-if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    for library in ("lightning.pytorch", "lightning.fabric", "torchrl"):
-        logging.getLogger(library).setLevel(logging.ERROR)
-    torch.set_num_threads(1)
-    count, seed = (int(word) for word in [*sys.argv[1:], *("300", "0")[len(sys.argv) - 1 :]])
-    tally = Counter()
-    while tally["identical"] + tally["announced"] + tally["WRONG"] < count:
-        with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
-            try:
-                tally[outcome(draw(seed), scratch)] += 1
-            except Exception as error:
-                tally["WRONG"] += 1
-                print(f"{draw(seed)}: {error!r}", file=sys.stderr)
-        seed += 1
-    print(dict(tally))
-    sys.exit(tally["WRONG"] > 0)

@@ -31,7 +31,7 @@ from tests.helpers import assert_same, read_scalars
 # Saves are so frequent that many kills fall inside one.
 FIT = ["fit", "--config=dqn/cartpole", "--data.total_env_steps=1400", "--data.val_episodes=2"]
 FIT += ["--checkpoints.every_n_updates=3", "--trainer.log_every_n_steps=5"]
-FIT += ["--data.wrappers=[tests.kill_and_resume.Crashes]"]
+FIT += ["--data.warmup_env_steps=400", "--data.wrappers=[tests.kill_and_resume.Crashes]"]
 CAUSES = {"SIGKILL": "", "SIGTERM": "Stopped and saved", "disk": "File too large", "env": "crashed"}
 
 

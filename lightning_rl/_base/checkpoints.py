@@ -84,6 +84,8 @@ def check_format(checkpoint: dict[str, Any]) -> dict[str, Any]:
         )
     section: dict[str, Any] = _entry(checkpoint, SECTION, dict)
     check_version(section, FORMAT_VERSION)
+    if section.get("spaces") is not None:
+        _entry(section, "spaces", dict)
     for name, kind in (_ENTRIES | _OPTIONAL_ENTRIES).items():
         if name in _ENTRIES or name in checkpoint:
             _entry(checkpoint, name, kind)

@@ -2,9 +2,9 @@
 
 import importlib
 import sys
-from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any, cast
 
 _NEW_FOLDERS = {
     "_base": "checkpoints clips config_files memory seeds spaces specs data.steps",
@@ -21,9 +21,14 @@ NEW_PATHS = {
 }
 
 
-class _OldPaths(MetaPathFinder, Loader):
+class _OldPaths:
+    """A finder and a loader. Their base classes would import much, even from the working folder."""
+
     def find_spec(self, name: str, *_: object, **__: object) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name in NEW_PATHS else None
+        return ModuleSpec(name, cast(Any, self)) if name in NEW_PATHS else None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        pass
 
     def exec_module(self, module: ModuleType) -> None:
         sys.modules[module.__name__] = importlib.import_module(NEW_PATHS[module.__name__])

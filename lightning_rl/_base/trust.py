@@ -1,61 +1,70 @@
 """Keeping the modules in a run's folder from being imported, as it may be a stranger's."""
 
 import contextlib
+import itertools
 import os
+import re
 import sys
 from collections.abc import Collection, Iterator, Sequence
 from contextvars import ContextVar
-from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
 from lightning_rl._base import files
+from lightning_rl.errors import CheckpointError
 
 # Importing one of these starts a program.
 _PROGRAMS = {"__main__", "antigravity", "idlelib", "turtledemo"}
-_MEND = (
-    "If you trust the folder, say so: pass its config.yaml as --config (or --trust to play and "
-    "export), or in Python import the module first."
-)
-_is_decided = ContextVar("is_decided", default=False)
-
-
-class UntrustedImportError(ModuleNotFoundError):
-    """To a library that only tries an import, the module is not there."""
+_is_trusting = ContextVar("is_trusting", default=False)
 
 
 @contextlib.contextmanager
 def trusting() -> Iterator[None]:
     """Inside, `no_imports_beside` does nothing."""
-    token = _is_decided.set(True)
+    token = _is_trusting.set(True)
     try:
         yield
     finally:
-        _is_decided.reset(token)
+        _is_trusting.reset(token)
 
 
 @contextlib.contextmanager
 def no_imports_beside(checkpoint: Any, *, named: Collection[str] = ()) -> Iterator[None]:
-    """Inside, nothing in the folder of `checkpoint` is imported, but for the packages `named`.
-
-    A script that lies in that folder runs already, so its neighbours are the user's own.
-    """
-    is_local = isinstance(checkpoint, str | os.PathLike) and not files.is_url(checkpoint)
-    path = files.local_path(checkpoint, "The checkpoint") if is_local else None
-    folders = set() if path is None else {path.absolute().parent.resolve(), path.resolve().parent}
-    if script := getattr(sys.modules["__main__"], "__file__", None):
-        folders -= {Path(script).resolve().parent}
-    if _is_decided.get():
+    """Inside, no module in the folder of `checkpoint` is found, but for the packages `named`."""
+    if _is_trusting.get():
         yield
         return
-    for outer in (each for each in sys.meta_path if isinstance(each, _Guard)):
-        named = {*named, *outer.trusted}
-    sys.meta_path.insert(0, guard := _Guard(folders, {*named, *_imported_packages()}))
+    finder: Any = next(f for f in sys.meta_path if f is PathFinder or isinstance(f, _Blind))
+    trusted = {*named, *_imported_packages(), *getattr(finder, "trusted", ())}
+    blind: Any = _Blind(finder, _folders_of(checkpoint), trusted)
+    sys.meta_path[sys.meta_path.index(finder)] = blind
     try:
         yield
+    except Exception as error:
+        if missed := blind.hidden.intersection(re.findall(r"named '([\w.]+)'", str(error))):
+            raise CheckpointError(
+                f"The module {min(missed)} lies in the run's own folder, so it is not imported. If "
+                "you trust the folder, pass its config.yaml as --config (or --trust to play and "
+                "export), or in Python import the module first."
+            ) from error
+        raise
     finally:
-        sys.meta_path.remove(guard)
+        sys.meta_path[sys.meta_path.index(blind)] = finder
+
+
+def _folders_of(checkpoint: Any) -> set[Path]:
+    if not isinstance(checkpoint, str | os.PathLike) or files.is_url(checkpoint):
+        return set()
+    folders = _places(files.local_path(checkpoint, "The checkpoint"))
+    # A script that lies there runs already, so its neighbours are the user's own.
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    return folders - _places(Path(script)) if script else folders
+
+
+def _places(file: Path) -> set[Path]:
+    """Where it is, and where it leads if it is a link."""
+    return {file.absolute().parent.resolve(), file.resolve().parent}
 
 
 def _imported_packages() -> Iterator[str]:
@@ -64,36 +73,42 @@ def _imported_packages() -> Iterator[str]:
     return (name for name, module in modules if getattr(module, "__file__", None))
 
 
-class _Guard(MetaPathFinder):
-    def __init__(self, folders: set[Path], trusted: set[str]) -> None:
-        self._folders, self.trusted = folders, trusted
+class _Blind:
+    """Stands in for the finder of modules on `sys.path`, and does not see into `folders`."""
+
+    def __init__(self, finder: Any, folders: set[Path], trusted: set[str]) -> None:
+        self._finder, self._folders, self.trusted = finder, folders, trusted
+        self.hidden: set[str] = set()
+        self.invalidate_caches = finder.invalidate_caches
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: Any = None
     ) -> ModuleSpec | None:
-        if _PROGRAMS & set(name.split(".")):
-            raise UntrustedImportError(f"{name} is a program, and no part of a run", name=name)
-        if name.partition(".")[0] in self.trusted or not self._is_inside(name, path):
+        if _PROGRAMS.intersection(name.split(".")):
             return None
-        if path is None:  # The folder may only be hiding a library's module.
-            elsewhere = [entry for entry in sys.path if not self._is_inside(name, [entry])]
-            if (spec := PathFinder.find_spec(name, elsewhere)) is not None and spec.origin:
-                return spec
-        raise UntrustedImportError(f"{name} lies in the run's own folder. {_MEND}", name=name)
+        spec = self._finder.find_spec(name, path, target)
+        if name.partition(".")[0] in self.trusted or not self._hides(spec):
+            return spec
+        self.hidden.add(name)
+        entries = sys.path if path is None else path  # It may be shadowing a library's module.
+        elsewhere = [
+            each for each in entries if not self._hides(PathFinder.find_spec(name, [each]))
+        ]
+        return self._finder.find_spec(name, elsewhere, target)
 
-    def _is_inside(self, name: str, path: Sequence[str] | None) -> bool:
-        spec = PathFinder.find_spec(name, path)
-        if spec is None or spec.origin is None:
-            return False
-        origin = Path(spec.origin)
-        places = {origin.absolute().parent.resolve(), origin.resolve().parent}
-        # A virtual environment below the folder is on the path by the user's own act.
-        entries = [Path(entry).resolve() for entry in sys.path]
-        return any(
-            place.is_relative_to(folder)
-            and not any(
-                folder in entry.parents and place.is_relative_to(entry) for entry in entries
-            )
-            for place in places
-            for folder in self._folders
-        )
+    def find_distributions(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        """Libraries load the entry points of whatever looks installed."""
+        found = self._finder.find_distributions(*args, **kwargs)
+        return (each for each in found if not self._holds(Path(each.locate_file("METADATA"))))
+
+    def _hides(self, spec: ModuleSpec | None) -> bool:
+        return spec is not None and spec.origin is not None and self._holds(Path(spec.origin))
+
+    def _holds(self, file: Path) -> bool:
+        for place, folder in itertools.product(_places(file), self._folders):
+            if place.is_relative_to(folder):
+                # A virtual environment below the folder is on the path by the user's own act.
+                entries = (Path(entry).resolve() for entry in sys.path)
+                if not any(folder in e.parents and place.is_relative_to(e) for e in entries):
+                    return True
+        return False

@@ -54,11 +54,11 @@ class StopSignals:
 
     def close(self) -> None:
         if self in _listening:
-            self._let_go()
+            self.let_go()
             self._closed.set()
             self._watcher.join()
 
-    def _let_go(self) -> None:
+    def let_go(self) -> None:
         _listening.remove(self)
         signal.set_wakeup_fd(self._earlier_bell)
         with contextlib.suppress(OSError):
@@ -119,7 +119,7 @@ def _interrupt_main_thread() -> None:
 def _reset_in_child() -> None:
     """A worker that an env forks must neither ignore SIGTERM nor ring our bell."""
     for signals in list(_listening):
-        signals._let_go()  # noqa: SLF001
+        signals.let_go()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 

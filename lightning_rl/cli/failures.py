@@ -7,7 +7,6 @@ import traceback
 from collections.abc import Iterator
 from types import FrameType
 
-from lightning_rl._base.trust import UntrustedImportError
 from lightning_rl.errors import LightningRLError
 
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
@@ -39,7 +38,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _our_own(error: BaseException) -> str | None:
-    is_worded = isinstance(error, LightningRLError | UntrustedImportError)
+    is_worded = isinstance(error, LightningRLError)
     return str(error) if is_worded or type(error).__name__ == "MisconfigurationException" else None
 
 

@@ -54,6 +54,8 @@ class TrainerCLI(OpenCLI):
         self._typed, self._unnamed_config = typed_settings(args), _saved_config(args)
         if self._unnamed_config is not None:
             args = [args[0], "--config", str(self._unnamed_config.absolute()), *args[1:]]
+        # Last, or the `ckpt_path: null` of a saved config named after it would start a new run.
+        args = [*args, *(f"--ckpt_path={path}" for path in values_of(("--ckpt_path",), args)[-1:])]
         self._lock: BaseFileLock | None = None
         self._name = _run_name(args)
         self._new_folder: Path | None = None

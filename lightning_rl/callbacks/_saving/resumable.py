@@ -75,6 +75,8 @@ class ResumableRun:
 
     def start(self) -> None:
         trainer = self._trainer
+        if self._resumed_at not in (None, trainer.global_step):  # Lightning would count from 0.
+            raise checkpoints.damage(KeyError("loops"))
         self._put_back()
         self._put_back, self._has_started = lambda: None, True
         self._saved_at_time, self._saved_at_update = time.monotonic(), trainer.global_step
