@@ -33,7 +33,7 @@ class Wide(Counter):
         return self.observation_space.n - 1, self.info
 
     def step(self, action):
-        return action, 1.0, False, False, self.info
+        return action % self.observation_space.n, 1.0, False, False, self.info
 
 
 @pytest.fixture
