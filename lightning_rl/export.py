@@ -66,20 +66,53 @@ def _as_onnx(program: torch.export.ExportedProgram, inputs: list[str], outputs: 
 class _Deployed(nn.Module):
     def __init__(self, module: DQN | NeuralTD) -> None:
         super().__init__()
-        spaces = module.spaces or Spaces.of_floats(module.observation_shape)
-        self.space, self.action_start = spaces.description["observation"], spaces.action_start
+        self.spaces = module.spaces or Spaces.of_floats(module.observation_shape)
+        self.space = self.spaces.description["observation"]
         self.is_policy = isinstance(module, DQN)
         if isinstance(module, DQN):
             self.network = deepcopy(module.network)
         else:
             self.network = deepcopy(nn.Sequential(module.features, module.averaged_network))
+        if joint := self.spaces.joint_actions:
+            self.actions = nn.Buffer(torch.tensor(joint.table))
+            self.mask_entries = nn.Buffer(torch.tensor(joint.mask_entries))
 
     def forward(self, *inputs: Tensor) -> Any:
         given = iter(inputs)
-        output = run_network(self.network, _encode(self.space, given), first_weight(self).dtype)
+        encoded: Any
+        if (tree := self.spaces.tree) is None:
+            encoded = _encode(self.space, given)
+        else:
+            leaves = {
+                name: leaf.spaces.description["observation"] for name, leaf in tree.leaves.items()
+            }
+            encoded = {name: _encode(space, given) for name, space in leaves.items()}
+        output = run_network(self.network, encoded, first_weight(self).dtype)
         if not self.is_policy:
             return output.reshape(-1)
-        return greedy_action(output, next(given, None)) + self.action_start, output
+        mask = next(given, None)
+        best = greedy_action(output, self._observed_mask(inputs) if mask is None else mask)
+        return self.actions[
+            best
+        ] if self.spaces.joint_actions else best + self.spaces.action_start, output
+
+    def _observed_mask(self, inputs: tuple[Tensor, ...]) -> Tensor | None:
+        if self.spaces.mask_key is None:
+            return None
+        names = [name.split(".")[1] for name, _ in _examples("observation", self.space)]
+        parts = [
+            each for name, each in zip(names, inputs, strict=False) if name == self.spaces.mask_key
+        ]
+        mask, joint = (
+            torch.cat([part.flatten(1) for part in parts], 1) != 0,
+            self.spaces.joint_actions,
+        )
+        shape = tuple(parts[0].shape[1:]) if len(parts) == 1 else (mask.shape[1],)
+        return (
+            mask[:, self.mask_entries].all(2)
+            if joint and joint.is_of_single_choices(shape)
+            else mask
+        )
 
 
 def _examples(name: str, space: Description) -> Iterator[tuple[str, Tensor]]:
@@ -103,7 +136,7 @@ def _encode(space: Description, inputs: Iterator[Tensor]) -> Tensor:
         entries = zip(batch.flatten(1).unbind(1), space["n"], space["start"], strict=True)
         return torch.cat([_one_hot(*entry) for entry in entries], 1)
     if space.get("channels_last"):
-        return batch.permute(0, 3, 1, 2)
+        return batch.movedim(-1, -3)
     return batch if space["shape"] else batch[:, None]
 
 

@@ -11,7 +11,7 @@ from lightning_rl.types import Array
 BatchT = TypeVar("BatchT", Array, torch.Tensor)
 
 
-def as_mask(mask: Any, num_actions: int, name: str = "info['action_mask']") -> Array:
+def as_mask(mask: Any, num_actions: int, name: str) -> Array:
     flat = np.ravel(mask.cpu() if isinstance(mask, torch.Tensor) else mask)
     if flat.size != num_actions:
         raise ConfigurationError(

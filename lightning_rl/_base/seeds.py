@@ -49,13 +49,17 @@ class GlobalChance(NamedTuple):
         torch.set_rng_state(self.cpu)
 
 
+def seed_global_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
 @contextmanager
 def chance_of_its_own(seed: int) -> Iterator[None]:
     """Inside, the global generators follow `seed`. Afterwards they go on where they were."""
     before = GlobalChance.now()
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
+    seed_global_generators(seed)
     try:
         yield
     finally:

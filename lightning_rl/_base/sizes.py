@@ -9,6 +9,8 @@ LIMITS = {
     "batch_size": 10_000_000,
     "n_step": 100_000,
     "discrete_values": 2**24,  # Up to here a float32 holds an index exactly.
+    "joint_actions": 65_536,
+    "env_workers": 1_024,
     "episodes": 1_000_000,
     "replayed_steps": 1_000_000,
     "clip_steps": 100_000,

@@ -5,9 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
+import torch
 
+from lightning_rl._base.inputs import as_mask
+from lightning_rl._base.joint_actions import JointActions
 from lightning_rl._base.sizes import LIMITS
-from lightning_rl.errors import ConfigurationError
+from lightning_rl._base.trees import Tree
+from lightning_rl.errors import ConfigurationError, LightningRLError
 from lightning_rl.types import Array
 
 Description = Mapping[str, Any]
@@ -17,7 +21,8 @@ class Spaces:
     """Translates between an env's observations and actions and those of a network.
 
     A network sees arrays of one shape. Boxes keep theirs, with the channels of an image first;
-    discrete values become one-hot; the parts of a Tuple or Dict are flattened and joined.
+    discrete values become one-hot; the parts of a Tuple or Dict are flattened and joined,
+    unless the description keeps them as a `tree`.
     Pixels stay `uint8` and everything else is `float32`. A network's actions count from 0.
 
     Args:
@@ -28,25 +33,34 @@ class Spaces:
         self.description = description
         self._observation = description["observation"]
         _require_few_values(self._observation, description["action"])
-        self.observation_shape = _shape(self._observation)
-        self.observation_dtype = np.dtype(self._observation.get("stored_as", "float32"))
+        self.tree = (
+            Tree(list(_leaves(self._observation))) if self._observation.get("is_tree") else None
+        )
+        self.observation_shape = (self.tree.size,) if self.tree else _shape(self._observation)
+        stored_as = "uint8" if self.tree else self._observation.get("stored_as", "float32")
+        self.observation_dtype = np.dtype(stored_as)
+        self.network_shape: Any = self.tree.shapes if self.tree else self.observation_shape
+        """What a network is built for: one shape, or one for each leaf."""
+        self.mask_key: str | None = self._observation.get("mask_key")
         self.observation_bytes = math.prod(self.observation_shape) * self.observation_dtype.itemsize
         action = description["action"]
         self.num_actions: int | None = action.get("n")
         self.action_start: int = action.get("start", 0)
         self.action_shape = tuple(action.get("shape", ()))
+        self.joint_actions = JointActions(action) if "sizes" in action else None
 
     @classmethod
-    def of_floats(cls, shape: Sequence[int]) -> Self:
-        """For observations that are encoded already, and no actions."""
+    def of_floats(cls, shape: Sequence[int], num_actions: int | None = None) -> Self:
+        """For observations that are encoded already."""
         box = {"type": "Box", "shape": list(shape), "stored_as": "float32"}
-        return cls({"observation": box, "action": {}})
+        action = {"type": "Discrete", "n": num_actions, "start": 0} if num_actions else {}
+        return cls({"observation": box, "action": action})
 
     def require_discrete_actions(self) -> int:
         if self.num_actions is None:
             raise ConfigurationError(
                 f"The env has {self.description['action'].get('type', 'no')} actions, and "
-                "Q-learning needs a Discrete space, not a continuous or compound one. Add the "
+                "Q-learning needs a Discrete, MultiDiscrete or MultiBinary space. Add the "
                 "wrapper gymnasium.wrappers.DiscretizeAction, or choose another env."
             )
         return self.num_actions
@@ -54,7 +68,13 @@ class Spaces:
     def encode(self, observation: Any) -> Array:
         """The network's input for one raw observation. It may share memory with the original."""
         try:
-            return _encode(self._observation, observation)
+            return (
+                self.tree.pack(observation)
+                if self.tree
+                else _encode(self._observation, observation)
+            )
+        except LightningRLError:
+            raise
         except (ValueError, TypeError, KeyError, IndexError) as error:
             raise ConfigurationError(
                 f"An observation does not fit the observation space {_name(self._observation)}: "
@@ -64,11 +84,30 @@ class Spaces:
 
     def decode(self, code: Array) -> Any:
         """The env's observation for one encoded observation."""
-        return _decode(self._observation, code)
+        if self.tree is None:
+            return _decode(self._observation, code)
+        leaves = self.tree.unpack(torch.tensor(code)).values()
+        return _decode(self._observation, np.concatenate([np.ravel(each) for each in leaves]))
+
+    def rows_of(self, observations: Any) -> Sequence[Any]:
+        """Single observations, from a list of them or from a vector env's batch."""
+        return _rows(self._observation, observations)
+
+    def env_actions(self, indices: Array) -> Array:
+        """The env's own actions for a network's."""
+        return (
+            self.joint_actions.table[indices] if self.joint_actions else indices + self.action_start
+        )
+
+    def mask(self, given: Any, name: str) -> Array:
+        """Which of the network's actions a mask of the env's allows."""
+        if self.joint_actions:
+            return self.joint_actions.mask(given, name)
+        return as_mask(given, self.require_discrete_actions(), name)
 
     def one_hots(self) -> list[tuple[int, int]]:
         """The first column and the width of each one-hot code in an encoded observation."""
-        return list(_one_hots(self._observation, 0))
+        return [] if self.tree else list(_one_hots(self._observation, 0))
 
     def observation_bounds(self) -> Array:
         """The least and the greatest value of each encoded coordinate, shaped `(2, size)`."""
@@ -79,11 +118,25 @@ def _shape(space: Description) -> tuple[int, ...]:
     match space["type"]:
         case "Box":
             shape = tuple(space["shape"]) or (1,)
-            return (shape[2], *shape[:2]) if space.get("channels_last") else shape
+            return (*shape[:-3], shape[-1], *shape[-3:-1]) if space.get("channels_last") else shape
         case "Discrete":
             return (space["n"],)
         case _:
             return (sum(_part_sizes(space)),)
+
+
+def _leaves(space: Description, *path: Any) -> Iterator[tuple[tuple[Any, ...], Spaces]]:
+    if "parts" not in space:
+        yield path, Spaces({"observation": space, "action": {}})
+    for key, part in space.get("parts", ()):
+        yield from _leaves(part, *path, key)
+
+
+def _rows(space: Description, batch: Any) -> Any:
+    if "parts" not in space or not isinstance(batch, Mapping | tuple):
+        return batch
+    parts = {key: _rows(part, batch[key]) for key, part in space["parts"]}
+    return [dict(zip(parts, row, strict=True)) for row in zip(*parts.values(), strict=True)]
 
 
 def _encode(space: Description, value: Any) -> Array:
@@ -96,7 +149,7 @@ def _encode(space: Description, value: Any) -> Array:
                 if box.squeeze().shape != tuple(size for size in shape if size != 1):
                     raise ValueError(f"its shape is {box.shape}")
                 box = box.reshape(shape)
-            return box.transpose(2, 0, 1) if space.get("channels_last") else box
+            return np.moveaxis(box, -1, -3) if space.get("channels_last") else box
         case "Discrete":
             return _one_hot(np.asarray(value).item(), space["n"], space["start"])
         case "MultiDiscrete":
@@ -147,6 +200,8 @@ def _name(space: Description) -> str:
     """Much as Gymnasium prints it."""
     if "parts" in space:
         return f"{space['type']}({', '.join(f'{k}: {_name(v)}' for k, v in space['parts'])})"
+    if "sizes" in space:
+        return f"{space['type']}({space['sizes']})"
     if space["type"] != "Box":
         return f"{space['type']}({space['n']}, start={space['start']})"
     low, high = np.min(space.get("low", -np.inf)), np.max(space.get("high", np.inf))
@@ -170,8 +225,8 @@ def _part_sizes(space: Description) -> list[int]:
 def _decode(space: Description, code: Array) -> Any:
     if space["type"] == "Box":
         box = code.reshape(_shape(space))
-        box = box.transpose(1, 2, 0) if space.get("channels_last") else box
-        return box.reshape(space["shape"]).copy()
+        box = np.moveaxis(box, -3, -1) if space.get("channels_last") else box
+        return box.reshape(space["shape"]).astype(space["stored_as"])
     if space["type"] == "Discrete":
         return int(code.argmax()) + space["start"]
     pieces = np.split(code, np.cumsum(_part_sizes(space))[:-1])

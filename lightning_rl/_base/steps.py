@@ -7,11 +7,31 @@ import numpy as np
 
 from lightning_rl.types import Array
 
+GAPS = {"next_action_mask": True, "final_info": np.nan}
+"""The fields that an env may give at some steps only, and what stands in at the others."""
+
+
+def joined(
+    name: str, parts: Sequence[Array | None], shapes: Sequence[tuple[int, ...]], axis: int = 0
+) -> Array | None:
+    """One field of several pieces. `shapes` are those of their rewards."""
+    if (given := next((part for part in parts if part is not None), None)) is None:
+        return None
+    return np.concatenate(
+        [
+            np.full(shape + given.shape[len(shape) :], GAPS[name], given.dtype)
+            if part is None
+            else part
+            for part, shape in zip(parts, shapes, strict=True)
+        ],
+        axis,
+    )
+
 
 class Steps(NamedTuple):
     """Consecutive steps of several envs. Each array is shaped `(steps, envs, ...)`.
 
-    The fields after `action` are those of `lightning_rl.envs.vector.Outcome`.
+    The fields from `next_observation` to `final_info` are those of `envs.vector.Outcome`.
     """
 
     observation: Array
@@ -22,26 +42,30 @@ class Steps(NamedTuple):
     truncated: Array
     life_lost: Array | None = None
     next_action_mask: Array | None = None
+    final_info: Array | None = None
+    explored: Array | None = None
+    """Whether the action was not the greedy one. N-step returns then end before it."""
 
     @classmethod
     def stack(cls, rows: Sequence[tuple[Any, ...]]) -> Self:
         """From one tuple of fields for each vector step."""
-        *columns, masks = zip(*rows, strict=True)
-        fields: list[Any] = [None if column[0] is None else np.array(column) for column in columns]
-        if masks[-1] is not None:
-            # An env may give its first mask some way into an episode.
-            fields.append(np.array([np.ones_like(masks[-1]) if m is None else m for m in masks]))
+        fields: list[Any] = []
+        for name, column in zip(cls._fields, zip(*rows, strict=True), strict=False):
+            if name not in GAPS:
+                fields.append(None if column[0] is None else np.array(column))
+            elif (given := next((row for row in column if row is not None), None)) is None:
+                fields.append(None)
+            else:
+                gap = np.full_like(given, GAPS[name])
+                fields.append(np.array([gap if row is None else row for row in column]))
         return cls(*fields)
 
     @classmethod
-    def join(cls, pieces: Sequence[Self]) -> Self:
-        """One stretch after another."""
-        *columns, masks = zip(*pieces, strict=True)
-        fields: list[Any] = [None if c[0] is None else np.concatenate(c) for c in columns]
-        if (given := next((mask for mask in masks if mask is not None), None)) is not None:
-            shapes = [(len(piece.reward), *given.shape[1:]) for piece in pieces]
-            pairs = zip(masks, shapes, strict=True)
-            fields.append(np.concatenate([np.ones(s, bool) if m is None else m for m, s in pairs]))
+    def join(cls, pieces: Sequence[Self], axis: int = 0) -> Self:
+        """One stretch after another, or along axis 1 side by side."""
+        shapes = [piece.reward.shape for piece in pieces]
+        columns = zip(cls._fields, zip(*pieces, strict=True), strict=True)
+        fields: list[Any] = [joined(name, parts, shapes, axis) for name, parts in columns]
         return cls(*fields)
 
     def between(self, start: int, stop: int) -> Self:

@@ -37,6 +37,14 @@ def tensorboards(trainer: Trainer) -> list[TensorBoardLogger]:
     return [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
 
 
+def show_beside_hyperparameters(trainer: Trainer, stage: str) -> None:
+    """TensorBoard's HParams table shows the latest `hp_metric`, which Lightning starts at −1."""
+    logged = trainer.callback_metrics
+    if (score := logged.get(f"{stage}/return", logged.get(f"{stage}/error"))) is not None:
+        for board in tensorboards(trainer):
+            board.log_metrics({"hp_metric": float(score)}, step=current_step(trainer))
+
+
 def announce(trainer: Trainer, text: str) -> None:
     """Tell the user something, once for all ranks."""
     if trainer.is_global_zero:

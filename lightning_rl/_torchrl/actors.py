@@ -58,6 +58,11 @@ class _GreedyActor(TensorDictModule):  # type: ignore[misc]
         action = torch.as_tensor(chosen).reshape((*shape, *chosen.shape[1:]))
         spec = _spec_of_calling_env() if self.action_spec is None else self.action_spec
         count, their_count = getattr(model, "num_actions", None), getattr(spec, "n", None)
+        if spaces.joint_actions is not None:
+            if isinstance(spec, OneHot):
+                raise ConfigurationError("Build the env with categorical_action_encoding=True.")
+            joint = torch.from_numpy(spaces.env_actions(chosen))
+            return tensordict.set("action", joint.reshape(*shape, *joint.shape[1:]))
         if spec is not None and count not in (None, their_count):
             raise ConfigurationError(
                 f"The model has {count} discrete actions, and the env has {spec}. Use the env that "

@@ -111,6 +111,7 @@ class UsersCollector(_CollectorSource):
             done & ~terminated,
             None,
             observations.mask_of(after),
+            *(None, None),
         )
         steps = Steps._make(
             None if c is None else c.reshape(*batch.shape, *c.shape[1:]).swapaxes(0, 1).copy()

@@ -19,6 +19,7 @@ KEYS: dict[str, Any] = {
     "truncated": ("next", "truncated"),
     "life_lost": ("next", "life_lost"),
     "next_action_mask": ("next", "action_mask"),
+    "final_info": ("next", "final_info"),
     "weight": "priority_weight",
     "index": "index",
     # An n-step transition, as TorchRL's `MultiStep` writes it and its losses read it.
@@ -56,7 +57,7 @@ def to_steps(batch: Any) -> Steps:
     """From a collector's batch, shaped `(envs, steps)`."""
     fields: dict[str, Any] = {}
     for name in Steps._fields:
-        if (tensor := batch.get(KEYS[name], None)) is not None:
+        if name in KEYS and (tensor := batch.get(KEYS[name], None)) is not None:
             tensor = tensor.reshape(batch.shape) if name in _WITH_A_LAST_DIMENSION else tensor
             fields[name] = tensor.cpu().numpy().swapaxes(0, 1).copy()
     return Steps(**fields)

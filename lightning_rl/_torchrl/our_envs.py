@@ -1,9 +1,5 @@
 """Our envs as a TorchRL env, for TorchRL's collectors."""
 
-import multiprocessing
-import os
-import signal
-import threading
 from functools import partial
 from typing import Any
 
@@ -16,6 +12,8 @@ from torchrl.envs import EnvBase
 from lightning_rl._base.seeds import Stream, derive_seed
 from lightning_rl.envs.replayable import ReplayableEnvs
 from lightning_rl.envs.source import EnvSource
+from lightning_rl.envs.workers import live_as_a_worker
+from lightning_rl.errors import ConfigurationError
 
 
 class AsTorchRLEnv(EnvBase):  # type: ignore[misc]
@@ -29,10 +27,16 @@ class AsTorchRLEnv(EnvBase):  # type: ignore[misc]
         count = len(indices)
         super().__init__(batch_size=torch.Size([count]))
         self._envs = envs = source.make(count)
+        if envs.restarts_late:
+            raise ConfigurationError(
+                "A vector env that resets in the next step needs the default collector. Remove "
+                "collector, or build the env with autoreset_mode=SAME_STEP."
+            )
         self._seeded = ReplayableEnvs(envs, seed, indices[0])  # Seeded as on the default route
         self._policy_seed = torch.full((count,), derive_seed(seed, Stream.POLICY, indices[0]))
 
         flag = partial(Categorical, 2, (count, 1), dtype=torch.bool)
+        self._no_info = np.full((count, len(source.reading.final_keys)), np.nan)
         start = self._reset(None)
         self.observation_spec = Composite(
             {key: Unbounded(value.shape, dtype=value.dtype) for key, value in start.items()},
@@ -53,6 +57,7 @@ class AsTorchRLEnv(EnvBase):  # type: ignore[misc]
         entries = TensorDict({"policy_seed": self._policy_seed}, self.batch_size)
         entries["observation"] = torch.tensor(observation)
         entries["life_lost"] = torch.tensor(life_lost[:, None])
+        entries["final_info"] = torch.tensor(self._no_info)
         # A collector keeps only the entries of the first reset, and a mask may come later.
         entries["is_masked"] = torch.full(self.batch_size, mask is not None)
         all_legal = (*self.batch_size, self._envs.spaces.num_actions or 1)
@@ -68,6 +73,8 @@ class AsTorchRLEnv(EnvBase):  # type: ignore[misc]
         self._seeded.shorten_log()
         outcome = self._seeded.step(tensordict["action"].numpy())
         after = self._entries(outcome.next_observation, outcome.next_action_mask, outcome.life_lost)
+        if outcome.final_info is not None:
+            after["final_info"] = torch.tensor(outcome.final_info)
         for key in ("reward", "terminated", "truncated"):
             after[key] = torch.tensor(getattr(outcome, key)[:, None])
         return after.set("done", after["terminated"] | after["truncated"])
@@ -82,13 +89,5 @@ class AsTorchRLEnv(EnvBase):  # type: ignore[misc]
 
 
 def worker_env(source: EnvSource, index: int, seed: int) -> EnvBase:
-    if (parent := multiprocessing.parent_process()) is not None:
-        # Ctrl-C reaches the whole process group, and the trainer still needs its workers to save.
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        threading.Thread(target=_exit_after, args=(parent,), daemon=True).start()
+    live_as_a_worker()
     return AsTorchRLEnv(source, range(index, index + 1), seed)
-
-
-def _exit_after(parent: multiprocessing.process.BaseProcess) -> None:
-    parent.join()
-    os._exit(1)

@@ -138,13 +138,17 @@ class TorchRLParts:
         return StockCollection(self.collector, env, policies, pace.num_envs, rows, seed)
 
     def storage(
-        self, steps: "StepStorage", default: Callable[..., Storage], batch_size: int | None
+        self,
+        steps: "StepStorage",
+        default: Callable[..., Storage],
+        batch_size: int | None,
+        spaces: Spaces,
     ) -> tuple[Storage, "Delivery | None"]:
         """The storage around `steps`, and the delivery of its samples if the default will not do.
 
         The view of `steps` is changed where these parts need another layout.
         """
-        deliver = partial(self._deliver, steps)
+        deliver = partial(self._deliver, steps, spaces)
         if (buffer := self.replay_buffer) is not None:
             if self._wants_torchrl_keys or buffers.needs_torchrl_layout(buffer):
                 steps.view = partial(_with_torchrl_keys, steps.view)
@@ -160,10 +164,15 @@ class TorchRLParts:
         storage = default(steps, self.sampler, batch_size=size)
         return storage, deliver if self._wants_torchrl_keys else None
 
-    def _deliver(self, steps: "StepStorage", batch: Any, info: dict[Any, Any]) -> Any:
+    def _deliver(
+        self, steps: "StepStorage", spaces: Spaces, batch: Any, info: dict[Any, Any]
+    ) -> Any:
         batch = _as_tensordict(steps, batch) if isinstance(batch, Transition) else batch
         shape = slices.shape_of_slices(info)
         batch = layout.with_sampler_info(batch, info).reshape(shape or batch.shape)
+        if spaces.tree is not None:
+            for key in (layout.KEYS["observation"], layout.KEYS["next_observation"]):
+                batch[key] = spaces.tree.unpack(batch.pop(key))
         if self.transform is not None:
             batch = layout.transformed(batch, self.transform)
         return batch if self.as_tensordict else layout.to_transition(batch, steps.gamma)

@@ -14,6 +14,7 @@ from torchrl.envs import EnvBase, SerialEnv
 from lightning_rl._base.spaces import Spaces
 from lightning_rl.envs import checks
 from lightning_rl.envs.describe import describe_spaces
+from lightning_rl.envs.reading import Reading
 from lightning_rl.envs.vector import Envs, Outcome
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.types import Array
@@ -27,8 +28,9 @@ class TorchRLEnvs(Envs):
 
     resets_singly = False
 
-    def __init__(self, first: EnvBase, make: Callable[[], EnvBase], num_envs: int) -> None:
-        self.example = first
+    def __init__(
+        self, first: EnvBase, make: Callable[[], EnvBase], num_envs: int, reading: Reading
+    ) -> None:
         if not first.batch_size:
             first.close(raise_if_closed=False)
             first = SerialEnv(num_envs, make)
@@ -45,7 +47,7 @@ class TorchRLEnvs(Envs):
         self._action_spec = first.full_action_spec[first.action_key]
         parts = spaces.Tuple([_as_space(entries[key]) for key in self._keys])
         action_space = _as_space(self._action_spec, is_action=True)
-        description = describe_spaces(parts if len(parts) > 1 else parts[0], action_space)
+        description = describe_spaces(parts if len(parts) > 1 else parts[0], action_space, reading)
         description["observation"]["keys"] = self._keys  # For `as_actor`
         self.spaces = Spaces(description)
 

@@ -12,12 +12,11 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from lightning_rl.cli import failures
+from lightning_rl.cli import commands, failures
 from lightning_rl.cli.arguments import guarded_imports
 
 __all__ = ["main"]
 
-_OWN_COMMANDS = ("bounds", "export", "play", "study")
 _EXPECTED_WARNINGS = (
     "LightningCLI's args parameter",
     "No seed found",  # The seed is then 0, as the saved config says.
@@ -31,6 +30,9 @@ def main(args: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every encoding has an ε.
     args = list(sys.argv[1:] if args is None else args)
+    if args[:1] in ([], ["-h"], ["--help"]):
+        print(commands.overview())
+        raise SystemExit(0)
     try:
         with _plain_warnings(), _prompt_exit(), _no_trace_of_a_full_disk(), guarded_imports(args):
             _dispatch(args)
@@ -43,17 +45,18 @@ def main(args: Sequence[str] | None = None) -> None:
 
 
 def _dispatch(args: list[str]) -> None:
+    commands.require_command(args[0])
     from lightning_rl.cli.parser import with_plain_counts
 
-    command, *rest = with_plain_counts(args) or ["--help"]
+    command, *rest = with_plain_counts(args)
     _quieten_libraries()  # After the import, as the libraries set the levels themselves.
-    name = command if command in _OWN_COMMANDS else "trainer_cli"
+    name = command if command in commands.OWN_COMMANDS else "trainer_cli"
     module = importlib.import_module(f"{__name__}.{name}")
     # As `python train.py` does, so that a config can name the user's own modules. Not sooner, or
     # a file there would be run for each optional package that a library tries.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
-    if command in _OWN_COMMANDS:
+    if command in commands.OWN_COMMANDS:
         module.run(rest)
     else:
         module.TrainerCLI([command, *rest])

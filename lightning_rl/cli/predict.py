@@ -1,5 +1,7 @@
-"""`predict`: a checkpoint's outputs for the observations in a `.npy` file."""
+"""`predict`: a checkpoint's outputs for the observations in a `.npy` or `.npz` file."""
 
+import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +10,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_rl._base import files
+from lightning_rl._base.spaces import Description, Spaces
 from lightning_rl.errors import ConfigurationError, LightningRLError
 from lightning_rl.types import Array
 
@@ -17,7 +20,12 @@ _BATCH_SIZE = 256
 def write_predictions(trainer: Trainer, model: Any, observations: str, output: str) -> None:
     """Write one array for each of the model's outputs to the `.npz` file `output`."""
     path = files.local_path(output, "--output")
-    rows = _read_observations(source := files.local_path(observations, "--observations"))
+    source = files.local_path(observations, "--observations")
+    rows = (
+        _read_parts(source, model.spaces)
+        if zipfile.is_zipfile(source)
+        else _read_observations(source)
+    )
 
     def encoded(number: int) -> Array:
         try:
@@ -35,6 +43,27 @@ def write_predictions(trainer: Trainer, model: Any, observations: str, output: s
     }
     files.write_whole(lambda file: np.savez(file, **arrays), path)
     print(f"Wrote {' and '.join(arrays)} for {len(rows):,} observations to {path}")
+
+
+def _read_parts(path: Path, spaces: Spaces | None) -> Sequence[Any]:
+    """From a `.npz` file with an array for each leaf of a Dict or Tuple, under its dotted name."""
+
+    def batch_of(space: Description, name: str) -> Any:
+        if "parts" not in space:
+            return arrays[name]
+        return {key: batch_of(part, f"{name}.{key}".lstrip(".")) for key, part in space["parts"]}
+
+    if spaces is None or "parts" not in (space := spaces.description["observation"]):
+        raise ConfigurationError(
+            f"The observations are single arrays, so {path} must be a .npy file."
+        )
+    try:
+        with np.load(path) as arrays:
+            return spaces.rows_of(batch_of(space, ""))
+    except (KeyError, ValueError, TypeError, zipfile.BadZipFile) as error:
+        raise ConfigurationError(
+            f"{path} must hold an array for each part of the observation, of one length ({error})."
+        ) from None
 
 
 def _read_observations(path: Path) -> Array:

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import shlex
 from pathlib import Path
+from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
@@ -12,6 +13,7 @@ from lightning_rl.callbacks import RunCheckpoints
 from lightning_rl.errors import ConfigurationError
 
 CONFIG_NAME = "config.yaml"
+DERIVED_KEY = "derived_settings"
 
 
 def new_folder(root: Path, name: str) -> Path:
@@ -33,8 +35,15 @@ def new_folder(root: Path, name: str) -> Path:
 class SaveConfig(Callback):
     """Writes `config.yaml` once the run is sure to start, so a refused resume changes nothing."""
 
-    def __init__(self, folder: Path, text: str) -> None:
-        self._path, self._text = folder / CONFIG_NAME, text
+    def __init__(self, folder: Path, text: str, derived: dict[str, Any] | None = None) -> None:
+        self._path, self._text, self._derived = folder / CONFIG_NAME, text, derived
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """A resume that names the default recipe again keeps what that derived the first time."""
+        if self._derived:
+            checkpoint[DERIVED_KEY] = self._derived
 
     def _save(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero and self._text:

@@ -1,6 +1,7 @@
 """`fit`, `validate`, `test` and `predict`."""
 
 import contextlib
+import json
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,7 +26,7 @@ from lightning_rl.callbacks import (
     RunCheckpoints,
     TargetUpdate,
 )
-from lightning_rl.cli import run_folder
+from lightning_rl.cli import default_recipe, run_folder
 from lightning_rl.cli.arguments import CONFIG_FLAGS, typed_settings, values_of
 from lightning_rl.cli.parser import ConfigAction, Parser
 from lightning_rl.cli.predict import write_predictions
@@ -54,6 +55,9 @@ class TrainerCLI(OpenCLI):
         self._typed, self._unnamed_config = typed_settings(args), _saved_config(args)
         if self._unnamed_config is not None:
             args = [args[0], "--config", str(self._unnamed_config.absolute()), *args[1:]]
+        elif not values_of(("--ckpt_path",), args):
+            args = default_recipe.with_default_config(args)
+        self._derived: dict[str, Any] | None = None
         # Last, or the `ckpt_path: null` of a saved config named after it would start a new run.
         args = [*args, *(f"--ckpt_path={path}" for path in values_of(("--ckpt_path",), args)[-1:])]
         self._lock: BaseFileLock | None = None
@@ -122,9 +126,21 @@ class TrainerCLI(OpenCLI):
     def add_arguments_of(self, subcommand: str, parser: LightningArgumentParser) -> None:
         if subcommand == "predict":
             parser.add_argument(
-                "--observations", required=True, help="A .npy file with an observation in each row."
+                "--observations",
+                required=True,
+                help="A .npy file with an observation in each row, or a .npz file of their parts.",
             )
             parser.add_argument("--output", default="predictions.npz", help="The file to write.")
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        place = None if args[:1] == ["predict"] else default_recipe.place_after_default(args)
+        if place is not None:
+            first = parser.parse_args([arg for arg in args if not arg.startswith("--print_config")])
+            settings = first[first.subcommand]
+            saved = checkpoints.read_file(settings.ckpt_path) if settings.ckpt_path else {}
+            self._derived = saved.get(run_folder.DERIVED_KEY) or default_recipe.derive(settings)
+            args = [*args[:place], f"--config={json.dumps(self._derived)}", *args[place:]]
+        super().parse_arguments(parser, args)
 
     @property
     def settings(self) -> Namespace:
@@ -195,6 +211,8 @@ class TrainerCLI(OpenCLI):
         self.config_init = self.parser.instantiate(config)
         self.datamodule = self.config_init[command].get("data")
         self.model = self.config_init[command].get("model") or load_any_module(settings.ckpt_path)
+        if self._derived and command == "fit":
+            rank_zero_only(print)(default_recipe.summary(settings, self.model.observation_shape))
         if settings.initial_weights is not None and settings.ckpt_path is None:
             checkpoints.load_weights(self.model, checkpoints.read_file(settings.initial_weights))
         self.trainer = self.instantiate_trainer()
@@ -216,8 +234,9 @@ class TrainerCLI(OpenCLI):
 
         root = files.local_folder(options["default_root_dir"] or ".", "trainer.default_root_dir")
         folder = self._choose_folder(root)
+        derived = self._derived or (self._saved or {}).get(run_folder.DERIVED_KEY)
         text = self.parser_of(self.subcommand).dump(self._repeatable_settings(), skip_unset=False)
-        callbacks.append(run_folder.SaveConfig(folder, text))
+        callbacks.append(run_folder.SaveConfig(folder, text, derived))
         if self.subcommand == "fit" and options["enable_checkpointing"] is not False:
             callbacks.append(run_folder.CommandLineCheckpoints(folder, **built.checkpoints))
         if options["logger"] in (None, True):

@@ -9,8 +9,10 @@ from lightning_rl._base.seeds import Stream, derive_seed
 from lightning_rl._base.steps import Steps
 from lightning_rl._lightning.metrics import announce, sum_over_ranks
 from lightning_rl.data.evaluation.episodes import Scoreboard
+from lightning_rl.data.evaluation.final_info import FinalInfo
 from lightning_rl.data.pace import Pace
 from lightning_rl.data.recipe import Recipe
+from lightning_rl.data.sources.exploration import with_exploration
 from lightning_rl.data.stream import StreamDataModule
 from lightning_rl.envs import checks
 from lightning_rl.types import Policy
@@ -22,6 +24,7 @@ _BYTES_PER_PIECE = 4_000_000
 class Policies(NamedTuple):
     usual: Policy
     warmup: Policy
+    greedy: Policy | None = None
 
 
 class Experience:
@@ -37,6 +40,7 @@ class Experience:
         self._needs_source, self._source_is_ahead = True, False
         self.replay = recipe.new_replay(data.trainer, gamma, derive_seed(self._seed, Stream.REPLAY))
         self.scoreboard = Scoreboard(recipe.num_envs)
+        self._final_info = FinalInfo(recipe.env.reading.final_keys)
         self._anneal = recipe.annealing(self._trainer)
         row = recipe.num_envs * recipe.spaces.observation_bytes
         self._rows_per_piece = min(1024, max(1, _BYTES_PER_PIECE // row))
@@ -69,7 +73,7 @@ class Experience:
             self._open(seed)
 
     def _open(self, seed: int) -> Source:
-        source = self._recipe.new_source([*self._policies], seed, self.pace, self.rows_left())
+        source = self._recipe.new_source([*self._policies[:2]], seed, self.pace, self.rows_left())
         self._seed, self.source = seed, seams.require(source, Source, "OnlineDataModule")
         return self.source
 
@@ -94,9 +98,22 @@ class Experience:
         self._source_is_ahead = True
         steps = data.supervisor.attempt(collect, undo=self._rewind)
         self.scoreboard.add(steps)
+        if steps.final_info is not None:
+            self._final_info.add(steps.final_info)
+        if self._recipe.cut_at_exploration:
+            greedy = self._policies.greedy if policy is self._policies.usual else None
+            steps = with_exploration(steps, greedy, self.replay.storage.steps.latest_masks())
         self.replay.storage.add(steps.for_learning(clip_rewards=self._recipe.clip_rewards))
         self.pace.steps_stored += rows
         self._source_is_ahead = False
+
+    def give_up_envs(self) -> None:
+        """Close them, so that others may exist. The next collection starts new episodes."""
+        if self.source is not None:
+            self.source.shutdown()
+            self.replay.storage.steps.interrupt()
+            self.scoreboard.forget_running_episodes()
+        self.source, self._needs_source = None, True
 
     def _rewind(self) -> None:
         cast(Source, self.source).rewind()
@@ -113,6 +130,7 @@ class Experience:
         scalars = {"train/buffer_fill": len(buffer) / buffer.storage.max_size}
         if episodes:
             scalars |= {"train/return": score / episodes, "train/episode_length": length / episodes}
+            scalars |= self._final_info.take_means(self._trainer, "train", episodes)
             self._trainer.progress_bar_metrics["train/return"] = score / episodes
         return scalars
 
@@ -125,6 +143,7 @@ class Experience:
             "collector": None if source is None else source.state_dict(),
             "has_envs": self.source is not None,
             "transforms": self._recipe.parts.transforms_state(),
+            "final_info": self._final_info.state_dict(),
             "seed": self._seed,
         }
 
@@ -151,6 +170,7 @@ class Experience:
             self.replay.storage.steps.interrupt()
         if rank < len(states):
             self.scoreboard.load_state_dict(states[rank]["scoreboard"], episodes_go_on=restored)
+            self._final_info.load_state_dict(states[rank].get("final_info", {}))
 
     def _restore_source(self, state: State) -> bool:
         if (saved := state["collector"]) is not None:

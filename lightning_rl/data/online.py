@@ -5,13 +5,14 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from torchrl.collectors import BaseCollector
 from torchrl.data import ReplayBuffer
 from torchrl.data.replay_buffers import Sampler
 
 from lightning_rl._base import checkpoints, seams, trust
+from lightning_rl._base.exactness import say_inexact
 from lightning_rl._base.files import local_folder
 from lightning_rl._base.saved_arguments import saved_arguments
 from lightning_rl._base.seeds import Stream, derive_seed
@@ -31,6 +32,7 @@ from lightning_rl.data.saved import rebuilt_arguments
 from lightning_rl.data.sources.fixed_policies import fixed_policy, uniform_policy
 from lightning_rl.data.stream import StreamDataModule
 from lightning_rl.envs.atari import AtariOptions
+from lightning_rl.envs.reading import Reading
 from lightning_rl.envs.source import EnvSource, Wrapper
 from lightning_rl.errors import (
     ConfigurationError,
@@ -87,11 +89,22 @@ class OnlineDataModule(StreamDataModule):
         max_eval_episode_steps: Env steps after which an evaluation episode is stopped.
         probe_states: With `policy`, the states of those episodes that get a Monte Carlo value.
         rollouts_per_probe: The rollouts whose mean return is such a value.
+        cut_at_exploration: Whether an n-step return ends before a later action that was not the
+            greedy one (Watkins's rule), so that it values the greedy policy.
+        observations: `flat` joins a Dict or Tuple into one vector. `structured` keeps each leaf in
+            its own shape and dtype, and leaves out those with no fixed shape, such as text.
+        action_masks: `info` obeys `info["action_mask"]`. `any` also looks for `action_mask` in a
+            Dict observation, and for a method `action_masks()` of the env.
+        info_keys: Numbers to log from the `info` of each episode's last step.
+        env_workers: Processes that share the envs. By default they run in the training process.
+        single_instance: Whether only one env may exist at a time. Each evaluation then ends the
+            training episode.
     """
 
     _fixed_on_resume = (
         *("env", "env_kwargs", "wrappers", "atari", "clip_rewards", "policy", "policy_epsilon"),
         *("num_envs", "n_step", "warmup_env_steps", "sampler", "replay_buffer", "as_tensordict"),
+        *("cut_at_exploration", "observations", "action_masks", "single_instance"),
     )
 
     def __init__(
@@ -125,6 +138,12 @@ class OnlineDataModule(StreamDataModule):
         max_eval_episode_steps: int = 27_000,
         probe_states: int = 50,
         rollouts_per_probe: int = 10,
+        cut_at_exploration: bool = False,
+        observations: Literal["flat", "structured"] = "flat",
+        action_masks: Literal["info", "any"] = "info",
+        info_keys: Sequence[str] = (),
+        env_workers: int = 0,
+        single_instance: bool = False,
     ) -> None:
         super().__init__(total_env_steps, seed)
         if require_count("num_envs", num_envs) > self.total_env_steps:
@@ -144,12 +163,25 @@ class OnlineDataModule(StreamDataModule):
         self._policy_epsilon = require_between("policy_epsilon", policy_epsilon, 0, 1)
         if policy is None and policy_epsilon:
             raise ConfigurationError("policy_epsilon needs a policy. For a DQN, use EpsilonDecay.")
-        self._env = EnvSource(env, env_kwargs, wrappers, atari)
+        self.cut_at_exploration = bool(cut_at_exploration)
+        if cut_at_exploration and policy is not None:
+            raise ConfigurationError("A fixed policy has no exploration to cut at. Remove either.")
+        read = {"observations": observations, "action_masks": action_masks}
+        reading = Reading.of({**read, "info_keys": info_keys, "policy": policy})
+        self._env = EnvSource(env, env_kwargs, wrappers, atari, reading)
+        self._place_envs(env_workers, single_instance, collector)
         self.clip_rewards = self._env.is_atari if clip_rewards is None else clip_rewards
         self.spaces, frame_stack = self._env.layout(self.num_envs)
         if policy is None and self.spaces.description["action"]["type"] != "Box":
             self.spaces.require_discrete_actions()
-        names = ("num_envs", "batch_size", "buffer_size", "n_step", "clip_rewards")
+        names = (
+            "num_envs",
+            "batch_size",
+            "buffer_size",
+            "n_step",
+            "clip_rewards",
+            "cut_at_exploration",
+        )
         counts: dict[str, Any] = {name: getattr(self, name) for name in names}
         self._recipe = Recipe(
             self._env,
@@ -169,6 +201,7 @@ class OnlineDataModule(StreamDataModule):
             max_eval_episode_steps=max_eval_episode_steps,
             probe_states=probe_states,
             rollouts_per_probe=rollouts_per_probe,
+            single_instance=bool(single_instance),
         )
         self._record_hyperparameters(
             env=self._env.name,
@@ -180,12 +213,30 @@ class OnlineDataModule(StreamDataModule):
             policy_epsilon=self._policy_epsilon,
             **self._recipe.parts.settings,
             **self._env.settings,
+            **read,
+            info_keys=list(reading.info_keys),
+            single_instance=bool(single_instance),
         )
 
+    def _place_envs(self, workers: int, single_instance: bool, collector: Any) -> None:
+        workers = require_size("env_workers", workers, minimum=0)
+        if workers > self.num_envs:
+            raise ConfigurationError(
+                f"env_workers={workers} is above num_envs={self.num_envs}, so some workers would "
+                "have no env. Raise num_envs."
+            )
+        if (workers or single_instance) and collector is not None:
+            raise ConfigurationError(
+                "env_workers and single_instance need the default collector. Remove collector."
+            )
+        if single_instance and self.num_envs > 1:
+            raise ConfigurationError("single_instance allows one env. Set num_envs to 1.")
+        self._env.use_workers(workers, one_env_each=workers == self.num_envs)
+
     @property
-    def observation_shape(self) -> tuple[int, ...]:
-        """The shape of one encoded observation."""
-        return self.spaces.observation_shape
+    def observation_shape(self) -> Any:
+        """The shape of one encoded observation, or for a tree a dict of its leaves' shapes."""
+        return self.spaces.network_shape
 
     @property
     def num_actions(self) -> int:
@@ -251,15 +302,19 @@ class OnlineDataModule(StreamDataModule):
     def setup(self, stage: str) -> None:
         spaces = self.spaces
         self._gamma = self._meet_module(spaces.description)
+        greedy = None
         if self._policy is None:
             mend = "To evaluate a fixed policy, give the datamodule policy=."
             agent = seams.require(self.trainer.lightning_module, Agent, "Acting", mend)
             usual = as_policy(agent.behaviour_policy, spaces, explores=True)
             warmup = usual if self._warmup == 0 else uniform_policy(spaces)
+            if self.cut_at_exploration:
+                spaces.require_discrete_actions()
+                greedy = as_policy(agent.greedy_policy, spaces, explores=False)
         else:
             epsilon = self._policy_epsilon
             usual = warmup = fixed_policy(self._policy, epsilon, self._env, spaces, self._gamma)
-        self._policies = Policies(seams.require(usual, Policy, "Acting"), warmup)
+        self._policies = Policies(seams.require(usual, Policy, "Acting"), warmup, greedy)
         super().setup(stage)
 
     def _start_run(self) -> None:
@@ -306,8 +361,16 @@ class OnlineDataModule(StreamDataModule):
 
     def _keep_off_training_envs(self) -> None:
         is_training = is_fitting(self.trainer) and self._experience.source is not None
-        if is_training and not self.budget_is_spent:
+        if is_fitting(self.trainer) and self._evaluator.single_instance:
+            if is_training and self.trainer.sanity_checking:
+                say_inexact("the sanity check ends the episode. Set num_sanity_val_steps=0.")
+            self._experience.give_up_envs()
+        elif is_training and not self.budget_is_spent:
             self._evaluator.require_envs_of_its_own()
+
+    def final_info_means(self, stage: str, episodes: float) -> dict[str, float]:
+        """Of the latest evaluation, for the module to log. Every rank must call this."""
+        return self._evaluator.final_info.take_means(self.trainer, stage, episodes)
 
     # Resuming
 

@@ -21,6 +21,7 @@ from lightning_rl.data.replay.priorities import PrioritySampler
 from lightning_rl.data.replay.step_buffer import StepBuffer
 from lightning_rl.data.replay.storage import StepStorage
 from lightning_rl.data.sources.collector import LeanCollector
+from lightning_rl.data.sources.late_restarts import LateRestartCollector
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.types import Policy
@@ -47,6 +48,7 @@ class Recipe:
     buffer_size: int
     n_step: int
     clip_rewards: bool
+    cut_at_exploration: bool
     parts: TorchRLParts
     buffer_dir: Path | None
     buffer_on_device: bool
@@ -65,6 +67,7 @@ class Recipe:
         collector = LeanCollector if self.parts.collector is None else self.parts.collector
         if isinstance(collector, type) and issubclass(collector, LeanCollector):
             envs, steps = self.env.make(self.num_envs), pace.env_steps_per_collect
+            collector = LateRestartCollector if envs.restarts_late else collector
             return collector(envs, policies[0], frames_per_batch=steps, seed=seed)
         return self.parts.source(self.env, self.spaces, policies, seed, pace, rows_left)
 
@@ -74,7 +77,7 @@ class Recipe:
             size := self.batch_size or self._most_stored(trainer), shape, self.n_step
         )
         require_room_for_update(size, shape, trainer.lightning_module)
-        storage, deliver = self.parts.storage(steps, StepBuffer, self.batch_size)
+        storage, deliver = self.parts.storage(steps, StepBuffer, self.batch_size, self.spaces)
         deliver = deliver or with_weights
         batch_bytes = 2 * self.spaces.observation_bytes * (self.batch_size or 0)
         per_draw = _BYTES_PER_DRAW // max(1, batch_bytes) if self.parts.leave_batches_alone else 1

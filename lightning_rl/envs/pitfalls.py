@@ -1,4 +1,4 @@
-"""Wrappers under which a run's results would not mean what they seem to."""
+"""Warnings of what in an env would make a run's results other than they seem."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 import gymnasium as gym
 from torchrl.envs import TransformedEnv
 
-from lightning_rl.errors import warn
+from lightning_rl.envs.describe import has_mask_entry, is_readable, leaves_of
+from lightning_rl.envs.reading import MASK_KEY, MASK_METHOD, Reading
 
 # By name, as Stable-Baselines3's and CleanRL's are not ours to import.
 _KEEP_STATISTICS = {"NormalizeObservation", "NormalizeReward", "VecNorm", "VecNormV2"}
@@ -14,31 +15,53 @@ _CLIP = {"ClipRewardEnv", "ClipReward", "RewardClipping", "SignTransform"}
 _END_AT_A_LOST_LIFE = {"EpisodicLifeEnv"}
 
 
-def warn_of_wrappers(env: Any) -> None:
+def of_wrappers(env: Any) -> Iterator[str]:
     changes = []
     for layer in _layers(env):
         name, names = type(layer).__name__, {kind.__name__ for kind in type(layer).__mro__}
         if names & _KEEP_STATISTICS:
-            warn(
+            yield (
                 f"{name} keeps statistics in each env, which evaluation, resuming, `act` and "
-                "`export` lack, so their results are wrong. Use a fixed scale, such as "
-                "RescaleObservation or TransformReward."
+                "`export` lack, so their results are wrong. Use the DQN's scale_observations and "
+                "scale_rewards, or a fixed scale such as RescaleObservation or TransformReward."
             )
         if names & _CLIP:
             changes.append(f"clipped (by {name})")
         if names & _END_AT_A_LOST_LIFE or vars(layer).get("terminal_on_life_loss") is True:
             changes.append(f"per life (by {name})")
     if changes:
-        warn(
+        yield (
             f"The logged scores are {' and '.join(changes)}, so they are not the env's own. Leave "
             "that out of the wrappers: data.clip_rewards, and for an Atari id "
             "data.atari.terminal_on_life_loss, change only what is learnt from."
         )
 
 
+def of_unread_parts(
+    space: gym.Space[Any], has_mask_method: bool, reading: Reading
+) -> Iterator[str]:
+    masks = {
+        f"the observation's {MASK_KEY!r}": has_mask_entry(space),
+        f"env.{MASK_METHOD}()": has_mask_method,
+    }
+    if not reading.finds_masks and any(masks.values()):
+        yield (
+            f"The mask in {' and in '.join(filter(masks.get, masks))} is ignored, and only "
+            f"info[{MASK_KEY!r}] restricts the actions. To obey it, set data.action_masks='any'."
+        )
+    for name, leaf in leaves_of(space):
+        if not is_readable(leaf):
+            yield f"The observation's {name!r} is left out, as it has no fixed shape."
+        elif name and len(leaf.shape or ()) >= 3 and not reading.keeps_structure:
+            yield (
+                f"The image {name!r} is flattened into one vector with the other parts. "
+                "To give it convolutions, set data.observations='structured'."
+            )
+
+
 def _layers(env: Any) -> Iterator[Any]:
     """Gymnasium's wrappers, or TorchRL's transforms."""
     yield from env.transform.modules() if isinstance(env, TransformedEnv) else ()
-    while isinstance(env, gym.Wrapper):
+    while isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
         yield env
         env = env.env

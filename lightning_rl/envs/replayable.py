@@ -58,7 +58,7 @@ class ReplayableEnvs:
             self._seeded_at[indices] = step
             self._oldest_seed = int(self._seeded_at.min())
         if 0 in seeds:  # What a seeded reset leaves different cannot be replayed.
-            self._when_seeded = exactness.fingerprint(self.envs.first)
+            self._when_seeded = self.envs.fingerprint()
 
     def _require_a_legal_action(self) -> None:
         if self.envs.action_mask is not None:

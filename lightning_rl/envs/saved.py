@@ -10,6 +10,7 @@ from torchrl.envs import EnvBase
 
 from lightning_rl._base import specs
 from lightning_rl.envs.atari import AtariOptions
+from lightning_rl.envs.reading import Reading
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import CheckpointError
 
@@ -22,7 +23,7 @@ def saved_source(settings: Mapping[str, Any], env: str | None = None) -> EnvSour
     saved, wrappers = settings.get("env"), settings.get("wrappers") or []
     if env is not None:
         atari = settings.get("atari") if EnvSource(env).is_atari else None
-        return EnvSource(env, atari=atari and AtariOptions(**atari))
+        return EnvSource(env, atari=atari and AtariOptions(**atari), reading=Reading.of(settings))
     mend = "Pass --env with an id, or the dotted path of a function that builds the whole env."
     if not isinstance(saved, str) or "'<" in repr([saved, wrappers, settings["env_kwargs"]]):
         raise CheckpointError(f"The checkpoint does not say how to build its env. {mend}")
@@ -31,7 +32,7 @@ def saved_source(settings: Mapping[str, Any], env: str | None = None) -> EnvSour
     except CheckpointError as error:
         raise CheckpointError(f"Cannot rebuild the env: {error} {mend}") from error
     atari = settings["atari"] and AtariOptions(**settings["atari"])
-    return EnvSource(saved, settings["env_kwargs"], wrappers, atari)
+    return EnvSource(saved, settings["env_kwargs"], wrappers, atari, Reading.of(settings))
 
 
 def require_only_envs(env: str, wrappers: Sequence[Any] = ()) -> None:
@@ -48,4 +49,4 @@ def require_only_envs(env: str, wrappers: Sequence[Any] = ()) -> None:
     except (ImportError, TypeError) as error:
         raise CheckpointError(f"{module} cannot be imported ({error}).") from error
     for path in paths:
-        specs.import_allowed(path, gym.Env, EnvBase)
+        specs.import_allowed(path, gym.Env, gym.vector.VectorEnv, EnvBase)

@@ -18,13 +18,16 @@ from torchrl.envs import EnvBase, TransformedEnv
 from lightning_rl._base.spaces import Spaces
 from lightning_rl._base.specs import describe, import_object, plain_or_named
 from lightning_rl._torchrl.their_envs import TorchRLEnvs
+from lightning_rl.envs import pitfalls
 from lightning_rl.envs.arguments import as_declared
 from lightning_rl.envs.atari import AtariEnvs, AtariOptions, FilmedAtariEnv, registered_game
 from lightning_rl.envs.checks import old_api_error
 from lightning_rl.envs.exact.tabular import TabularMDP
-from lightning_rl.envs.pitfalls import warn_of_wrappers
-from lightning_rl.envs.vector import Envs, GymEnvs
-from lightning_rl.errors import ConfigurationError, require_extra, suggestion
+from lightning_rl.envs.reading import Reading
+from lightning_rl.envs.users_vector import UsersVectorEnv
+from lightning_rl.envs.vector import Envs, GymEnvs, has_mask_method
+from lightning_rl.envs.workers import WorkerEnvs
+from lightning_rl.errors import ConfigurationError, require_extra, suggestion, warn
 from lightning_rl.theory.truth import Solution
 
 Wrapper = str | dict[str, Any] | Callable[[Any], Any]
@@ -42,6 +45,7 @@ class EnvSource:
         env_kwargs: Mapping[str, Any] | None = None,
         wrappers: Sequence[Wrapper] = (),
         atari: AtariOptions | None = None,
+        reading: Reading | None = None,
     ) -> None:
         if not (isinstance(env, str) or callable(env)) or isinstance(env, EnvBase):
             raise ConfigurationError(
@@ -54,6 +58,8 @@ class EnvSource:
         self._wrappers = list(wrappers)
         self._atari = atari or AtariOptions()
         self._game = registered_game(env, self._atari) if isinstance(env, str) else None
+        self.reading = reading or Reading()
+        self.workers, self._one_a_worker = 0, False
         self._made: set[int] = set()
         self.repeats_an_env = False
         """Whether the factory has returned one object more than once."""
@@ -87,7 +93,7 @@ class EnvSource:
             while type(env) in _TRANSPARENT_WRAPPERS:
                 env = env.env
             is_bare = isinstance(env, gym.Env) and env is env.unwrapped
-            return TabularMDP.from_env(env) if is_bare else None
+            return TabularMDP.from_env(env, self.reading) if is_bare else None
 
     def solution(self, gamma: float) -> Solution | None:
         """Q*, and W* if the env names one, where the env has a transition table."""
@@ -105,32 +111,63 @@ class EnvSource:
         return Solution(mdp.observations[live], mdp.optimal_q(gamma)[live], weights)
 
     def make(self, num_envs: int) -> Envs:
-        """`num_envs` new envs. A TorchRL env that is batched already keeps its own number."""
+        """`num_envs` new envs. An env that is a batch already keeps its own number."""
+        if not self.workers:
+            return self._make_here(num_envs)
+        workers = num_envs if self._one_a_worker else min(self.workers, num_envs)
+        return WorkerEnvs(self._make_here, num_envs, workers)
+
+    def use_workers(self, workers: int, *, one_env_each: bool) -> None:
+        self.workers, self._one_a_worker = workers, one_env_each
+
+    def _make_here(self, num_envs: int) -> Envs:
         if self._game is not None:
             return AtariEnvs(self._game, self._atari, num_envs)
-        first = self.make_one()
+        first, reading = self.make_one(), self.reading
+        remarks = list(pitfalls.of_wrappers(first))
+        envs: Envs
+        if self.workers and isinstance(first, EnvBase | gym.vector.VectorEnv):
+            raise ConfigurationError(
+                f"env_workers is for single Gymnasium envs, and {self.name} is a "
+                f"{type(first).__name__}. Remove it, and return an AsyncVectorEnv or a ParallelEnv."
+            )
         if isinstance(first, EnvBase):
-            return TorchRLEnvs(first, self.make_one, num_envs)
+            envs = TorchRLEnvs(first, self.make_one, num_envs, reading)
+        elif isinstance(first, gym.vector.VectorEnv):
+            envs = vector = UsersVectorEnv(first, reading)
+            space = first.single_observation_space
+            remarks += pitfalls.of_unread_parts(space, vector.has_mask_method, reading)
+        else:
+            envs = GymEnvs([first, *self._others(first, num_envs - 1)], reading)
+            remarks += pitfalls.of_unread_parts(
+                first.observation_space, has_mask_method(first), reading
+            )
+        envs.remarks = remarks
+        return envs
+
+    def _others(self, first: Any, count: int) -> list[Any]:
         if not isinstance(first, gym.Env):
             if any(base.__module__.partition(".")[0] == "gym" for base in type(first).__mro__):
                 raise old_api_error("it derives from gym.Env")
             raise ConfigurationError(
-                f"{self.name} returned a {type(first).__name__}. Return a single gymnasium.Env or "
-                "a TorchRL env, and set num_envs for several."
+                f"{self.name} returned a {type(first).__name__}. Return a gymnasium.Env, a "
+                "gymnasium.vector.VectorEnv or a TorchRL env."
             )
-        others = [self.make_one() for _ in range(num_envs - 1)]
+        others = [self.make_one() for _ in range(count)]
         if any(other.unwrapped is first.unwrapped for other in others):
             raise ConfigurationError(f"{self.name} returned one env twice. Build a new one a call.")
-        return GymEnvs([first, *others])
+        return others
 
     def layout(self, num_envs: int) -> tuple[Spaces, int]:
         """The env's spaces, and the frames that one observation stacks."""
         with closing(self.make(1)) as probe:
-            if probe.num_envs not in (1, num_envs):
+            is_batch = probe.num_envs != 1 or isinstance(probe, UsersVectorEnv)
+            if is_batch and probe.num_envs != num_envs:
                 raise ConfigurationError(
-                    f"The TorchRL env is a batch of {probe.num_envs}. Set num_envs to that."
+                    f"The env is a batch of {probe.num_envs}. Set num_envs to that."
                 )
-            warn_of_wrappers(probe.example if isinstance(probe, TorchRLEnvs) else probe.first)
+            for remark in probe.remarks:
+                warn(remark)
             return probe.spaces, probe.frame_stack
 
     def make_filmed(self) -> Envs:
@@ -140,9 +177,9 @@ class EnvSource:
         kwargs = {**self._kwargs, "render_mode": "rgb_array"}
         try:
             with warnings.catch_warnings(action="ignore"):
-                return EnvSource(self.env, kwargs, self._wrappers).make(1)
+                return EnvSource(self.env, kwargs, self._wrappers, None, self.reading).make(1)
         except (ValueError, AssertionError, gym.error.Error):
-            return self.make(1)
+            return self._make_here(1)
 
     def make_one(self) -> Any:
         factory = _factory(self.env) if isinstance(self.env, str) else self.env
@@ -197,6 +234,9 @@ def _factory(name: str) -> Callable[..., Any]:
     if env_id not in gym.registry and env_id.startswith("MinAtar/"):
         require_extra("minatar", "minatar", env_id)
         importlib.import_module("minatar.gym").register_envs()
+    if env_id not in gym.registry and env_id.startswith("MiniGrid-"):
+        require_extra("minigrid", "minigrid", env_id)
+        importlib.import_module("minigrid")
     if env_id not in gym.registry:
         raise ConfigurationError(
             f"There is no env with the id {env_id!r}.{suggestion(env_id, gym.registry)} For an env "

@@ -10,10 +10,11 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import wrappers
 
-from lightning_rl._base.inputs import as_mask
+from lightning_rl._base import exactness
 from lightning_rl._base.spaces import Spaces
 from lightning_rl.envs import checks
 from lightning_rl.envs.describe import describe_spaces
+from lightning_rl.envs.reading import MASK_KEY, MASK_METHOD, Reading
 from lightning_rl.types import Array
 
 _NUMBERS, _FLAGS = {float, int, np.float64, np.float32}, {bool, np.bool_}
@@ -38,6 +39,8 @@ class Outcome(NamedTuple):
     life_lost: Array | None = None
     """Ends the episode for the learner, while the game and its score go on."""
     next_action_mask: Array | None = None
+    final_info: Array | None = None
+    """The `Reading.final_keys` of each episode that ended here, and NaN for all else."""
 
 
 class Envs(ABC):
@@ -55,6 +58,10 @@ class Envs(ABC):
     """Above 1, an observation is this many latest frames along its first axis."""
     resets_singly: bool = True
     """Whether one env can be reset while the others go on."""
+    remarks: Sequence[str] = ()
+    """What the user is to be warned of, once."""
+    restarts_late: bool = False
+    """If so, the step after an episode's end only restarts that env, and is no transition."""
 
     @abstractmethod
     def reset(self, seeds: Mapping[int, int]) -> None:
@@ -71,6 +78,9 @@ class Envs(ABC):
         """The user's own object behind the first env, if there is one."""
         return None
 
+    def fingerprint(self) -> exactness.Fingerprint:
+        return exactness.fingerprint(self.first)
+
     def render(self) -> Any:
         """A picture of the first env, or `None`. See `EnvSource.make_filmed`."""
         return None
@@ -82,6 +92,30 @@ class Envs(ABC):
         """Give each env new chance from here on without changing its state, if the envs allow."""
 
 
+class InfoReader:
+    """Reads masks, and the values to log, from what a Gymnasium env returns."""
+
+    def __init__(self, spaces: Spaces, reading: Reading, num_envs: int) -> None:
+        self._spaces, self._keys, self._num_envs = spaces, reading.final_keys, num_envs
+
+    def with_mask(self, masks: Array | None, index: int, info: Any) -> Array | None:
+        mask = info.get(MASK_KEY) if info else None
+        if self._spaces.num_actions is None or (mask is None and masks is None):
+            return None
+        if masks is None:
+            masks = np.ones((self._num_envs, self._spaces.num_actions), bool)
+        masks[index] = True if mask is None else self._spaces.mask(mask, "The env's action_mask")
+        return masks
+
+    def with_final(self, values: Array | None, index: int, info: Any) -> Array | None:
+        for column, key in enumerate(self._keys if info else ()):
+            if (value := info.get(key)) is not None:
+                if values is None:
+                    values = np.full((self._num_envs, len(self._keys)), np.nan)
+                values[index, column] = checks.as_number(value, f"info[{key!r}]")
+        return values
+
+
 class GymEnvs(Envs):
     """Gymnasium envs in a plain loop.
 
@@ -89,15 +123,20 @@ class GymEnvs(Envs):
     observation is overwritten by an env that reuses its array.
     """
 
-    def __init__(self, envs: Sequence[gym.Env[Any, Any]]) -> None:
+    def __init__(self, envs: Sequence[gym.Env[Any, Any]], reading: Reading | None = None) -> None:
         self.envs = envs
         self.num_envs = len(envs)
-        self.spaces = Spaces(describe_spaces(envs[0].observation_space, envs[0].action_space))
+        first, reading = envs[0], reading or Reading()
+        self.spaces = Spaces(describe_spaces(first.observation_space, first.action_space, reading))
+        self._infos = InfoReader(self.spaces, reading, self.num_envs)
+        self._finds_masks = reading.finds_masks and bool(
+            self.spaces.mask_key or has_mask_method(first)
+        )
         self._shape = (self.num_envs, *self.spaces.observation_shape)
         self.observation = np.zeros(self._shape, self.spaces.observation_dtype)
         self._no_ends = np.zeros(self.num_envs, bool)
         layout = self.spaces.description["observation"]
-        if layout["type"] == "Box" and not layout["channels_last"]:
+        if layout["type"] == "Box" and not (layout["channels_last"] and len(layout["shape"]) == 3):
             self.frame_stack = _stack_size(envs[0])
 
     @property
@@ -113,7 +152,8 @@ class GymEnvs(Envs):
             if not (isinstance(result, tuple) and len(result) == 2):
                 raise checks.old_api_error("reset() does not return (observation, info)")
             self.observation[index] = self.spaces.encode(result[0])
-            self.action_mask = self._with_mask(self.action_mask, index, result[1])
+            info = self._with_found_mask(index, *result) if self._finds_masks else result[1]
+            self.action_mask = self._infos.with_mask(self.action_mask, index, info)
 
     def step(self, actions: Array) -> Outcome:
         count, encode = self.num_envs, self.spaces.encode
@@ -121,6 +161,7 @@ class GymEnvs(Envs):
         reward, terminated, truncated = np.empty(count), self._no_ends, self._no_ends
         mask = None if self.action_mask is None else np.ones_like(self.action_mask)
         ended: dict[int, None] = {}
+        final_info = None
         for index, action in enumerate(self._env_actions(actions)):
             result = self.envs[index].step(action)
             if len(result) != 5:
@@ -134,28 +175,30 @@ class GymEnvs(Envs):
             if is_over or is_cut:
                 terminated, truncated = terminated.copy(), truncated.copy()
                 terminated[index], truncated[index] = is_over, is_cut
-                ended[index] = None
+                ended[index], final_info = None, self._infos.with_final(final_info, index, info)
+            if self._finds_masks and not is_over:
+                info = self._with_found_mask(index, seen, info)
             if info:
-                mask = self._with_mask(mask, index, info)
+                mask = self._infos.with_mask(mask, index, info)
         self.observation, self.action_mask = observation, mask
         if ended:
             self.reset(ended)
-        return Outcome(observation, reward, terminated, truncated, None, mask)
+        return Outcome(observation, reward, terminated, truncated, None, mask, final_info)
 
     def _env_actions(self, actions: Array) -> Any:
         if self.spaces.num_actions is None:
             return actions.copy()  # An env may clip its action in place.
+        if self.spaces.joint_actions:
+            return self.spaces.env_actions(actions)
         start = self.spaces.action_start
         return (actions + start if start else actions).tolist()
 
-    def _with_mask(self, masks: Array | None, index: int, info: Any) -> Array | None:
-        mask = info.get("action_mask") if info else None
-        if self.spaces.num_actions is None or (mask is None and masks is None):
-            return None
-        if masks is None:
-            masks = np.ones((self.num_envs, self.spaces.num_actions), bool)
-        masks[index] = True if mask is None else as_mask(mask, self.spaces.num_actions)
-        return masks
+    def _with_found_mask(self, index: int, observation: Any, info: Any) -> Any:
+        if info and info.get(MASK_KEY) is not None:
+            return info
+        if key := self.spaces.mask_key:
+            return {MASK_KEY: observation[key]}
+        return {MASK_KEY: self.envs[index].get_wrapper_attr(MASK_METHOD)()}
 
     def render(self) -> Any:
         with contextlib.suppress(NotImplementedError):
@@ -175,6 +218,10 @@ class GymEnvs(Envs):
     def close(self) -> None:
         for env in self.envs:
             env.close()
+
+
+def has_mask_method(env: gym.Env[Any, Any]) -> bool:
+    return env.has_wrapper_attr(MASK_METHOD) and callable(env.get_wrapper_attr(MASK_METHOD))
 
 
 def _stack_size(env: Any) -> int:

@@ -18,6 +18,7 @@ from lightning_rl.learning.munchausen import Munchausen, soft_next_policy
 from lightning_rl.learning.targets import RULES, TargetRule, bootstrap_discount
 from lightning_rl.networks.heads import Expectation
 from lightning_rl.networks.inference import first_weight, infer, run_network
+from lightning_rl.networks.scales import ScaledValues
 from lightning_rl.types import Transition
 
 
@@ -51,6 +52,34 @@ class QLearner:
     ) -> Tensor:
         outputs = [partial(infer, self.head.body(each), dtype=dtype) for each in (online, frozen)]
         return self.target_rule(batch, bootstrap_discount(batch, self.gamma), *outputs)
+
+
+class ScaledLearner:
+    """The `Learner` of a `ScaledValues`: `inner` works in its units, on the network inside."""
+
+    def __init__(self, inner: QLearner) -> None:
+        self._inner = inner
+
+    def __call__(self, online: Any, frozen: Any, batch: Transition, dtype: torch.dtype) -> Update:
+        scaled = batch._replace(reward=batch.reward / online.scale.spread)
+        update = self._inner(online.network, frozen.network, scaled, dtype)
+        return update._replace(q=update.q.detach() * online.scale.spread)
+
+    def targets(
+        self, online: Any, frozen: Any, batch: Transition, dtype: torch.dtype | None
+    ) -> Tensor:
+        """A target Q-value is in the env's units; a distribution stays in the network's."""
+        scaled = batch._replace(reward=batch.reward / online.scale.spread)
+        targets = self._inner.targets(online.network, frozen.network, scaled, dtype)
+        return (
+            targets * online.scale.spread if isinstance(self._inner.head, ScalarHead) else targets
+        )
+
+
+def learner_for(network: nn.Module, **rules: Any) -> seams.Learner:
+    if isinstance(network, ScaledValues):
+        return ScaledLearner(QLearner(network.network, **rules))
+    return QLearner(network, **rules)
 
 
 def _head(network: nn.Module, loss: str | Loss) -> Head:

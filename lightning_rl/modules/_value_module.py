@@ -1,6 +1,6 @@
 """What the modules do alike: take observations in, evaluate, save and load."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any, Self, cast
 
 import numpy as np
@@ -11,30 +11,39 @@ from lightning_rl._base import checkpoints, specs
 from lightning_rl._base.inputs import require_finite_rows
 from lightning_rl._base.spaces import Spaces
 from lightning_rl._lightning import internals, pitfalls
+from lightning_rl._lightning.metrics import show_beside_hyperparameters
 from lightning_rl._lightning.update import LowOverheadModule
 from lightning_rl.errors import CheckpointError, require_between, require_count
 from lightning_rl.learning.batches import as_transition
 from lightning_rl.modules._following import FollowsNetwork
 from lightning_rl.modules._loading import load_module
 from lightning_rl.modules._loss_watch import LossWatch
+from lightning_rl.networks.trees import tell_tree
 from lightning_rl.types import Array, Transition
 
 
 class ValueModule(LowOverheadModule, FollowsNetwork):
     """The base of `DQN` and `NeuralTD`. `if_diverged` is the advice for a loss that blows up."""
 
-    def __init__(self, observation_shape: Sequence[int], gamma: float, if_diverged: str) -> None:
+    def __init__(self, observation_shape: Any, gamma: float, if_diverged: str) -> None:
         super().__init__()
-        sizes = np.atleast_1d(observation_shape).tolist()
-        self.observation_shape = tuple(
-            require_count("Each size in observation_shape", size) for size in sizes
-        )
+        self.observation_shape = _plain_shape(observation_shape)
         self.gamma = require_between("gamma", gamma, 0, 1)
-        self.spaces: Spaces | None = None
+        self._spaces: Spaces | None = None
         self._loss_watch = LossWatch(if_diverged)
         # The metadata of `state_dict` is all that `ddp_spawn` sends back.
         self.register_state_dict_post_hook(_note_spaces)
         self.register_load_state_dict_pre_hook(_adopt_spaces)
+
+    @property
+    def spaces(self) -> Spaces | None:
+        """Those of the env, once the module has met it."""
+        return self._spaces
+
+    @spaces.setter
+    def spaces(self, spaces: Spaces | None) -> None:
+        self._spaces = spaces
+        tell_tree(self, spaces.tree if spaces else None)
 
     def encode(self, observation: Any) -> Array:
         """One observation, as the env returned it, as a batch of one for the network."""
@@ -64,6 +73,13 @@ class ValueModule(LowOverheadModule, FollowsNetwork):
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         self._evaluate("val", batch)
+
+    def on_validation_end(self) -> None:
+        if not self.trainer.sanity_checking:
+            show_beside_hyperparameters(self.trainer, "val")
+
+    def on_test_end(self) -> None:
+        show_beside_hyperparameters(self.trainer, "test")
 
     def test_step(self, batch: Any, batch_idx: int) -> None:
         self._evaluate("test", batch)
@@ -111,6 +127,13 @@ class ValueModule(LowOverheadModule, FollowsNetwork):
     def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:
         """Rebuild the module, on the CPU by default. Keywords replace saved arguments."""
         return load_module(cls, *args, **kwargs)
+
+
+def _plain_shape(shape: Any) -> Any:
+    if isinstance(shape, Mapping):
+        return {name: _plain_shape(leaf) for name, leaf in shape.items()}
+    sizes = np.atleast_1d(shape).tolist()
+    return tuple(require_count("Each size in observation_shape", size) for size in sizes)
 
 
 def _note_spaces(module: Any, state: Any, prefix: str, metadata: dict[str, Any]) -> None:

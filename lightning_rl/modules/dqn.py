@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
 from functools import cache, partial
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
+import numpy as np
 import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
@@ -14,39 +15,53 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lightning_rl._base import seams, specs
-from lightning_rl._base.inputs import as_mask, require_finite_rows
+from lightning_rl._base.inputs import require_finite_rows
 from lightning_rl._base.sizes import require_size
 from lightning_rl._base.spaces import Description, Spaces
 from lightning_rl._lightning.adam import speed_up_adam
 from lightning_rl._lightning.internals import record_hyperparameters
-from lightning_rl._lightning.metrics import announce, is_logging_update, log_scalars, sum_over_ranks
+from lightning_rl._lightning.metrics import (
+    announce,
+    datamodule_of,
+    is_logging_update,
+    log_scalars,
+    sum_over_ranks,
+)
 from lightning_rl._torchrl.layout import observations_of
 from lightning_rl.callbacks.target_update import require_target_update
 from lightning_rl.errors import ConfigurationError, require_between, require_choice
 from lightning_rl.learning.distributions import ReturnDistribution
-from lightning_rl.learning.learner import QLearner
+from lightning_rl.learning.learner import learner_for
 from lightning_rl.learning.losses import Loss
 from lightning_rl.learning.munchausen import Munchausen
 from lightning_rl.learning.q_network import build_q_network, default_network, require_outputs
 from lightning_rl.learning.schedules import LinearDecay
-from lightning_rl.learning.targets import TargetRule
+from lightning_rl.learning.targets import TargetRule, greedy_action
 from lightning_rl.modules._value_module import ValueModule
 from lightning_rl.modules._value_watch import ValueWatch
 from lightning_rl.networks.building import build
 from lightning_rl.networks.conv import warn_of_faint_pixels
 from lightning_rl.networks.inference import run_network
 from lightning_rl.networks.noisy import Noise
+from lightning_rl.networks.scales import Scale, learn_scales
+from lightning_rl.networks.trees import tell_tree
 from lightning_rl.policies import EpsilonGreedy
-from lightning_rl.types import Episodes, Transition
+from lightning_rl.types import Array, Episodes, Transition
 
 _EPSILON_WITHOUT_SCHEDULE = 0.05
+_UPDATES_BETWEEN_SCALINGS = 16
+
+
+class ReadsFinalInfo(Protocol):
+    def final_info_means(self, stage: str, episodes: float) -> dict[str, float]: ...
 
 
 class DQN(ValueModule):
     """Q-learning against a frozen target network, with ε-greedy exploration.
 
     Args:
-        observation_shape: The shape of one encoded observation. The CLI takes it from the data.
+        observation_shape: The shape of one encoded observation, or a mapping of the shapes of its
+            leaves. The CLI takes it from the data.
         num_actions: The number of actions. The CLI takes it from the data.
         network: A factory called with `observation_shape` and the number of outputs, or a ready
             module. By default an `MLP`, or a `ConvNet` for images.
@@ -67,6 +82,10 @@ class DQN(ValueModule):
             `Quantiles`, or your own; ready, or as a factory.
         munchausen: If given, the settings of Munchausen targets.
         compile_update: Whether to compute the loss through `torch.compile`.
+        scale_observations: Whether to learn each observed number's centre and spread, and give the
+            network their scaled form. The default network is then `Encoders`.
+        scale_rewards: Whether to learn the size of the rewards, and train in that unit. Q-values
+            stay in the env's units; a distribution's range and the loss are in the learnt one.
     """
 
     target_network: nn.Module
@@ -74,7 +93,7 @@ class DQN(ValueModule):
 
     def __init__(
         self,
-        observation_shape: Sequence[int],
+        observation_shape: Sequence[int] | Mapping[str, Sequence[int]],
         num_actions: int,
         *,
         network: Callable[[Sequence[int], int], nn.Module] | nn.Module | None = None,
@@ -89,6 +108,8 @@ class DQN(ValueModule):
         distribution: Callable[[], ReturnDistribution] | ReturnDistribution | None = None,
         munchausen: Munchausen | None = None,
         compile_update: bool = False,
+        scale_observations: bool = False,
+        scale_rewards: bool = False,
     ) -> None:
         advice = "Lower the optimiser's step size, or set the trainer's gradient_clip_val."
         super().__init__(observation_shape, gamma, advice)
@@ -96,16 +117,26 @@ class DQN(ValueModule):
         if isinstance(munchausen, Mapping):
             munchausen = Munchausen(**munchausen)
         if network is None:
-            network = default_network(self.observation_shape)
+            network = default_network(self.observation_shape, scale_observations)
         if optimizer is None:
-            step_size = 2.5e-4 if len(self.observation_shape) == 3 else 2e-3
+            step_size = (
+                2.5e-4
+                if isinstance(self.observation_shape, tuple) and len(self.observation_shape) == 3
+                else 2e-3
+            )
             optimizer = partial(torch.optim.Adam, lr=step_size)
             lr_scheduler = lr_scheduler or LinearDecay
         self._make_optimizer = specs.factory_of(optimizer, Optimizer, "optimizer")
         self._make_scheduler = specs.factory_of(lr_scheduler, LRScheduler, "lr_scheduler")
 
         shape, actions = self.observation_shape, self.num_actions
-        self.network = build_q_network(network, shape, actions, dueling, noisy_std, distribution)
+        scales = {
+            "scale_observations": bool(scale_observations),
+            "scale_rewards": bool(scale_rewards),
+        }
+        self.network = build_q_network(
+            network, shape, actions, dueling, noisy_std, distribution, **scales
+        )
         self._rules: dict[str, Any] = {
             "target_rule": specs.factory_of(target_rule, Tensor, "target_rule"),
             "loss": specs.factory_of(loss, Tensor, "loss"),
@@ -135,6 +166,7 @@ class DQN(ValueModule):
             munchausen=munchausen and asdict(munchausen),
             optimizer=specs.describe(optimizer, Optimizer),
             lr_scheduler=specs.describe(lr_scheduler, LRScheduler),
+            **scales,
         )
 
     def _adopt_network(self) -> None:
@@ -143,8 +175,10 @@ class DQN(ValueModule):
         super()._adopt_network()
 
     def _on_new_copy(self) -> None:
-        learner = QLearner(self.network, gamma=self.gamma, **self._rules)
+        learner = learner_for(self.network, gamma=self.gamma, **self._rules)
         self._learner = seams.require(learner, seams.Learner, "DQN")
+        self._has_scales = any(isinstance(part, Scale) for part in self.network.modules())
+        tell_tree(self, self.spaces.tree if self.spaces else None)
         self._is_noisy = bool(Noise(self.network))
         greedy, exploring = self._policies
         greedy.network = self.network
@@ -156,6 +190,7 @@ class DQN(ValueModule):
     def _forget_factory(self) -> None:
         super()._forget_factory()
         self.hparams.update(dueling=False, noisy_std=None, distribution=None)  # It comes whole.
+        self.hparams.update(scale_observations=False, scale_rewards=False)
 
     # Using the network
 
@@ -163,14 +198,38 @@ class DQN(ValueModule):
         """Q-values `(B, A)` for a batch of encoded observations."""
         return run_network(self.network, observations, self.dtype)  # type: ignore[arg-type]
 
-    def act(self, observation: Any, *, action_mask: Any = None) -> int:
-        """The env's greedy action for one observation, as the env returned it."""
-        if action_mask is not None:
-            action_mask = as_mask(action_mask, self.num_actions, "action_mask").astype(bool)[None]
-            if not action_mask.any():
-                raise ConfigurationError("The action_mask allows no action. Leave one legal.")
-        action = int(self.greedy_policy.greedy(self.encode(observation), action_mask)[0])
-        return action + (self.spaces.action_start if self.spaces else 0)
+    def act(self, observation: Any, *, action_mask: Any = None) -> Any:
+        """The env's greedy action for one observation, as the env returned it.
+
+        That is an `int`, or for MultiDiscrete and MultiBinary actions the env's own array.
+        """
+        (action,) = self.act_batch(
+            [observation], action_masks=None if action_mask is None else [action_mask]
+        )
+        return action if action.ndim else int(action)
+
+    def act_batch(self, observations: Any, *, action_masks: Any = None) -> Array:
+        """`act` for a list of observations, or for the batch of a vector env."""
+        rows = self._known_spaces.rows_of(observations)
+        encoded = np.concatenate([self.encode(row) for row in rows])
+        chosen = self.greedy_policy.greedy(encoded, self._masks(rows, action_masks))
+        return self._known_spaces.env_actions(chosen)
+
+    @property
+    def _known_spaces(self) -> Spaces:
+        if self.spaces is None and isinstance(self.observation_shape, Mapping):
+            raise ConfigurationError("The model has not met its env yet. Fit it first.")
+        return self.spaces or Spaces.of_floats(self.observation_shape, self.num_actions)
+
+    def _masks(self, observations: Iterable[Any], given: Any) -> Array | None:
+        spaces = self._known_spaces
+        if given is None and spaces.mask_key is None:
+            return None
+        rows = (row[spaces.mask_key] for row in observations) if given is None else given
+        masks = np.array([spaces.mask(row, "action_mask") for row in rows], bool)
+        if not masks.any(axis=1).all():
+            raise ConfigurationError("The action_mask allows no action. Leave one legal.")
+        return masks
 
     @property
     def epsilon(self) -> float:
@@ -191,6 +250,8 @@ class DQN(ValueModule):
         learn = partial(_compiled_call(), self._learner) if self.compile_update else self._learner
         networks = self.network, self.target_network
         batch, dtype = self._transitions(batch)
+        if self._has_scales and self.global_step % _UPDATES_BETWEEN_SCALINGS == 0:
+            learn_scales(*networks, batch.observation, batch.reward, self.trainer.strategy.reduce)
         with Noise(*networks)() if self._is_noisy else nullcontext():
             update = learn(*networks, batch, dtype)
         self._loss_watch.add(update.loss, self)
@@ -245,6 +306,8 @@ class DQN(ValueModule):
             local = [len(batch.score), batch.score.sum().item(), batch.length.sum().item()]
             count, score, length = sum_over_ranks(self.trainer, local)
             means = {f"{stage}/return": score / count, f"{stage}/episode_length": length / count}
+            if seams.fits(data := datamodule_of(self.trainer), ReadsFinalInfo):
+                means |= data.final_info_means(stage, count)
             self.log_dict(means, batch_size=1, sync_dist=True)
         else:
             update = self._learner(self.network, self.target_network, *self._transitions(batch))
@@ -252,15 +315,20 @@ class DQN(ValueModule):
 
     def predict_step(self, batch: Tensor, batch_idx: int = 0) -> dict[str, Tensor]:
         """Q-values and the env's greedy actions for a batch of encoded observations."""
-        q = self(require_finite_rows(observations_of(batch)))
-        start = self.spaces.action_start if self.spaces else 0
-        return {"q_values": q, "actions": q.argmax(-1) + start}
+        observations, spaces = require_finite_rows(observations_of(batch)), self._known_spaces
+        q, masks = self(observations), None
+        if spaces.mask_key:
+            masks = torch.from_numpy(
+                self._masks(map(spaces.decode, observations.cpu().numpy()), None)
+            )
+        chosen = greedy_action(q.cpu(), masks).numpy()
+        return {"q_values": q, "actions": torch.from_numpy(spaces.env_actions(chosen)).to(q.device)}
 
     def set_spaces(self, description: Description) -> None:
         """Learn how to translate the env's observations and actions. The datamodule calls this."""
         spaces = Spaces(description)
         spaces.require_discrete_actions()
-        needed = (spaces.observation_shape, spaces.num_actions)
+        needed = (spaces.network_shape, spaces.num_actions)
         if needed != (self.observation_shape, self.num_actions):
             raise ConfigurationError(
                 f"The env has observations shaped {needed[0]} and {needed[1]} discrete actions, "

@@ -1,6 +1,6 @@
 """Projection-free neural TD learning (Cayci et al.)."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -65,6 +65,8 @@ class NeuralTD(ValueModule):
     ) -> None:
         step_size = require_positive("step_size", step_size)
         advice = f"TD has diverged: lower step_size from {step_size:g}."
+        if isinstance(observation_shape, Mapping):
+            raise ConfigurationError("NeuralTD takes one array. Set data.observations to 'flat'.")
         super().__init__(observation_shape, gamma, advice)
         self.step_size = step_size
         self.sequential = bool(sequential)

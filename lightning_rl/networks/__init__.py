@@ -1,6 +1,7 @@
 """Plain `nn.Module`s, which also work without Lightning."""
 
 from lightning_rl.networks.conv import ConvNet
+from lightning_rl.networks.encoders import Encoders
 from lightning_rl.networks.features import UnitBall
 from lightning_rl.networks.heads import Dueling, Expectation
 from lightning_rl.networks.mlp import MLP
@@ -12,6 +13,7 @@ __all__ = [
     "MLP",
     "ConvNet",
     "Dueling",
+    "Encoders",
     "Expectation",
     "Noise",
     "NoisyLinear",

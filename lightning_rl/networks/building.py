@@ -1,6 +1,7 @@
 """Building networks from a module's arguments, and checking that they fit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,13 +33,18 @@ def module_from(argument: str, given: Any, *inputs: Any) -> nn.Module:
     return given
 
 
-def output_shape(network: nn.Module, observation_shape: Sequence[int]) -> tuple[int, ...]:
+def output_shape(network: nn.Module, observation_shape: Any) -> tuple[int, ...]:
     """What the network returns for a batch of two observations."""
-    probe = torch.zeros(2, *observation_shape, device=first_weight(network).device)
+    blank = partial(torch.zeros, device=first_weight(network).device)
+    probe: Any
+    if isinstance(observation_shape, Mapping):
+        probe = {name: blank(2, *shape) for name, shape in observation_shape.items()}
+    else:
+        probe = blank(2, *(observation_shape := tuple(observation_shape)))
     try:
         return tuple(infer(network, probe).shape)
     except (RuntimeError, ValueError, IndexError) as error:
         raise ConfigurationError(
-            f"The network cannot take observations shaped {tuple(observation_shape)}: {error}. "
+            f"The network cannot take observations shaped {observation_shape}: {error}. "
             "Change its input size."
         ) from error

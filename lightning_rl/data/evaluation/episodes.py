@@ -10,6 +10,7 @@ import torch
 
 from lightning_rl._base.seeds import chance_of_its_own
 from lightning_rl._base.steps import Steps
+from lightning_rl.data.evaluation.final_info import FinalInfo
 from lightning_rl.envs import checks
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.vector import Envs
@@ -39,6 +40,9 @@ class Scoreboard:
                     self._finished = [count + 1, total + score[env], steps_taken + length[env]]
                     score[env], length[env] = 0.0, 0
 
+    def forget_running_episodes(self) -> None:
+        self._score, self._length = [0.0] * len(self._score), [0] * len(self._score)
+
     def take_totals(self) -> list[float]:
         """The number, total score and total length of the episodes finished since the last call."""
         totals, self._finished = self._finished, [0.0, 0.0, 0.0]
@@ -56,7 +60,13 @@ class Scoreboard:
 
 
 def play_episodes(
-    envs: Envs, policy: Policy, seeds: Sequence[int], *, max_steps: int, warn_if_cut: bool = True
+    envs: Envs,
+    policy: Policy,
+    seeds: Sequence[int],
+    *,
+    max_steps: int,
+    warn_if_cut: bool = True,
+    final_info: FinalInfo | None = None,
 ) -> Episodes:
     """Play one whole episode from each seed.
 
@@ -75,6 +85,8 @@ def play_episodes(
             outcome = envs.step(actor.act(envs))
             score += np.where(playing, outcome.reward, 0)
             length += playing
+            if final_info is not None and outcome.final_info is not None:
+                final_info.add(outcome.final_info[playing])
             checks.require_playable(envs.observation, envs.action_mask, score, step)
             playing &= ~(outcome.terminated | outcome.truncated)
             if not playing.any():

@@ -9,6 +9,7 @@ from lightning_rl._base.exactness import say_inexact
 from lightning_rl._base.seeds import Stream, chance_of_its_own, derive_seed
 from lightning_rl._base.sizes import require_size
 from lightning_rl.data.evaluation.episodes import play_episodes
+from lightning_rl.data.evaluation.final_info import FinalInfo
 from lightning_rl.data.evaluation.policy_values import exact_values, monte_carlo_values
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.vector import Envs
@@ -29,13 +30,17 @@ class Evaluator:
     max_eval_episode_steps: int
     probe_states: int
     rollouts_per_probe: int
+    single_instance: bool = False
     _envs: Envs | None = None
     _values: dict[Stream, KnownValues] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if name not in ("source", "clip_rewards") and not name.startswith("_"):
+            if name not in ("source", "clip_rewards", "single_instance") and not name.startswith(
+                "_"
+            ):
                 setattr(self, name, require_size(name, value, _LIMITS.get(name, "episodes")))
+        self.final_info = FinalInfo(self.source.reading.final_keys)
 
     def play(self, trainer: Trainer, policy: Policy, seed: int) -> Episodes:
         """This rank's share of the episodes. Each has its own seed, whichever rank plays it."""
@@ -46,16 +51,26 @@ class Evaluator:
         steps = _TRIAL_EPISODE_STEPS if is_trial else self.max_eval_episode_steps
         with chance_of_its_own(derive_seed(seed, stream, episodes, trainer.global_rank)):
             if self._envs is None:
-                self._envs = self.source.make(max(1, min(len(mine), _MOST_ENVS)))
-            envs = self._envs
-            return play_episodes(envs, policy, seeds, max_steps=steps, warn_if_cut=not is_trial)
+                most = 1 if self.single_instance else max(_MOST_ENVS, self.source.workers)
+                self._envs = self.source.make(max(1, min(len(mine), most)))
+            played = play_episodes(
+                self._envs,
+                policy,
+                seeds,
+                max_steps=steps,
+                warn_if_cut=not is_trial,
+                final_info=self.final_info,
+            )
+            if self.single_instance:
+                self.close()
+        return played
 
     def require_envs_of_its_own(self) -> None:
         if self.source.repeats_an_env:
             raise ConfigurationError(
                 f"{self.source.name} returns the same env object at each call, so a validation "
                 "would step the training env behind its back. Let it build a new env at each "
-                "call, or validate only at the end with val_check_interval=1.0."
+                "call, or set data.single_instance=true."
             )
 
     def values(self, trainer: Trainer, policy: Policy, seed: int, gamma: float) -> KnownValues:
@@ -72,7 +87,7 @@ class Evaluator:
 
     def say_if_unrepeatable(self, policy: Policy) -> None:
         """A resume has new evaluation envs, which matters if they remember earlier episodes."""
-        if self.source.is_atari or self.source.repeats_an_env:
+        if self.source.is_atari or self.source.repeats_an_env or self.single_instance:
             return
         with closing(self.source.make(1)) as envs:
             scores = []

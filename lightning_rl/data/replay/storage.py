@@ -107,6 +107,8 @@ class StepStorage(StorageInterface):
         ended = steps.terminated | steps.truncated
         values = {"action": steps.action, "reward": steps.reward, "terminated": steps.terminated}
         values["ended"] = ended
+        if steps.explored is not None:
+            values["explored"] = steps.explored
         if steps.next_action_mask is not None:
             values["next_action_mask"] = steps.next_action_mask
         elif (masks := self.columns.get("next_action_mask")) is not None:
@@ -155,6 +157,14 @@ class StepStorage(StorageInterface):
         first = (self._steps_written - self.num_envs) % self._size
         return self.columns["ended"][first : first + self.num_envs]
 
+    def latest_masks(self) -> Array | None:
+        """Those that the next step of each env obeys, unless its episode has just ended."""
+        first, masks = (
+            (self._steps_written - self.num_envs) % self._size,
+            self.columns.get("next_action_mask"),
+        )
+        return None if masks is None else masks[first : first + self.num_envs]
+
     def interrupt(self) -> None:
         """Treat the running episodes as cut off, because the next steps start new ones."""
         if self._steps_written:
@@ -179,14 +189,20 @@ class StepStorage(StorageInterface):
         newest = self.transitions_written - 1
         return (newest - (newest - index) % self.max_size) % self._size
 
-    def window(self, first: Array, n_step: int) -> views.Window:
-        """The steps from each of these places on, to the `n_step`-th or the episode's end."""
+    def window(self, first: Array, n_step: int, *, cuts: bool = True) -> views.Window:
+        """The steps from each of these places on, to the `n_step`-th or the episode's end.
+
+        With `cuts`, it also ends before a later step that is marked as exploring (Watkins 1989).
+        """
         reward, ended = self.columns["reward"], self.columns["ended"]
         if n_step == 1:
             discount = np.full(len(first), self.gamma, np.float32)
             return views.Window(first, first, np.ones(len(first), int), reward[first], discount)
         places = (first + np.arange(n_step)[:, None] * self.num_envs) % self._size
-        total, length = n_step_return(reward[places], ended[places], self.gamma)
+        is_last = ended[places]
+        if cuts and (explored := self.columns.get("explored")) is not None:
+            is_last[:-1] |= explored[places[1:]]
+        total, length = n_step_return(reward[places], is_last, self.gamma)
         last = (first + (length - 1) * self.num_envs) % self._size
         powers = (self.gamma ** np.arange(n_step + 1.0)).astype(np.float32)
         return views.Window(first, last, length, total, powers[length])
@@ -200,7 +216,7 @@ class StepStorage(StorageInterface):
         numbers = np.arange(max(stop - count, self.transitions_written - len(self)), stop)
         if not len(numbers):
             return None
-        window = self.window(numbers % self._size, horizon)
+        window = self.window(numbers % self._size, horizon, cuts=False)
         is_whole = (window.length == horizon) | self.columns["terminated"][window.last]
         window = views.Window._make(column[is_whole] for column in window)
         return views.transitions(self, window, window.first) if is_whole.any() else None

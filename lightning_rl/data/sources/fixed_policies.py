@@ -14,6 +14,7 @@ from lightning_rl._torchrl.actors import as_policy
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.learning.q_network import build_q_network
+from lightning_rl.networks.trees import tell_tree
 from lightning_rl.policies import EpsilonGreedy, TablePolicy, Uniform, UniformInBox
 from lightning_rl.types import Array, Policy
 
@@ -130,15 +131,17 @@ def _from_checkpoint(path: str | Path, epsilon: float, spaces: Spaces) -> Policy
     saved = checkpoint["hyper_parameters"]
     shape, actions = saved["observation_shape"], saved.get("num_actions")
     _require_fit(f"The policy in {path}", shape, actions, spaces)
-    parts = {name: saved[name] for name in ("dueling", "noisy_std", "distribution")}
+    names = ("dueling", "noisy_std", "distribution", "scale_observations", "scale_rewards")
+    parts = {name: saved[name] for name in names if name in saved}
     network = build_q_network(saved["network"], shape, actions, **parts)
+    tell_tree(network, spaces.tree)
     weights = checkpoint["state_dict"]
     network.load_state_dict({name: weights[f"network.{name}"] for name in network.state_dict()})
     return EpsilonGreedy(network, saved["num_actions"], epsilon)
 
 
 def _require_fit(who: str, observation_shape: Any, num_actions: Any, spaces: Spaces) -> None:
-    needed = (spaces.observation_shape, spaces.num_actions)
+    needed = (spaces.network_shape, spaces.num_actions)
     if num_actions is None or (observation_shape, num_actions) != needed:
         raise ConfigurationError(
             f"{who} takes observations shaped {observation_shape} and has {num_actions} actions, "

@@ -9,6 +9,7 @@ import numpy as np
 from lightning_rl._base.memory import RAM
 from lightning_rl._base.spaces import Spaces
 from lightning_rl.envs.describe import describe_spaces
+from lightning_rl.envs.reading import Reading
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.types import Array
 
@@ -30,7 +31,7 @@ class TabularMDP:
     """The encoded observation of each state."""
 
     @classmethod
-    def from_env(cls, env: gym.Env[Any, Any]) -> Self | None:
+    def from_env(cls, env: gym.Env[Any, Any], reading: Reading | None = None) -> Self | None:
         """Read the table `env.unwrapped.P`, in the format of Gymnasium's toy-text envs."""
         inner: Any = env.unwrapped
         if not (
@@ -50,7 +51,7 @@ class TabularMDP:
                     rewards[state, action] += chance * reward
                     if not terminated:
                         transitions[state, action, successor - lowest] += chance
-        spaces = Spaces(describe_spaces(inner.observation_space, inner.action_space))
+        spaces = Spaces(describe_spaces(inner.observation_space, inner.action_space, reading))
         offset = spaces.description["observation"].get("start", lowest) - lowest
         observe = getattr(inner, "observe", lambda key: key + offset)
         observations = np.stack([spaces.encode(observe(key)) for key in sorted(inner.P)])

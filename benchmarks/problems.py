@@ -1,0 +1,92 @@
+"""Envs as users bring them, for `benchmarks.any_env`."""
+
+import itertools
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces, wrappers
+
+
+def cartpole_in_other_units() -> gym.Env[Any, Any]:
+    units, space = np.array([1000, 0.001, 50, 1]), spaces.Box(-np.inf, np.inf, (4,), np.float64)
+    env = wrappers.TransformObservation(gym.make("CartPole-v1"), lambda x: x * units + 300, space)
+    return wrappers.TransformReward(env, lambda reward: 1000 * float(reward))
+
+
+def cartpole_with_tiny_rewards() -> gym.Env[Any, Any]:
+    return wrappers.TransformReward(gym.make("CartPole-v1"), lambda reward: float(reward) / 1000)
+
+
+def limited_cliff() -> gym.Env[Any, Any]:
+    return gym.make("CliffWalking-v1", max_episode_steps=200)
+
+
+class ColourAndFlag(gym.Env[Any, Any]):
+    """A red, green or blue square lies somewhere in a noisy picture, ten times an episode.
+
+    Naming its colour pays 1, or naming the next colour if the flag is up. The optimum is 10.
+    """
+
+    def __init__(self) -> None:
+        picture = spaces.Box(0, 255, (40, 40, 3), np.uint8)
+        self.observation_space = spaces.Dict(picture=picture, flag=spaces.Discrete(2))
+        self.action_space = spaces.Discrete(3)
+
+    def _draw(self) -> dict[str, Any]:
+        colour, flag, row, column = self.np_random.integers([3, 2, 32, 32])
+        picture = self.np_random.integers(64, size=(40, 40, 3), dtype=np.uint8)
+        picture[row : row + 8, column : column + 8, colour] = 255
+        self._answer = (colour + flag) % 3
+        return {"picture": picture, "flag": flag}
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._steps = 0
+        return self._draw(), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        reward, self._steps = float(action == self._answer), self._steps + 1
+        return self._draw(), reward, self._steps == 10, False, {}
+
+
+class TwoShops(gym.Env[Any, Any]):
+    """Each day for a month, order up to three crates for each of two shops that share a lorry."""
+
+    DAYS, ROOM, DEMAND = 30, 8, ((0.3, 0.4, 0.2, 0.1), (0.1, 0.2, 0.4, 0.3))
+
+    def __init__(self) -> None:
+        self.observation_space = spaces.Box(0, np.array([800, 800, self.DAYS]), dtype=np.float64)
+        self.action_space = spaces.MultiDiscrete([4, 4])
+
+    @classmethod
+    def day(cls, stock: Any, order: Any, demand: Any) -> tuple[Any, Any]:
+        """The next stock, and the reward. The last axis of each argument counts the shops."""
+        left = np.minimum(stock + order, cls.ROOM) - demand
+        crates = 1000 * order + 200 * left.clip(min=0) - 5000 * left.clip(max=0)
+        return left.clip(min=0), -(crates.sum(-1) + 3000 * order.any(-1))
+
+    def _observe(self) -> Any:
+        return np.array([*(100.0 * self._stock), self._day])
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._stock, self._day = np.zeros(2, int), 0
+        return self._observe(), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        demand = np.array([self.np_random.choice(4, p=chances) for chances in self.DEMAND])
+        self._stock, reward = self.day(self._stock, np.asarray(action), demand)
+        self._day += 1
+        return self._observe(), float(reward), self._day == self.DAYS, False, {}
+
+    @classmethod
+    def exact_value(cls, choose: Any) -> float:
+        """By backward induction. `choose(q, stocks, day)` gives each stock's value from its Q."""
+        stocks = np.array(list(itertools.product(range(cls.ROOM + 1), repeat=2)))
+        pairs = np.array(list(itertools.product(range(4), repeat=2)))
+        after, reward = cls.day(stocks[:, None, None], pairs[:, None], pairs)
+        value, chances = np.zeros(len(stocks)), np.outer(*cls.DEMAND).ravel()
+        for day in reversed(range(cls.DAYS)):
+            value = choose((reward + value[after @ [cls.ROOM + 1, 1]]) @ chances, stocks, day)
+        return float(value[0])
