@@ -55,7 +55,9 @@ def read_file(
                 f"{path} holds pickled objects, which are never loaded as they can run code. "
                 "Use a checkpoint that lightning_rl wrote."
             ) from error
-        reason = error.strerror if isinstance(error, PermissionError | IsADirectoryError) else None
+        if isinstance(error, IsADirectoryError):
+            raise CheckpointError(f"{path} is a folder. Name its best.ckpt or last.ckpt.") from None
+        reason = error.strerror if isinstance(error, PermissionError) else None
         raise CheckpointError(
             f"{path} cannot be read: {reason or 'it is truncated, damaged or not a checkpoint'}. "
             f"{_MEND}"

@@ -15,6 +15,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from lightning_rl._base import specs
+
 Fingerprint = dict[str, int]
 """A checksum of each value that a part holds, by the path from the part to that value."""
 
@@ -39,9 +41,16 @@ def say_if_lost(part: str, saved: Fingerprint, now: Fingerprint, mend: str) -> N
 
 
 def fingerprint(
-    part: object, *, skip: Iterable[object] = (), ignore: Collection[str] = ()
+    part: object,
+    *,
+    skip: Iterable[object] = (),
+    ignore: Collection[str] = (),
+    with_classes: bool = False,
 ) -> Fingerprint:
-    """Of all but the objects in `skip` and the attributes named in `ignore`, at a bounded cost."""
+    """Of all but the objects in `skip` and the attributes named in `ignore`, at a bounded cost.
+
+    `with_classes` adds class attributes, and the variables that the methods name.
+    """
     found: Fingerprint = {}
     seen = {id(each): each for each in skip}  # It holds them, so that no identity is reused.
     waiting = deque([("", part, 0)])
@@ -54,7 +63,8 @@ def fingerprint(
                 found[path] = zlib.crc32(content)
             elif depth < _DEEPEST:
                 seen[id(value)] = value
-                members = ((name, each) for name, each in _members(value) if name[1:] not in ignore)
+                held = [*_members(value), *(_of_classes(value) if with_classes else ())]
+                members = ((name, each) for name, each in held if name[1:] not in ignore)
                 waiting.extend((path + name, each, depth + 1) for name, each in members)
     return found
 
@@ -97,10 +107,24 @@ def _members(value: Any) -> Iterator[tuple[str, Any]]:
         )
         own = ((name, each) for name, each in vars(value).items() if name not in _EVERY_MODULES_OWN)
         yield from ((f".{name}", each) for name, each in itertools.chain(own, *parts))
+        for name, weight in value.named_parameters("", False):
+            yield f".{name}.requires_grad", weight.requires_grad
     elif type(value).__name__ in _RECORDERS:
         yield ".env", getattr(value, "env", None)
     elif _may_hold_state(type(value).__module__) and not isinstance(value, type):
         yield from ((f".{name}", each) for name, each in getattr(value, "__dict__", {}).items())
+
+
+def _of_classes(value: Any) -> Iterator[tuple[str, Any]]:
+    for kind in (
+        type(value).__mro__
+        if _may_hold_state(type(value).__module__) or isinstance(value, nn.Module)
+        else ()
+    ):
+        if specs.is_users_own(kind):
+            yield from (
+                (f".{name}", each) for name, each in vars(kind).items() if name not in vars(value)
+            )
 
 
 def _entries(container: Any) -> Iterator[tuple[str, Any]]:

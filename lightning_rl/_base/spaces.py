@@ -58,8 +58,8 @@ class Spaces:
         except (ValueError, TypeError, KeyError, IndexError) as error:
             raise ConfigurationError(
                 f"An observation does not fit the observation space {_name(self._observation)}: "
-                f"{error}. Pass observations as the env returns them, one at a time, and make "
-                "its observation_space describe them."
+                f"{error}. Make the env's observation_space describe what it returns. Give `act` "
+                "one such observation at a time."
             ) from error
 
     def decode(self, code: Array) -> Any:

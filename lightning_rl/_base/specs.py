@@ -8,6 +8,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import re
 import sys
 import sysconfig
 import typing
@@ -75,21 +76,22 @@ def factory_of(part: Any, kind: type, argument: str) -> Callable[..., Any]:
     """
     if not isinstance(part, Mapping):
         return typing.cast(Callable[..., Any], part)
-    return functools.partial(_build, part, kind, argument)
-
-
-def _build(spec: Mapping[str, Any], kind: type, argument: str, *inputs: Any) -> Any:
     mend = f"Pass it again, in Python: load_from_checkpoint(path, {argument}=...)."
-    if _UNSAVED in spec:
-        raise CheckpointError(
-            f"The checkpoint's {argument} ({spec[_UNSAVED]}) was not an importable factory with "
-            f"plain arguments, so the checkpoint cannot rebuild it. {mend}"
+    if _UNSAVED in part:
+        return functools.partial(
+            _refuse_to_build,
+            f"The checkpoint's {argument} ({part[_UNSAVED]}) was not an importable factory with "
+            f"plain arguments, so the checkpoint cannot rebuild it. {mend}",
         )
-    try:
-        factory = import_allowed(spec["class_path"], kind)
+    try:  # Now, while the imports that a checkpoint asks for are watched.
+        factory = import_allowed(part["class_path"], kind)
     except CheckpointError as error:
-        raise CheckpointError(f"Cannot rebuild the {argument}: {error} {mend}") from error
-    return factory(*inputs, **spec.get("init_args", {}))
+        return functools.partial(_refuse_to_build, f"Cannot rebuild the {argument}: {error} {mend}")
+    return functools.partial(factory, **part.get("init_args", {}))
+
+
+def _refuse_to_build(message: str, *inputs: Any) -> None:
+    raise CheckpointError(message)
 
 
 def alike(now: Any, saved: Any) -> bool:
@@ -123,7 +125,8 @@ def import_allowed(path: str, kind: type, *or_else: type) -> Any:
     try:
         factory = import_object(path)
     except (ImportError, AttributeError) as error:
-        raise CheckpointError(f"{path} cannot be imported ({error}).") from error
+        mend = "Install its package, or add its folder to PYTHONPATH."
+        raise CheckpointError(f"{path} cannot be imported ({error}). {mend}") from error
     if not builds(factory, (kind, *or_else)):
         raise CheckpointError(refusal)
     return factory
@@ -131,6 +134,8 @@ def import_allowed(path: str, kind: type, *or_else: type) -> Any:
 
 def builds(factory: object, kind: type | tuple[type, ...]) -> bool:
     """A library's function must declare that it returns `kind`; the user's own need not."""
+    if re.match(r"torchrl\..*\bllm\b", str(getattr(factory, "__module__", ""))):
+        return False  # Some of its transforms start programs.
     if not inspect.isfunction(factory):
         return _is_subclass(factory, kind)
     if is_users_own(factory):

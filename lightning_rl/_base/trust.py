@@ -16,6 +16,8 @@ from lightning_rl.errors import CheckpointError
 
 # Importing one of these starts a program.
 _PROGRAMS = {"__main__", "antigravity", "idlelib", "turtledemo"}
+# Of our runs, of Lightning's and of studies. A project's own folder may have a config.yaml.
+_MARKS_OF_A_RUN = (("config.yaml", "last.ckpt"), ("hparams.yaml",), ("results.csv", "curves.csv"))
 _is_trusting = ContextVar("is_trusting", default=False)
 
 
@@ -57,9 +59,14 @@ def _folders_of(checkpoint: Any) -> set[Path]:
     if not isinstance(checkpoint, str | os.PathLike) or files.is_url(checkpoint):
         return set()
     folders = _places(files.local_path(checkpoint, "The checkpoint"))
+    folders |= {above for folder in folders for above in folder.parents if _holds_a_run(above)}
     # A script that lies there runs already, so its neighbours are the user's own.
     script = getattr(sys.modules["__main__"], "__file__", None)
     return folders - _places(Path(script)) if script else folders
+
+
+def _holds_a_run(folder: Path) -> bool:
+    return any(all(os.path.exists(folder / name) for name in names) for names in _MARKS_OF_A_RUN)
 
 
 def _places(file: Path) -> set[Path]:

@@ -8,11 +8,11 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_rl._base import checkpoints, files
-from lightning_rl._lightning import internals
 from lightning_rl._lightning.metrics import announce, datamodule_of
 from lightning_rl._lightning.resuming import FoundByName
 from lightning_rl.callbacks._saving.resumable import ResumableRun
 from lightning_rl.callbacks._saving.run_files import BEST, LAST, RunFiles
+from lightning_rl.callbacks._saving.stopping import Stopper
 from lightning_rl.errors import (
     CheckpointError,
     optional_count,
@@ -20,8 +20,6 @@ from lightning_rl.errors import (
     require_positive,
     suggestion,
 )
-
-_DEFAULT_SCORES = {"val/return": "max", "val/error": "min"}
 
 
 class RunCheckpoints(FoundByName):
@@ -56,11 +54,13 @@ class RunCheckpoints(FoundByName):
         self.every_n_seconds = require_positive("every_n_seconds", every_n_seconds)
         self.every_n_updates = optional_count("every_n_updates", every_n_updates)
         require_choice("mode", mode, ("max", "min"))
-        self._scores = _DEFAULT_SCORES if monitor is None else {monitor: mode}
+        self._scores = (
+            {"val/return": mode, "val/error": "min"} if monitor is None else {monitor: mode}
+        )
         self._needs_score = monitor is not None
         self._run: ResumableRun | None = None
         self.best: dict[str, Any] | None = None
-        """The `monitor`, `score`, `updates` and `env_steps` of `best.ckpt`."""
+        """The `monitor`, `mode`, `score`, `updates` and `env_steps` of `best.ckpt`."""
         if self._chosen_folder and (self._chosen_folder / BEST).exists():
             self.best_model_path = str(self._chosen_folder / BEST)
 
@@ -83,7 +83,16 @@ class RunCheckpoints(FoundByName):
             self._files = RunFiles(trainer, self.folder)
             if self.claims_folder:
                 self._files.claim()
-            self._run = ResumableRun(trainer, self._files, self)
+            others = (
+                each for each in trainer.checkpoint_callbacks if isinstance(each, RunCheckpoints)
+            )
+            stopper = next(filter(None, (each.stopper for each in others)), Stopper(trainer))
+            self._run = ResumableRun(trainer, self._files, self, stopper)
+
+    @property
+    def stopper(self) -> Stopper | None:
+        """During a fit, the one that all of a Trainer's `RunCheckpoints` share."""
+        return None if self._run is None else self._run.stopper
 
     @checkpoints.reading_entries()
     def on_load_checkpoint(
@@ -118,19 +127,15 @@ class RunCheckpoints(FoundByName):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._fit.start()
 
-    # Running. Our datamodules tell when an update is over; for other data these hooks must do.
+    # Running
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        # A resumed run goes on with the next batch, so a validation that is due comes first.
-        if not (self._fit.is_supervised or internals.validation_is_due(trainer)):
-            self._fit.stopper.between_updates()
+        self._fit.after_batch()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run is not None and not trainer.sanity_checking:
             self._save_if_best(trainer)
-            self._run.validated_at = trainer.global_step
-            if not self._run.is_supervised:
-                self._run.stopper.between_updates()
+            self._run.after_validation()
 
     def _save_if_best(self, trainer: Trainer) -> None:
         logged = trainer.callback_metrics
@@ -139,16 +144,19 @@ class RunCheckpoints(FoundByName):
             if self._needs_score:
                 (wanted,) = self._scores
                 raise CheckpointError(
-                    f"The run does not log {wanted!r}.{suggestion(wanted, logged)} Set monitor to "
-                    f"one of {', '.join(sorted(logged))}."
+                    f"The run does not log {wanted!r} by its first validation."
+                    f"{suggestion(wanted, logged)} Choose from {', '.join(sorted(logged))}."
                 )
             return
         score = trainer.strategy.broadcast(float(logged[monitor]))
         sign = 1 if self._scores[monitor] == "max" else -1
-        earlier = self.best if self.best and self.best["monitor"] == monitor else None
+        earlier, mode = self.best, self._scores[monitor]
+        if earlier and (earlier["monitor"], earlier.get("mode", mode)) != (monitor, mode):
+            announce(trainer, f"\nFrom here on, best.ckpt is chosen by the {mode} of {monitor}.")
+            earlier = None
         if math.isnan(score) or (earlier and sign * score < sign * earlier["score"]):
             return
-        best = {"monitor": monitor, "score": score, "updates": trainer.global_step}
+        best = {"monitor": monitor, "mode": mode, "score": score, "updates": trainer.global_step}
         best["env_steps"] = getattr(datamodule_of(trainer), "env_steps", None)
         self._files.write(BEST, self._files.dump(weights_only=True, best=best))
         self._note_best(best)
@@ -164,7 +172,7 @@ class RunCheckpoints(FoundByName):
         self._fit.end()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._fit.say_why_idle()
+        self._fit.say_why_stopped()
         if self.best is not None:
             clock = "updates" if self.best["env_steps"] is None else "env_steps"
             announce(

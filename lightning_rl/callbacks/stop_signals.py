@@ -1,6 +1,5 @@
 """Turning SIGTERM and Ctrl-C into a request that is answered where the run's state is whole."""
 
-import contextlib
 import os
 import signal
 import socket
@@ -43,26 +42,27 @@ class StopSignals:
         if self in _listening or threading.current_thread() is not threading.main_thread():
             return
         self._closed.clear()
-        alarms, self._bell = socket.socketpair()
+        self._alarms, self._bell = socket.socketpair()
         self._bell.setblocking(False)
         self._earlier_bell = signal.set_wakeup_fd(self._bell.fileno(), warn_on_full_buffer=False)
         for number in _SIGNALS:
             signal.signal(number, self._remember)
         _listening.append(self)
-        self._watcher = threading.Thread(target=self._watch, args=(alarms,), daemon=True)
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._watcher.start()
 
     def close(self) -> None:
         if self in _listening:
-            self.let_go()
             self._closed.set()
+            self._bell.send(bytes([signal.SIGTERM]))  # A forked child may hold the socket open.
             self._watcher.join()
+            self.let_go()
 
     def let_go(self) -> None:
         _listening.remove(self)
         signal.set_wakeup_fd(self._earlier_bell)
-        with contextlib.suppress(OSError):
-            self._bell.close()
+        self._bell.close()
+        self._alarms.close()
 
     def interruptibly(self, work: Callable[[], ResultT], rescue: Callable[[], None]) -> ResultT:
         """If `work` does not yield to `Interrupted`, another thread calls `rescue` and exits."""
@@ -84,10 +84,9 @@ class StopSignals:
         if self.is_overdue and self._rescue is not None:
             raise Interrupted
 
-    def _watch(self, alarms: socket.socket) -> None:
-        with alarms:
-            while (alarm := alarms.recv(1)) and alarm[0] not in _SIGNALS:
-                pass
+    def _watch(self) -> None:
+        while (alarm := self._alarms.recv(1)) and alarm[0] not in _SIGNALS:
+            pass
         if not alarm or self._closed.wait(_SECONDS_TO_FINISH):
             return
         self.received, self.is_overdue = self.received or alarm[0], True

@@ -53,7 +53,7 @@ def _of_the_machine(error: BaseException) -> str | None:
     if isinstance(error, MemoryError) or (is_runtime and _NO_MEMORY.search(str(error))):
         detail = str(error).partition("\n")[0] or "none is left"
         return f"Out of memory ({detail}). Lower the size of the network, batch or buffer."
-    if is_runtime and _LOST_RANK.search(str(error)):
+    if is_runtime and _LOST_RANK.search(str(error)) and _package_that_raised(error) == "torch":
         return "Another rank has ended; its own error, if it gave one, names the cause."
     return None
 

@@ -47,7 +47,14 @@ class Parser(FaithfulParser):
             known, words = set(self._known_words()), unknown[1].split(".")
             word = next((word for word in words if word not in known), words[-1])
             mend = suggestion(word, known - {word}) or " See --help."
+            if word in known:
+                mend = " Check its place; for a part such as the optimiser, name the class first."
             raise ConfigurationError(f"There is no setting {unknown[1]!r}.{mend}") from None
+        if missing := re.search(r"No module named '[\w.]+'", message):
+            mend = "Check the spelling, and install its package or add its folder to PYTHONPATH."
+            raise ConfigurationError(
+                f"A setting cannot be imported: {missing[0]}. {mend}"
+            ) from None
         raise ConfigurationError(_without_union_noise(message)) from None
 
     def _known_words(self) -> Iterator[str]:

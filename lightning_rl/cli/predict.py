@@ -18,6 +18,10 @@ def write_predictions(trainer: Trainer, model: Any, observations: str, output: s
     """Write one array for each of the model's outputs to the `.npz` file `output`."""
     path = files.local_path(output, "--output")
     rows = _read_observations(source := files.local_path(observations, "--observations"))
+    if path.exists() and path.samefile(source):
+        raise ConfigurationError(
+            f"--output would replace the observations in {source}. Name another."
+        )
 
     def encoded(number: int) -> Array:
         try:

@@ -207,6 +207,11 @@ class StreamDataModule(LightningDataModule):
     def _compare_settings(self, saved: Mapping[str, Any]) -> None:
         if not self._seed_is_chosen:
             self.seed = self.hparams["seed"] = saved["seed"]
+        if self.total_env_steps < min(self.env_steps, saved["total_env_steps"]):
+            raise CheckpointError(
+                f"data.total_env_steps is {self.total_env_steps:,}, but the saved run has already "
+                f"taken {self.env_steps:,}. Raise it."
+            )
         for name, value in self.hparams.items():
             if specs.alike(value, saved.get(name, value)):
                 continue
@@ -215,11 +220,6 @@ class StreamDataModule(LightningDataModule):
                 raise CheckpointError(f"{change} Set it back, or start a new run.")
             follows = " Schedules tied to it are recomputed." if name == "total_env_steps" else ""
             announce(self.trainer, f"{change} The new value holds from here.{follows}")
-        if self.total_env_steps < min(self.env_steps, saved["total_env_steps"]):
-            raise CheckpointError(
-                f"data.total_env_steps is {self.total_env_steps:,}, but the saved run has already "
-                f"taken {self.env_steps:,}. Raise it."
-            )
 
 
 class Loader:

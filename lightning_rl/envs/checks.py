@@ -8,6 +8,8 @@ from lightning_rl._base.steps import Steps
 from lightning_rl.errors import ConfigurationError, NonFiniteError
 from lightning_rl.types import Array
 
+_LARGEST = float(np.finfo(np.float32).max)
+
 
 def as_number(value: Any, name: str) -> float:
     """A reward or a flag, which may come as an array of one element."""
@@ -32,11 +34,16 @@ def require_a_legal_action(masks: Array, step: int, of: str = "") -> None:
         )
 
 
+def _is_finite(array: Array) -> Array:
+    """In float32, in which it is stored."""
+    return np.abs(array) <= _LARGEST if array.itemsize > 4 else np.isfinite(array)
+
+
 def require_finite(steps: Steps, env_steps_before: int, env_steps_per_row: int) -> None:
     faults = []
     for name in ("observation", "reward", "next_observation"):
         array = getattr(steps, name)
-        if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
+        if array.dtype.kind == "f" and not (finite := _is_finite(array)).all():
             row, env = np.argwhere(~finite)[0][:2]
             faults.append((row, env, name.removeprefix("next_")))
     if faults:
@@ -44,14 +51,14 @@ def require_finite(steps: Steps, env_steps_before: int, env_steps_per_row: int) 
         raise NonFiniteError(
             f"Env {env} gave a NaN or infinite {name} at env step "
             f"{env_steps_before + row * env_steps_per_row + env + 1:,}. The run is stopped and "
-            "its checkpoints are intact. Mend the env."
+            "its checkpoints are intact. Mend the env; above 3e38 a number counts as infinite."
         )
 
 
 def require_playable(observation: Array, masks: Array | None, score: Array, step: int) -> None:
     """The same checks, for an episode that is played and not stored."""
     for name, array in (("observation", observation), ("reward", score)):
-        if array.dtype.kind == "f" and not np.isfinite(array).all():
+        if array.dtype.kind == "f" and not _is_finite(array).all():
             raise NonFiniteError(
                 f"The env gave a NaN or infinite {name} at step {step:,} of an evaluation "
                 "episode. The run is stopped and its checkpoints are intact. Mend the env."

@@ -14,6 +14,7 @@ from lightning_rl.types import Array
 
 # Replaying this many Atari steps takes seconds, and a reseeding takes a fifth of one.
 _STEPS_BETWEEN_RESEEDS = 4096
+_ENVS_WITH_A_FULL_LOG = 32  # With discrete actions it then takes half a gigabyte.
 _MEND = "Let reset(seed=...) set all of an env's state, and draw from its own np_random."
 
 
@@ -40,6 +41,11 @@ class ReplayableEnvs:
         self._action_dtype = np.dtype(np.int64 if envs.spaces.num_actions else np.float32)
         self._action_shape = (envs.num_envs, *envs.spaces.action_shape)
         self._bytes_per_step = self._action_dtype.itemsize * int(np.prod(self._action_shape))
+        self._longest_log = (
+            LIMITS["replayed_steps"]
+            * _ENVS_WITH_A_FULL_LOG
+            // max(_ENVS_WITH_A_FULL_LOG, envs.num_envs)
+        )
         self._restart(at_step=0)
 
     def _restart(self, at_step: int) -> None:
@@ -84,7 +90,7 @@ class ReplayableEnvs:
 
     def shorten_log(self) -> None:
         """Drop what no replay of this moment or a later one needs."""
-        needed_from = max(self._oldest_seed, self._step - LIMITS["replayed_steps"])
+        needed_from = max(self._oldest_seed, self._step - self._longest_log)
         if (stale := needed_from - self._log_start) > 0:
             del self._actions[: stale * self._bytes_per_step]
             del self._rewards[: stale * 8 * self.envs.num_envs]
@@ -130,7 +136,7 @@ class ReplayableEnvs:
     def _replay(self, state: dict[str, Any]) -> str | None:
         """Returns why it failed, if it did."""
         if state["actions"] is None:
-            return f"it has gone over {LIMITS['replayed_steps']:,} steps without a new seed."
+            return f"it has gone over {self._longest_log:,} steps without a new seed."
         seeded_at, actions = np.array(state["seeded_at"]), state["actions"].numpy()
         elsewhere = f"the same seed and actions led elsewhere. {_MEND}"
         if (start := int(seeded_at.min())) or self._step:  # Else an env would see one reset more.

@@ -217,7 +217,9 @@ class DQN(ValueModule):
         schedule = {"scheduler": scheduler, "interval": "step"}
         if isinstance(scheduler, ReduceLROnPlateau):
             # A plateau is judged on fresh values only; the loss is fresh once a logging step.
-            schedule["monitor"] = "train/loss"
+            schedule["monitor"] = getattr(
+                scheduler, "monitor", "train/loss"
+            )  # LightningCLI's has one.
             schedule["frequency"] = max(1, self.trainer.log_every_n_steps)  # type: ignore[attr-defined]
         return {"optimizer": optimizer, "lr_scheduler": schedule}  # type: ignore[return-value]
 
@@ -229,6 +231,8 @@ class DQN(ValueModule):
     def on_train_start(self) -> None:
         super().on_train_start()
         for config in self.trainer.lr_scheduler_configs:
+            if config.interval == "step" and str(config.monitor).startswith("val/"):
+                config.frequency = _batches_between_validations(self.trainer, config.monitor)
             if isinstance(config.scheduler, LinearDecay):
                 updates = self.trainer.estimated_stepping_batches
                 if 0 < updates < math.inf:
@@ -269,6 +273,19 @@ class DQN(ValueModule):
             )
         self.spaces = spaces
         warn_of_faint_pixels(self.network, description["observation"].get("high"))
+
+
+def _batches_between_validations(trainer: Any, monitor: str | None) -> int:
+    is_regular = trainer.val_dataloaders is not None and trainer.check_val_every_n_epoch in (
+        None,
+        1,
+    )
+    if not (is_regular and isinstance(trainer.val_check_batch, int)):
+        raise ConfigurationError(
+            f"The scheduler watches {monitor}, so it needs a validation every so many batches. Set "
+            "val_check_interval to a count or a share, or watch train/loss."
+        )
+    return trainer.val_check_batch
 
 
 @cache

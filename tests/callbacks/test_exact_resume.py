@@ -1,12 +1,15 @@
 """A resume is exact, or says that it is not."""
 
+import random
 import re
 import signal
 from functools import partial
 
+import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.cli import ReduceLROnPlateau
 from torch.utils.data import DataLoader
 
 from lightning_rl import (
@@ -138,3 +141,62 @@ def test_a_resume_from_a_plain_loader_says_what_it_lacks(capsys):
         trainer.fit(model, DataLoader([one] * 8, batch_size=2), ckpt_path=ckpt_path)
     assert trainer.global_step == 8
     assert "place of your own DataLoader" in capsys.readouterr().out
+
+
+CHANCE = random.Random(0)
+
+
+class DrawsFromAModule(L.Callback):
+    def on_train_batch_end(self, *_):
+        CHANCE.random()
+
+
+class Freezes(L.Callback):
+    def on_train_batch_end(self, trainer, module, *_):
+        if trainer.global_step == 2:
+            module.network.layers[0].requires_grad_(False)
+
+
+@pytest.mark.parametrize(
+    ("callback", "named"), [(DrawsFromAModule, "CHANCE"), (Freezes, "requires_grad")]
+)
+def test_state_outside_a_parts_attributes_is_named_too(callback, named, capsys):
+    updates_after(callback(), max_steps=4)
+    CHANCE.seed(0)  # As in a new process
+    updates_after(callback(), max_steps=5, ckpt_path="run/last.ckpt")
+    assert re.search(f"not exact.*{named}", capsys.readouterr().out)
+
+
+def test_an_evaluation_env_that_counts_its_episodes_is_named(capsys):
+    class Curriculum(Counter):
+        episodes = 0
+
+        def reset(self, **options):
+            self.episodes += 1
+            return super().reset(**options)
+
+    for budget, ckpt_path in [(80, None), (96, "run/last.ckpt")]:
+        data = OnlineDataModule(Curriculum, total_env_steps=budget, warmup_env_steps=8)
+        fit(data, RunCheckpoints("run"), val_check_interval=2, ckpt_path=ckpt_path)
+    assert re.search("not exact.*`episodes`.*validation scores", capsys.readouterr().out)
+
+
+def test_a_plateau_scheduler_watches_its_own_monitor_also_after_a_resume():
+    plateau = partial(ReduceLROnPlateau, monitor="val/return", mode="max", patience=0, factor=0.5)
+    for updates, ckpt_path in [(4, None), (9, "run/last.ckpt")]:
+        model = DQN((1,), 2, optimizer=partial(torch.optim.SGD, lr=0.01), lr_scheduler=plateau)
+        updates_after(model=model, max_steps=updates, ckpt_path=ckpt_path)
+    assert model.trainer.optimizers[0].param_groups[0]["lr"] == 0.01 / 2**3  # Four equal scores
+
+
+def test_mode_min_holds_without_a_monitor():
+    class Wanes(Counter):
+        pay = 0
+
+        def step(self, action):
+            self.pay -= 1
+            return self._observation, self.pay, True, False, {}
+
+    saver = RunCheckpoints("run", mode="min")
+    fit(OnlineDataModule(Wanes, total_env_steps=40, val_episodes=1), saver, val_check_interval=1)
+    assert saver.best["score"] == -5

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -15,10 +16,11 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from lightning_rl import DQN, OnlineDataModule, RunCheckpoints
 from lightning_rl.cli import main
-from lightning_rl.errors import CheckpointError, NonFiniteError
+from lightning_rl.errors import CheckpointError, LightningRLError, NonFiniteError
 from tests.helpers import AfterUpdate, assert_same, fit, run_python
 from tests.toy_envs import BreaksAt, Counter
 
@@ -259,3 +261,38 @@ def test_a_state_that_could_not_be_read_back_is_named_at_the_first_save():
 
     with pytest.warns(UserWarning, match=r"last\.ckpt holds pickled objects \(numpy"):
         counting(Counter, KeepsAnArray(), max_steps=1)
+
+
+def sigterm_at(update):
+    def send(trainer, *_):
+        if trainer.global_step == update:
+            signal.raise_signal(signal.SIGTERM)
+
+    return AfterUpdate(send)
+
+
+def test_two_savers_both_save():
+    with pytest.raises(SystemExit, match="143"):
+        counting(Counter, RunCheckpoints("copy"), sigterm_at(5))
+    assert [torch.load(f"{run}/last.ckpt")["global_step"] for run in ("run", "copy")] == [5, 5]
+
+
+def test_a_subclass_with_a_loader_of_its_own_still_stops():
+    class Listed(OnlineDataModule):
+        def train_dataloader(self):
+            return DataLoader([next(iter(super().train_dataloader()))] * 50, batch_size=None)
+
+    with pytest.raises(SystemExit, match="143"):
+        fit(Listed(Counter, total_env_steps=400), sigterm_at(5), RunCheckpoints("run"))
+    assert torch.load("run/last.ckpt")["global_step"] == 5
+
+
+def test_an_env_that_exits_or_pays_beyond_float32_fails_the_run():
+    class Leaves(Counter):
+        def step(self, action):
+            sys.exit(0)
+
+    with pytest.raises(LightningRLError, match=r"called sys\.exit\(0\)"):
+        counting(Leaves)
+    with pytest.raises(NonFiniteError, match="infinite reward at env step 2"):
+        counting(partial(Counter, rewards=(1, 1e39)), folder="other")

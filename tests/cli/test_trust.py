@@ -172,3 +172,17 @@ def test_a_library_function_with_no_source_is_not_the_users_own(monkeypatch):
     with pytest.raises(CheckpointError, match="nor a function that builds one"):
         DQN.load_from_checkpoint("best.ckpt")
     assert not Path("ran").exists()
+
+
+def test_a_checkpoint_in_a_subfolder_guards_the_whole_run(capsys):
+    change_checkpoint("datamodule_hyper_parameters", env="planted.Env")
+    Path("checkpoints").mkdir()
+    shutil.copy("best.ckpt", "checkpoints")
+    assert "--trust" in refusal(["play", "--ckpt_path=checkpoints/best.ckpt"], capsys)
+
+
+def test_an_optimiser_is_not_imported_later_either():
+    change_checkpoint("hyper_parameters", optimizer={"class_path": "planted.Adam"})
+    with pytest.raises(CheckpointError, match="Cannot rebuild the optimizer"):
+        DQN.load_from_checkpoint("best.ckpt").configure_optimizers()
+    assert not Path("ran").exists()

@@ -17,7 +17,8 @@ class EarlyStops:
     def carry_over(self) -> None:
         for callback, patience in self._patience:
             was_patient, callback.patience = callback.patience, patience
-            if self._still_holds(callback, is_more_patient=patience > was_patient):
+            holds = self._still_holds(callback, is_more_patient=patience > was_patient)
+            if self._trainer.strategy.reduce_boolean_decision(holds, all=False):
                 self._trainer.should_stop = True
                 reason = str(callback.stopping_reason_message).partition(" Signaling")[0]
                 announce(

@@ -48,6 +48,7 @@ class LostState:
                 part,
                 skip=[each for each in (*saved, *parts.values()) if each is not part],
                 ignore=_BOOKKEEPING,
+                with_classes=True,
             )
             for name, part in parts.items()
         }

@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 from lightning_rl._base import checkpoints, exactness, seams
 from lightning_rl._base.supervision import Supervised
 from lightning_rl._lightning import resuming
-from lightning_rl._lightning.internals import is_accumulating
+from lightning_rl._lightning.internals import is_accumulating, validation_is_due
 from lightning_rl._lightning.metrics import announce, datamodule_of
 from lightning_rl.callbacks._saving import rank_state
 from lightning_rl.callbacks._saving.early_stops import EarlyStops, reached_limit
@@ -37,9 +37,13 @@ class Settings(Protocol):
 class ResumableRun:
     """`RunCheckpoints` calls its methods in their order here."""
 
-    def __init__(self, trainer: Trainer, files: RunFiles, settings: Settings) -> None:
+    def __init__(
+        self, trainer: Trainer, files: RunFiles, settings: Settings, stopper: Stopper
+    ) -> None:
         self._trainer, self._files, self._settings = trainer, files, settings
-        self.stopper, self._early_stops = Stopper(trainer, self), EarlyStops(trainer)
+        self.stopper, self._early_stops = stopper, EarlyStops(trainer)
+        self._restores = not stopper.runs  # Of several in one Trainer, the first does.
+        stopper.runs.append(self)
         self._data = data = datamodule_of(trainer)
         self.is_supervised = seams.fits(data, Supervised)
         if self.is_supervised:
@@ -59,7 +63,7 @@ class ResumableRun:
         self._resumed_at, notes = checkpoint["global_step"], checkpoint.get(checkpoints.SECTION, {})
         self._notes = {name: notes.get(name) for name in ("in_validation", "stopped", "is_cut")}
         self.validated_at = notes.get("validated_at", self._resumed_at)
-        if (listed := notes.get("side_files")) is None:
+        if (listed := notes.get("side_files")) is None or not self._restores:
             return
         states = read_side_files(trainer.ckpt_path or "", listed)
         if len(states) == trainer.world_size:
@@ -70,7 +74,8 @@ class ResumableRun:
             data.place_loop(in_validation=bool(self._notes["in_validation"]))
 
     def before_start(self) -> None:
-        if self._resumed_at not in (None, self.validated_at) and self._trainer.enable_validation:
+        is_unscored = self._resumed_at not in (None, self.validated_at)
+        if is_unscored and self._restores and self._trainer.enable_validation:
             self._put_back = resuming.lift_limits(self._trainer, self._resumed_at or 0)
 
     def start(self) -> None:
@@ -82,7 +87,7 @@ class ResumableRun:
         self._saved_at_time, self._saved_at_update = time.monotonic(), trainer.global_step
         if self._saved_state is not None:
             rank_state.restore_module(trainer, self._saved_state)
-        if self._resumed_at is not None:
+        if self._resumed_at is not None and self._restores:
             self._early_stops.carry_over()
             self._say_what_differs()
             if self.is_supervised and not self._notes["in_validation"]:
@@ -118,7 +123,22 @@ class ResumableRun:
 
     # Saving
 
+    def after_batch(self) -> None:
+        """Our loaders tell when an update is over. For any other, the hooks must do."""
+        if self._lost_state is None:  # A subclass of our datamodule has a loader of its own.
+            self.is_supervised = False
+        # A resumed run goes on with the next batch, so a validation that is due comes first.
+        if not (self.is_supervised or validation_is_due(self._trainer)):
+            self.stopper.between_updates()
+
+    def after_validation(self) -> None:
+        self.validated_at = self._trainer.global_step
+        if not self.is_supervised:
+            self.stopper.between_updates()
+
     def save_is_due(self) -> bool:
+        if not self._has_started:
+            return False
         settings, updates = self._settings, self._trainer.global_step
         is_late = time.monotonic() - self._saved_at_time >= settings.every_n_seconds
         is_counted = settings.every_n_updates and updates % settings.every_n_updates == 0
@@ -174,12 +194,16 @@ class ResumableRun:
         self.stopper.stop_if_signalled()
         self._has_started = False
 
-    def say_why_idle(self) -> None:
+    def say_why_stopped(self) -> None:
         trainer = self._trainer
         is_spent = self.is_supervised and self._data.budget_is_spent
         limit = "data.total_env_steps" if is_spent else reached_limit(trainer)
         if limit and self._resumed_at == trainer.global_step:
             announce(trainer, f"The run stays stopped, at its {limit}. To go on, raise that.")
+        elif self._resumed_at != trainer.global_step and not is_spent:
+            reasons = (each.stopping_reason_message for each in trainer.early_stopping_callbacks)
+            if why := next(filter(None, reasons), limit and f"It has reached its {limit}."):
+                announce(trainer, f"The run has stopped early. {why.partition(' Signaling')[0]}")
 
     def rescue(self) -> None:
         """After a failure outside an env. The ranks are then out of step, and cannot save."""
@@ -202,6 +226,8 @@ class ResumableRun:
             "\nThe run has failed. Its last whole update is saved. To resume, though not exactly:"
             f"\n  {self.how_to_resume().replace(LAST, name)}",
         )
+        if name == INTERRUPTED:
+            announce(trainer, f"The earlier {LAST} is kept, and resumes exactly.")
 
     def close(self) -> None:
         self._put_back()

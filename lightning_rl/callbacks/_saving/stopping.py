@@ -32,8 +32,10 @@ class Run(Protocol):
 class Stopper(Supervisor):
     """Saves and ends the run, on all ranks, once any has had a signal or a failure."""
 
-    def __init__(self, trainer: Trainer, run: Run) -> None:
-        self._trainer, self._run = trainer, run
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self.runs: list[Run] = []
+        """One for each `RunCheckpoints`."""
         launcher = trainer.strategy.launcher
         self.signals = StopSignals() if launcher is None else StopSignals(launcher.kill)
         self.is_stopping = self.has_seen_work_done = False
@@ -44,12 +46,13 @@ class Stopper(Supervisor):
             self.signals.received = signal.SIGTERM
 
     def between_updates(self) -> None:
-        self._run.settle()
-        number, is_due = self._vote(self.signals.received, self._run.save_is_due())
-        if number:
-            self._stop_for(number)
-        if is_due:
-            self._run.save()
+        for run in self.runs:
+            run.settle()
+            number, is_due = self._vote(self.signals.received, run.save_is_due())
+            if number:
+                self._stop_for(number)
+            if is_due:
+                run.save()
 
     def stop_if_signalled(self) -> None:
         if number := self._vote(self.signals.received, False)[0]:
@@ -58,10 +61,14 @@ class Stopper(Supervisor):
     def attempt(
         self, work: Callable[[], ResultT], undo: Callable[[], None] | None = None
     ) -> ResultT:
-        self._run.settle()
+        for run in self.runs:
+            run.settle()
         conclude = partial(self._conclude, GlobalChance.now(), undo)
         try:
             result = self.signals.interruptibly(work, partial(self._rescue, conclude))
+        except SystemExit as leaving:
+            conclude(LightningRLError(f"The env or the policy called sys.exit({leaving.code!r})."))
+            raise
         except (Exception, Interrupted) as error:
             self.has_cut_work_short = self.signals.is_overdue
             conclude(error if isinstance(error, Exception) else None)
@@ -109,7 +116,7 @@ class Stopper(Supervisor):
         rank = next(rank for rank, cause in enumerate(causes) if cause)
         try:
             self._save_and_say(
-                "The run has failed, and is saved as it was just before.", has_failed=True
+                "The run has failed. Its last whole update is saved.", has_failed=True
             )
         except LightningRLError as error:
             announce(trainer, f"\nThe run has failed, and cannot be saved. {error}")
@@ -117,6 +124,7 @@ class Stopper(Supervisor):
 
     def _save_and_say(self, news: str, *, has_failed: bool = False) -> None:
         self.is_stopping = True
-        if self._run.save(has_failed=has_failed):
-            announce(self._trainer, f"\n{news} To resume:\n  {self._run.how_to_resume()}")
+        for run in self.runs:
+            if run.save(has_failed=has_failed):
+                announce(self._trainer, f"\n{news} To resume:\n  {run.how_to_resume()}")
         self._trainer.strategy.barrier()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from lightning.pytorch import Trainer
 
-from lightning_rl._base.exactness import say_inexact
+from lightning_rl._base.exactness import fingerprint, say_if_lost, say_inexact
 from lightning_rl._base.seeds import Stream, chance_of_its_own, derive_seed
 from lightning_rl._base.sizes import require_size
 from lightning_rl.data.evaluation.episodes import play_episodes
@@ -75,17 +75,23 @@ class Evaluator:
         if self.source.is_atari or self.source.repeats_an_env:
             return
         with closing(self.source.make(1)) as envs:
-            scores = []
+            scores, states = [], []
             for _ in range(2):
                 with chance_of_its_own(0):
                     steps = _TRIAL_EPISODE_STEPS
                     played = play_episodes(envs, policy, [0], max_steps=steps, warn_if_cut=False)
                 scores.append((played.score.tolist(), envs.observation.tobytes()))
+                with chance_of_its_own(0):
+                    envs.reset({0: 0})
+                states.append(fingerprint(envs.first))
         if scores[0] != scores[1]:
             say_inexact(
                 f"{self.source.name} plays differently the second time from one seed, so the "
                 "validation scores may differ. Let reset(seed=...) set all of an env's state."
             )
+        else:
+            mend = "The validation scores may differ. Let reset(seed=...) set all of its state."
+            say_if_lost(f"the env {self.source.name}", states[0], states[1], mend)
 
     def _stage(self, trainer: Trainer) -> tuple[Stream, int]:
         if trainer.testing:
