@@ -26,6 +26,10 @@ def write_predictions(trainer: Trainer, model: Any, observations: str, output: s
         if zipfile.is_zipfile(source)
         else _read_observations(source)
     )
+    if path.exists() and path.samefile(source):
+        raise ConfigurationError(
+            f"--output would replace the observations in {source}. Name another."
+        )
 
     def encoded(number: int) -> Array:
         try:
