@@ -12,7 +12,6 @@ from lightning_rl.cli.arguments import CONFIG_FLAGS, values_of
 from lightning_rl.envs.reading import Reading
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.users_vector import UsersVectorEnv
-from lightning_rl.errors import ConfigurationError
 from lightning_rl.networks.encoders import convolutions_for
 
 NAME = "dqn/default"
@@ -36,11 +35,6 @@ def with_default_config(args: list[str]) -> list[str]:
                 return args
         elif not (path := find_config(name)).is_file() or _names_a_model(read_config(path)):
             return args
-    if not any("env" in arg or arg in CONFIG_FLAGS or arg.startswith("--config") for arg in args):
-        raise ConfigurationError(
-            "There is nothing to learn. Name an env, such as --data.env CartPole-v1, or pass a "
-            "config, such as --config dqn/cartpole."
-        )
     return ["fit", f"--config={NAME}", *args[1:]]
 
 

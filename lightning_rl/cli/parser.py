@@ -50,6 +50,11 @@ class Parser(FaithfulParser):
             if word in known:
                 mend = " Check its place; for a part such as the optimiser, name the class first."
             raise ConfigurationError(f"There is no setting {unknown[1]!r}.{mend}") from None
+        if re.search(r"required.*\benv\b|\benv\b.*required", message):
+            raise ConfigurationError(
+                "There is no env. Name one, such as --data.env CartPole-v1, or pass a config, such "
+                "as --config dqn/cartpole."
+            ) from None
         if missing := re.search(r"No module named '[\w.]+'", message):
             mend = "Check the spelling, and install its package or add its folder to PYTHONPATH."
             raise ConfigurationError(

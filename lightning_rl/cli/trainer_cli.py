@@ -55,13 +55,10 @@ class TrainerCLI(OpenCLI):
         self._typed, self._unnamed_config = typed_settings(args), _saved_config(args)
         if self._unnamed_config is not None:
             args = [args[0], "--config", str(self._unnamed_config.absolute()), *args[1:]]
-        elif not values_of(("--ckpt_path",), args):
-            args = default_recipe.with_default_config(args)
         self._derived: dict[str, Any] | None = None
         # Last, or the `ckpt_path: null` of a saved config named after it would start a new run.
         args = [*args, *(f"--ckpt_path={path}" for path in values_of(("--ckpt_path",), args)[-1:])]
         self._lock: BaseFileLock | None = None
-        self._name = _run_name(args)
         self._new_folder: Path | None = None
         try:
             super().__init__(
@@ -133,8 +130,12 @@ class TrainerCLI(OpenCLI):
             parser.add_argument("--output", default="predictions.npz", help="The file to write.")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        if self._unnamed_config is None and not values_of(("--ckpt_path",), args):
+            args = default_recipe.with_default_config(args)
+        self._name = _run_name(args)
         place = None if args[:1] == ["predict"] else default_recipe.place_after_default(args)
         if place is not None:
+            # Without `--print_config`, which is to show the derived settings too.
             first = parser.parse_args([arg for arg in args if not arg.startswith("--print_config")])
             settings = first[first.subcommand]
             saved = checkpoints.read_file(settings.ckpt_path) if settings.ckpt_path else {}

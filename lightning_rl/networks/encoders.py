@@ -86,4 +86,17 @@ def _picture_encoder(shape: Sequence[int], width: int) -> nn.Module:
         ]
         sides = [(s + 2 * p - kernel) // stride + 1 for s, p in zip(sides, padding, strict=True)]
         depth = filters
-    return nn.Sequential(*layers, nn.Flatten(), *_dense(depth * math.prod(sides), width))
+    features = depth * (math.prod(sides) + 1)
+    return nn.Sequential(*layers, _WhereAndWhether(math.prod(sides)), *_dense(features, width))
+
+
+class _WhereAndWhether(nn.Module):
+    """Each filter at each place, and its greatest value, so that what is learnt of a thing in one
+    place holds in all. That value is weighed to count as much as all the places together."""
+
+    def __init__(self, places: int) -> None:
+        super().__init__()
+        self._weight = math.sqrt(places)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return torch.cat([maps.flatten(1), maps.amax((2, 3)) * self._weight], 1)

@@ -1,0 +1,146 @@
+"""Envs in workers, a user's own vector env, and a simulator that exists only once."""
+
+import os
+import signal
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import psutil
+import pytest
+import torch
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
+
+from lightning_rl import OnlineDataModule, RunCheckpoints
+from lightning_rl.cli import main
+from lightning_rl.errors import LightningRLError
+from tests.helpers import AfterUpdate, assert_same, fit, read_scalars
+from tests.toy_envs import Counter, Stamped
+
+
+def trained(env, *callbacks, ckpt_path=None, **options):
+    torch.manual_seed(0)
+    counts = {"total_env_steps": 240, "warmup_env_steps": 30, "seed": 0, "val_episodes": 3}
+    data = OnlineDataModule(env, **counts | options)
+    model = fit(data, *callbacks, val_check_interval=9, ckpt_path=ckpt_path)
+    stored = [column for column in data.replay_buffer[:] if column is not None]
+    return model.state_dict(), stored, model.trainer.callback_metrics["val/return"]
+
+
+def stopped_and_resumed(env, **options):
+    def stop(trainer, *_):
+        if trainer.global_step == 11:
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(SystemExit):
+        trained(env, AfterUpdate(stop), RunCheckpoints("run"), **options)
+    return trained(env, RunCheckpoints("run"), ckpt_path="run/last.ckpt", **options)
+
+
+def test_workers_give_the_results_of_one_process_and_resume_exactly(capsys):
+    children = psutil.Process().children()
+    expected = trained("Taxi-v4", num_envs=3)
+    assert_same(trained("Taxi-v4", num_envs=3, env_workers=3), expected)
+    assert_same(stopped_and_resumed("Taxi-v4", num_envs=3, env_workers=2), expected)
+    assert "not exact" not in capsys.readouterr().out
+    assert psutil.Process().children() == children
+
+
+class Fails(Counter):
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.steps = how, 0
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps == 40:
+            os._exit(7) if self.how == "dies" else {}["a key"]
+        return super().step(action)
+
+
+@pytest.mark.parametrize(
+    ("how", "error", "message"),
+    [
+        ("dies", LightningRLError, "Env worker 0 died with exit code 7"),
+        ("raises", KeyError, "a key"),
+    ],
+)
+def test_a_failed_worker_is_named_and_the_run_is_saved(how, error, message):
+    with pytest.raises(error, match=message):
+        trained(partial(Fails, how), RunCheckpoints("run"), num_envs=2, env_workers=2)
+    assert torch.load("run/last.ckpt")["global_step"] == 6
+
+
+def test_workers_do_not_share_their_global_noise():
+    class Noisy(Counter):
+        def step(self, action):
+            return self._observation, np.random.random(), False, True, {}
+
+    rewards = trained(Noisy, num_envs=2, env_workers=2, n_step=1)[1][2]
+    assert len(rewards.unique()) == len(rewards)
+
+
+def vector(kind, mode, wrapped=False):
+    env = kind([Stamped] * 3, autoreset_mode=mode)
+    return VectorWrapper(env) if wrapped else env
+
+
+@pytest.mark.parametrize("mode", list(AutoresetMode))
+@pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
+def test_a_stock_vector_env_gives_the_results_of_single_envs(kind, mode):
+    assert_same(trained(partial(vector, kind, mode), num_envs=3), trained(Stamped, num_envs=3))
+
+
+def test_the_steps_in_which_a_vector_env_only_restarts_are_left_out(capsys):
+    env = partial(vector, SyncVectorEnv, AutoresetMode.NEXT_STEP, wrapped=True)
+    result = trained(env, num_envs=3, n_step=1)
+    before, _, reward, after, *_ = result[1]
+    assert torch.equal(after, before + torch.tensor([0, 1]))
+    assert torch.equal(reward, after[:, 1])
+    assert (len(reward), int(before[:, 1].min())) == (240, 0)
+    assert_same(stopped_and_resumed(env, num_envs=3, n_step=1), result)
+    assert "not exact" not in capsys.readouterr().out
+
+
+def native_cartpole():
+    return gym.make_vec("CartPole-v1", 4, "vector_entry_point")
+
+
+def test_the_default_recipe_takes_a_vector_envs_own_number(capsys):
+    main(
+        [
+            "fit",
+            f"--data.env={__name__}.native_cartpole",
+            "--data.total_env_steps=200",
+            "--data.updates_per_collect=1",
+        ]
+    )
+    assert "data.num_envs: 4" in capsys.readouterr().out
+
+
+class Licensed(Stamped):
+    holder = None
+
+    def __init__(self):
+        if Licensed.holder is not None:
+            raise RuntimeError("The licence is in use.")
+        Licensed.holder = self
+
+    def close(self):
+        Licensed.holder = None
+
+
+def test_a_single_instance_trains_validates_and_resumes(capsys):
+    result = trained(Licensed, single_instance=True, n_step=1)
+    before, _, _, after, *_ = result[1]
+    assert torch.equal(after, before + torch.tensor([0, 1]))
+    assert_same(stopped_and_resumed(Licensed, single_instance=True, n_step=1), result)
+    assert "not exact" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("workers", "chosen"), [(0, "single_instance: true"), (2, "num_envs: 2")])
+def test_the_default_recipe_finds_that_only_one_may_exist(workers, chosen, capsys):
+    brief = ["--data.total_env_steps=200", "--data.updates_per_collect=1"]
+    main(["fit", f"--data.env={__name__}.Licensed", f"--data.env_workers={workers}", *brief])
+    assert chosen in capsys.readouterr().out
+    assert len(read_scalars("runs/default-0")["val/return"]) == 10
