@@ -1,17 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALLED := .venv/.installed
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: install demo test lint benchmark
+.PHONY: install demo test lint benchmark check-devices
 
-install: $(INSTALLED)
+install: .venv/.installed
 
-$(INSTALLED): pyproject.toml constraints.txt
+.venv/.core: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(PIP) --editable .
 	touch $@
 
-demo: install
+.venv/.peers: .venv/.core
+	$(PIP) --editable '.[atari,peers]'
+	touch $@
+
+.venv/.installed: .venv/.core
+	$(PIP) --editable '.[dev]'
+	touch $@
+
+demo: .venv/.core
 	$(BIN)/lightning-rl fit --config dqn/cartpole
 
 test: install
@@ -25,3 +33,6 @@ lint: install
 
 benchmark: install
 	$(BIN)/python -m benchmarks
+
+check-devices: .venv/.peers
+	$(BIN)/python -m benchmarks.check_devices

@@ -19,6 +19,7 @@ data:
   init_args:
     env: Acrobot-v1
     total_env_steps: 100_000
+    counts: total
     num_envs: 8
     batch_size: 128
     env_steps_per_collect: 8
@@ -32,3 +33,5 @@ epsilon:
   start: 1.0
   end: 0.02
   env_steps: 30_000
+trainer:
+  accelerator: cpu

@@ -32,6 +32,7 @@ data:
       max_game_frames: 108_000
     clip_rewards: true
     total_env_steps: 50_000_000
+    counts: total
     num_envs: 4
     batch_size: 32
     buffer_size: 1_000_000 # 7.1 GB

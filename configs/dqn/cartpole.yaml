@@ -18,6 +18,7 @@ data:
   init_args:
     env: CartPole-v1
     total_env_steps: 50_000
+    counts: total
     num_envs: 2
     batch_size: 128
     env_steps_per_collect: 6
@@ -30,3 +31,5 @@ epsilon:
   start: 1.0
   end: 0.05
   env_steps: 10_000
+trainer:
+  accelerator: cpu

@@ -23,6 +23,7 @@ data:
   init_args:
     env: CartPole-v1
     total_env_steps: 50_000
+    counts: total
     num_envs: 2
     batch_size: 128
     env_steps_per_collect: 6
@@ -33,3 +34,5 @@ data:
       class_path: lightning_rl.data.PrioritySampler
 target_update:
   every_n_updates: 50
+trainer:
+  accelerator: cpu

@@ -19,6 +19,7 @@ data:
     env: lightning_rl/Chain-v0
     env_kwargs: {max_episode_steps: 1_000} # The limit gives episodes to score.
     total_env_steps: 6_000 # 60 outer loops
+    counts: total
     buffer_size: 2_000 # N
     batch_size: 32
     env_steps_per_collect: 1
@@ -35,5 +36,6 @@ epsilon:
   outer_loops: 60
   curve: geometric
 trainer:
+  accelerator: cpu
   callbacks:
     - class_path: lightning_rl.OuterLoopDiagnostics

@@ -22,6 +22,7 @@ data:
   class_path: lightning_rl.OnlineDataModule
   init_args:
     total_env_steps: 100_000
+    counts: total
     observations: structured
     action_masks: any
     num_envs: 8

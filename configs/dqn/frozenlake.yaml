@@ -19,6 +19,7 @@ data:
   init_args:
     env: FrozenLake-v1
     total_env_steps: 200_000
+    counts: total
     num_envs: 16
     buffer_size: 200_000
     batch_size: 512
@@ -38,5 +39,6 @@ checkpoints:
   monitor: outer_loop/q_error
   mode: min
 trainer:
+  accelerator: cpu
   callbacks:
     - class_path: lightning_rl.OuterLoopDiagnostics

@@ -20,6 +20,7 @@ data:
   init_args:
     env: LunarLander-v3
     total_env_steps: 300_000
+    counts: total
     num_envs: 16
     batch_size: 128
     buffer_size: 150_000
@@ -33,3 +34,5 @@ epsilon:
   start: 1.0
   end: 0.03
   env_steps: 50_000
+trainer:
+  accelerator: cpu

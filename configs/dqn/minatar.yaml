@@ -25,6 +25,7 @@ data:
   init_args:
     env: MinAtar/Breakout-v1
     total_env_steps: 500_000
+    counts: total
     num_envs: 32
     batch_size: 64
     buffer_size: 100_000

@@ -42,6 +42,7 @@ data:
       max_game_frames: 108_000
     clip_rewards: true
     total_env_steps: 200_000
+    counts: total
     num_envs: 16
     batch_size: 64
     buffer_size: 100_000

@@ -29,6 +29,7 @@ data:
       max_game_frames: 108_000
     clip_rewards: true # Open
     total_env_steps: 400_000 # What the paper gives for 200 episodes of Pong
+    counts: total
     buffer_size: 2_000 # Figure 1 varies it from 400 to 2,500.
     batch_size: 32 # Open
     env_steps_per_collect: 1 # Open

@@ -19,6 +19,7 @@ data:
   init_args:
     env: Taxi-v4
     total_env_steps: 100_000
+    counts: total
     num_envs: 16
     batch_size: 256
     warmup_env_steps: 16_000
@@ -33,3 +34,5 @@ epsilon:
   start: 1.0
   end: 0.2
   env_steps: 60_000
+trainer:
+  accelerator: cpu

@@ -23,6 +23,7 @@ data:
     env: lightning_rl/Teacher-v0
     env_kwargs: {gamma: 0.5, max_episode_steps: 200} # The limit gives episodes to score.
     total_env_steps: 80_000 # 20 outer loops
+    counts: total
     num_envs: 10
     env_steps_per_collect: 4_000 # N
     buffer_size: null # Only the latest collection,
@@ -37,5 +38,6 @@ epsilon:
   start: 0.5
   end: 0.5
 trainer:
+  accelerator: cpu
   callbacks:
     - class_path: lightning_rl.OuterLoopDiagnostics

@@ -17,6 +17,7 @@ data:
     policy: runs/cartpole-0/best.ckpt
     policy_epsilon: 0.8
     total_env_steps: 200_000
+    counts: total
     num_envs: 32
     batch_size: 128
     buffer_size: 200_000
@@ -28,3 +29,5 @@ data:
     test_episodes: 100
     probe_states: 60
     rollouts_per_probe: 30
+trainer:
+  accelerator: cpu

@@ -15,6 +15,7 @@ data:
     env: FrozenLake-v1
     policy: optimal
     total_env_steps: 160_000
+    counts: total
     num_envs: 32
     batch_size: 128
     buffer_size: 160_000
@@ -22,3 +23,5 @@ data:
     env_steps_per_collect: 640
     updates_per_collect: 10
     n_step: 8
+trainer:
+  accelerator: cpu

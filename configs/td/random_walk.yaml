@@ -13,7 +13,9 @@ data:
     process:
       class_path: lightning_rl.envs.RandomWalk
     total_env_steps: 200_000
+    counts: total
     batch_size: 1_000
     sampling: markov
 trainer:
+  accelerator: cpu
   log_every_n_steps: 1

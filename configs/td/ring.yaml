@@ -13,7 +13,9 @@ data:
     process:
       class_path: lightning_rl.envs.Ring
     total_env_steps: 16_000
+    counts: total
     batch_size: 200
     sampling: iid
 trainer:
+  accelerator: cpu
   log_every_n_steps: 1

@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,15 +17,27 @@ import torch
 from lightning_rl._base.files import nearest_existing
 from lightning_rl.errors import ConfigurationError
 
-_CGROUP = Path("/sys/fs/cgroup")
+_CGROUP, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# By the controller that a line of `_OWN_GROUPS` names: none in version 2.
+_LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
+
+
+def _group_limits() -> Iterator[int]:
+    """Those of this process's cgroup and of each one above it, as a job's limit may be on any."""
+    for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        for controller in _LIMIT_FILES.keys() & controllers.split(","):
+            own = Path(path.lstrip("/"))
+            for group in (own, *own.parents):
+                with contextlib.suppress(OSError, ValueError):
+                    yield int((_CGROUP / controller / group / _LIMIT_FILES[controller]).read_text())
 
 
 def free_memory() -> int:
     """Bytes of RAM still to be had, within a container's limit and that of `ulimit -v`."""
     process = psutil.Process()
     used, free = process.memory_info(), [psutil.virtual_memory().available]
-    with contextlib.suppress(OSError, ValueError):
-        free.append(int((_CGROUP / "memory.max").read_text()) - used.rss)
+    free += [limit - used.rss for limit in _group_limits()]
     if sys.platform == "linux" and (limit := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
         free.append(limit - used.vms)
     return max(0, int(min(free)))
@@ -70,6 +83,10 @@ class Place(NamedTuple):
         self.require_room(
             needed, "The replay buffer", setting, f"Lower data.buffer_size or {other}.", "\n"
         )
+
+    def receive(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Only CUDA has read a temporary by the time that a copy which does not block returns."""
+        return tensor.to(self.device, non_blocking=self.device.type == "cuda")
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         """An array, or on a device a tensor. RAM is not touched until it is written to."""

@@ -20,6 +20,7 @@ class Stream(IntEnum):
     TEST = 4
     RANK = 5
     SAMPLES = 6
+    GLOBAL = 7
 
 
 def derive_seed(seed: int, stream: Stream, *place: int) -> int:

@@ -7,7 +7,7 @@ ResultT = TypeVar("ResultT")
 
 
 class Supervisor:
-    """May save or stop the run in either call, which all ranks make alike. This one never does."""
+    """May save or stop the run in any call, which all ranks make alike. This one never does."""
 
     has_cut_work_short = False
 
@@ -18,6 +18,15 @@ class Supervisor:
         self, work: Callable[[], ResultT], undo: Callable[[], None] | None = None
     ) -> ResultT:
         """Run work that may fail or hang. After `undo`, the state to save is that from before."""
+        return work()
+
+    def attempt_alone(
+        self, work: Callable[[], ResultT], undo: Callable[[], None]
+    ) -> ResultT | None:
+        """The same, for work too frequent to wait for the other ranks after it.
+
+        `None` means that it has failed, and that the run stops within a few updates.
+        """
         return work()
 
 

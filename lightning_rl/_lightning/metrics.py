@@ -1,10 +1,12 @@
 """Sparse logging. `LightningModule.log` costs as much as a small update, even when not written."""
 
+import re
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
 
@@ -56,4 +58,25 @@ def sum_over_ranks(trainer: Trainer, values: Sequence[float]) -> list[float]:
     if trainer.world_size == 1:
         return list(values)
     local = torch.tensor(values, dtype=torch.float64, device=trainer.strategy.root_device)
-    return list(trainer.strategy.reduce(local, reduce_op="sum").tolist())
+    torch.distributed.all_reduce(local)  # The strategy's `reduce` adds a barrier.
+    return list(local.tolist())
+
+
+def gather_rows(trainer: Trainer, batches: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """Each batch with the rows of all ranks, by one exchange. The ranks' shapes must be equal."""
+    if trainer.world_size == 1 or not batches:
+        return batches
+    mine = torch.cat([batch.flatten() for batch in batches])
+    everyones = [torch.empty_like(mine) for _ in range(trainer.world_size)]
+    torch.distributed.all_gather(everyones, mine)
+    parts = torch.stack(everyones).split([batch.numel() for batch in batches], dim=1)
+    return [part.reshape(-1, *batch.shape[1:]) for part, batch in zip(parts, batches, strict=True)]
+
+
+def log_agreed(module: LightningModule, scalars: Mapping[str, Any]) -> None:
+    """`log_dict` of values that are equal on all ranks already, and so need no exchange."""
+    if module.trainer.world_size > 1:
+        for name in scalars:
+            advice = re.escape(f"It is recommended to use `self.log({name!r}")
+            warnings.filterwarnings("ignore", message=advice)
+    module.log_dict(scalars, batch_size=1)

@@ -200,7 +200,7 @@ def _transform_from(spec: Mapping[str, Any]) -> Any:
 
 def _common_divisor(pace: "Pace", rows_left: int) -> int:
     """The most vector steps of which every collection to come is a whole multiple."""
-    per_round, rest = divmod(pace.env_steps_per_collect, pace.num_envs)
+    per_round, rest = divmod(pace.env_steps_per_collect, pace.width)
     if rest or pace.env_steps_ahead:
         return 1
     lead_in = pace.warmup_steps_left, pace.fill_steps_left, pace.steps_stored

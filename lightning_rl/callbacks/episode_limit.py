@@ -9,6 +9,8 @@ from lightning_rl._lightning.metrics import announce, sum_over_ranks
 from lightning_rl.callbacks._measure import online_data
 from lightning_rl.errors import optional_count, require_count
 
+_UPDATES_BETWEEN_VOTES = 50
+
 
 class EpisodeLimit(Callback):
     """Stops after so many training episodes, or once their running mean score stops improving.
@@ -43,6 +45,8 @@ class EpisodeLimit(Callback):
         self._stop_if_met(trainer)
 
     def _stop_if_met(self, trainer: Trainer) -> None:
+        if trainer.world_size > 1 and trainer.global_step % _UPDATES_BETWEEN_VOTES:
+            return
         scores = self._data.episode_scores
         reason = self._reason(scores) if len(scores) > self._episodes_seen else None
         if sum_over_ranks(trainer, [reason is not None])[0]:

@@ -39,6 +39,8 @@ class RunCheckpoints(FoundByName):
 
     claims_folder = True
     """Whether it takes the folder's lock; if not, whoever made it holds that."""
+    folder_is_own = False
+    """Whether each rank has been told the folder, and any files there are known to be this run's."""
 
     def __init__(
         self,
@@ -77,12 +79,15 @@ class RunCheckpoints(FoundByName):
     # Starting
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self.folder = trainer.strategy.broadcast(self._folder_for(trainer))
+        mine = self._folder_for(trainer)
+        self.folder = mine if self.folder_is_own else trainer.strategy.broadcast(mine)
         self.dirpath, self.last_model_path = self.folder, str(self.folder / LAST)
         if stage == "fit":
             self._files = RunFiles(trainer, self.folder)
             if self.claims_folder:
                 self._files.claim()
+            if trainer.num_nodes > 1:
+                self._files.level_copies()
             others = (
                 each for each in trainer.checkpoint_callbacks if isinstance(each, RunCheckpoints)
             )
@@ -105,7 +110,7 @@ class RunCheckpoints(FoundByName):
         resumed, here = trainer.ckpt_path, str(self.folder.resolve() / LAST)
         # Read from the file: after a crash it can be newer than `last.ckpt`.
         best = self._files.notes_of(BEST)
-        if not (resumed and files.beside(resumed, LAST) == here):
+        if not (self.folder_is_own or (resumed and files.beside(resumed, LAST) == here)):
             last = self._files.notes_of(LAST)
             if best or (last and not last["is_blank"]):
                 raise CheckpointError(

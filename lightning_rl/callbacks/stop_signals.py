@@ -11,7 +11,6 @@ from typing import TypeVar
 
 ResultT = TypeVar("ResultT")
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _SECONDS_TO_FINISH = 1.0
 _SECONDS_TO_YIELD = 3.0
 _listening: list["StopSignals"] = []
@@ -29,10 +28,14 @@ class StopSignals:
 
     Args:
         pass_on: Sends a signal to the other ranks, in case one of them hangs.
+        requeue: The signal by which a scheduler warns of the job's end, if there is one.
     """
 
-    def __init__(self, pass_on: Callable[[int], None] = lambda number: None) -> None:
-        self.received = 0
+    def __init__(
+        self, pass_on: Callable[[int], None] = lambda number: None, requeue: int | None = None
+    ) -> None:
+        self.numbers = [*filter(None, (signal.SIGINT, requeue, signal.SIGTERM))]
+        self.received, self._spared_until = 0, 0.0
         self.is_overdue = False
         self._pass_on, self._interrupted = pass_on, False
         self._rescue: Callable[[], None] | None = None
@@ -45,7 +48,7 @@ class StopSignals:
         self._alarms, self._bell = socket.socketpair()
         self._bell.setblocking(False)
         self._earlier_bell = signal.set_wakeup_fd(self._bell.fileno(), warn_on_full_buffer=False)
-        for number in _SIGNALS:
+        for number in self.numbers:
             signal.signal(number, self._remember)
         _listening.append(self)
         self._watcher = threading.Thread(target=self._watch, daemon=True)
@@ -64,8 +67,11 @@ class StopSignals:
         self._bell.close()
         self._alarms.close()
 
-    def interruptibly(self, work: Callable[[], ResultT], rescue: Callable[[], None]) -> ResultT:
+    def interruptibly(
+        self, work: Callable[[], ResultT], rescue: Callable[[], None], spared_seconds: float = 0.0
+    ) -> ResultT:
         """If `work` does not yield to `Interrupted`, another thread calls `rescue` and exits."""
+        self._spared_until = time.monotonic() + spared_seconds
         try:
             self._rescue = rescue
             return work()
@@ -81,11 +87,14 @@ class StopSignals:
             self._interrupted = True
             os.write(2, b"\nSaving after this update. Press Ctrl-C again to exit at once.\n")
         self.received = self.received or number
-        if self.is_overdue and self._rescue is not None:
+        if self.is_overdue and self._rescue is not None and not self._is_spared():
             raise Interrupted
 
+    def _is_spared(self) -> bool:
+        return time.monotonic() < self._spared_until
+
     def _watch(self) -> None:
-        while (alarm := self._alarms.recv(1)) and alarm[0] not in _SIGNALS:
+        while (alarm := self._alarms.recv(1)) and alarm[0] not in self.numbers:
             pass
         if not alarm or self._closed.wait(_SECONDS_TO_FINISH):
             return
@@ -93,10 +102,12 @@ class StopSignals:
         self._pass_on(signal.SIGTERM)
         stuck, since = None, 0.0
         while not self._closed.wait(0.05):
-            if (rescue := self._rescue) is not None and rescue is not stuck:
+            if (rescue := self._rescue) is None or self._is_spared():
+                continue
+            if rescue is not stuck:
                 stuck, since = rescue, time.monotonic()
                 _interrupt_main_thread()
-            elif rescue is not None and time.monotonic() - since > _SECONDS_TO_YIELD:
+            elif time.monotonic() - since > _SECONDS_TO_YIELD:
                 self._exit_through(rescue)
 
     def _exit_through(self, rescue: Callable[[], None]) -> None:

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lightning_rl.cli import commands, failures
-from lightning_rl.cli.arguments import guarded_imports
+from lightning_rl.cli.arguments import guarded_imports, with_last_checkpoint
 
 __all__ = ["main"]
 
@@ -29,7 +29,7 @@ def main(args: Sequence[str] | None = None) -> None:
     """Run one command. A mistake that the user can mend exits with a message and status 2."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every encoding has an ε.
-    args = list(sys.argv[1:] if args is None else args)
+    args = with_last_checkpoint(list(sys.argv[1:] if args is None else args))
     if args[:1] in ([], ["-h"], ["--help"]):
         print(commands.overview())
         raise SystemExit(0)

@@ -2,11 +2,14 @@
 
 import contextlib
 import itertools
+import os
 import re
+from pathlib import Path
 
 from lightning_rl._base import trust
 
 CONFIG_FLAGS = ("--config", "-c")
+_PATH_FLAGS = ("--ckpt_path", "--run_folder", "--observations", "--output", "--initial_weights")
 _PACKAGE_OF_A_PATH = re.compile(r"(?<![\w./])([A-Za-z_]\w*)[.:][A-Za-z_]")
 
 
@@ -17,7 +20,7 @@ def values_of(flags: tuple[str, ...], args: list[str]) -> list[str]:
 
 def typed_settings(args: list[str]) -> list[str]:
     """The values that the user gave, but for files, whose names a stranger may have chosen."""
-    paths = values_of(("--ckpt_path", "--observations", "--output", "--initial_weights"), args)
+    paths = values_of(_PATH_FLAGS, args)
     values = [arg.partition("=")[2] if arg[:1] == "-" else arg for arg in args[1:]]
     return [value for value in values if value not in paths]
 
@@ -31,3 +34,12 @@ def guarded_imports(args: list[str]) -> contextlib.AbstractContextManager[None]:
         return trust.trusting()
     named = _PACKAGE_OF_A_PATH.findall(" ".join(typed_settings(args)))
     return trust.no_imports_beside(paths[-1], named=named)
+
+
+def with_last_checkpoint(args: list[str]) -> list[str]:
+    """A `--run_folder` that holds a run stands for that run's `--ckpt_path` as well."""
+    folders = values_of(("--run_folder",), args)
+    if not folders or values_of(("--ckpt_path",), args):
+        return args
+    last = Path(folders[-1]).expanduser() / "last.ckpt"
+    return [*args, f"--ckpt_path={last}"] if os.path.exists(last) else args

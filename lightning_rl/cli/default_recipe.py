@@ -66,15 +66,14 @@ def derive(settings: Namespace) -> dict[str, Any]:
     """As a config. `settings` are those of the recipe with the user's on top."""
     data = settings.data.init_args
     env, budget = _look_at(data), data.total_env_steps
-    ranks = _ranks(settings.trainer)
-    warmup = min(max(budget // 40, 1_000), budget // 5, 50_000) // ranks
+    warmup = min(max(budget // 40, 1_000), budget // 5, 50_000)
     step_bytes = env.spaces.observation_bytes // env.frame_stack
-    rounds = max(1, (budget // ranks - warmup) // data.env_steps_per_collect)
+    rounds = max(1, (budget - warmup) // data.env_steps_per_collect)
     updates_per_collect = min(max(1, round(_LEAST_UPDATES / rounds)), data.env_steps_per_collect)
     derived = {
         **env.placing,
         "warmup_env_steps": warmup,
-        "buffer_size": max(1, min(budget // ranks, 1_000_000, _MOST_BUFFER_BYTES // step_bytes)),
+        "buffer_size": max(1, min(budget, 1_000_000, _MOST_BUFFER_BYTES // step_bytes)),
         "updates_per_collect": updates_per_collect,
         "val_episodes": min(max(budget // 2_000, 5), 50),
         "max_eval_episode_steps": min(max(budget // 20, 1_000), 27_000),
@@ -82,13 +81,17 @@ def derive(settings: Namespace) -> dict[str, Any]:
     return {
         "data": {"init_args": derived},
         "epsilon": {"env_steps": max(1, budget * 3 // 10)},
-        "trainer": {"val_check_interval": 1 / _VALIDATIONS},
+        "trainer": {
+            "val_check_interval": 1 / _VALIDATIONS,
+            "accelerator": "auto" if _has_screens(env.spaces.network_shape) else "cpu",
+        },
     }
 
 
-def _ranks(trainer: Namespace) -> int:
-    devices = int(trainer.devices) if str(trainer.devices).isdecimal() else 1
-    return max(1, devices * trainer.num_nodes)
+def _has_screens(shape: Any) -> bool:
+    """Any smaller network is quicker on the CPU."""
+    shapes = shape.values() if isinstance(shape, dict) else [shape]
+    return any(len(convolutions_for(each)) > 1 for each in shapes)
 
 
 def _look_at(data: Namespace) -> _Env:
@@ -149,6 +152,7 @@ def summary(settings: Namespace, observation_shape: Any) -> str:
     chosen = {f"data.{name}": data[name] for name in names}
     chosen["epsilon.env_steps"] = epsilon and epsilon.get("init_args", epsilon).get("env_steps")
     chosen["trainer.val_check_interval"] = settings.trainer.val_check_interval
+    chosen["trainer.accelerator"] = settings.trainer.accelerator
     lines = [f"{NAME} has chosen these settings. A flag of the same name overrides each."]
     lines += [f"  {name}: {value}" for name, value in chosen.items()]
     if data.single_instance:

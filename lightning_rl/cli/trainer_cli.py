@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from filelock import BaseFileLock
 from jsonargparse import Namespace
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
@@ -17,7 +16,6 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_rl._base import checkpoints, files
-from lightning_rl._base.sizes import require_size
 from lightning_rl._lightning.cli import OpenCLI
 from lightning_rl.callbacks import (
     EnvStepProgressBar,
@@ -26,7 +24,7 @@ from lightning_rl.callbacks import (
     RunCheckpoints,
     TargetUpdate,
 )
-from lightning_rl.cli import default_recipe, run_folder
+from lightning_rl.cli import default_recipe, placement, run_folder
 from lightning_rl.cli.arguments import CONFIG_FLAGS, typed_settings, values_of
 from lightning_rl.cli.parser import ConfigAction, Parser
 from lightning_rl.cli.predict import write_predictions
@@ -52,14 +50,18 @@ class TrainerCLI(OpenCLI):
     """Lightning's CLI, with the shapes taken from the data and one folder for each run."""
 
     def __init__(self, args: list[str]) -> None:
+        self._command_line = args
         self._typed, self._unnamed_config = typed_settings(args), _saved_config(args)
         if self._unnamed_config is not None:
             args = [args[0], "--config", str(self._unnamed_config.absolute()), *args[1:]]
+        if args[:1] in (["test"], ["validate"]):
+            args = placement.with_saved_one_lifted(args)
         self._derived: dict[str, Any] | None = None
         # Last, or the `ckpt_path: null` of a saved config named after it would start a new run.
         args = [*args, *(f"--ckpt_path={path}" for path in values_of(("--ckpt_path",), args)[-1:])]
         self._lock: BaseFileLock | None = None
         self._new_folder: Path | None = None
+        self._run_folder: Path | None = None
         try:
             super().__init__(
                 args=args,
@@ -121,6 +123,12 @@ class TrainerCLI(OpenCLI):
         )
 
     def add_arguments_of(self, subcommand: str, parser: LightningArgumentParser) -> None:
+        if subcommand == "fit":
+            parser.add_argument(
+                "--run_folder",
+                type=str | None,
+                help="Start a run in this folder, or go on with the one that is there.",
+            )
         if subcommand == "predict":
             parser.add_argument(
                 "--observations",
@@ -130,7 +138,8 @@ class TrainerCLI(OpenCLI):
             parser.add_argument("--output", default="predictions.npz", help="The file to write.")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        if self._unnamed_config is None and not values_of(("--ckpt_path",), args):
+        is_told_all = values_of((*CONFIG_FLAGS, "--run_folder"), args)
+        if self._unnamed_config is None and (is_told_all or not values_of(("--ckpt_path",), args)):
             args = default_recipe.with_default_config(args)
         self._name = _run_name(args)
         place = None if args[:1] == ["predict"] else default_recipe.place_after_default(args)
@@ -154,6 +163,8 @@ class TrainerCLI(OpenCLI):
             require_only_parts(settings, self._unnamed_config, self._typed)
         if not isinstance(settings.seed_everything, bool):
             require_count("seed_everything", settings.seed_everything, minimum=0, maximum=2**32 - 1)
+        if self.config.subcommand == "fit":
+            self._find_run()
         if settings.ckpt_path is None:
             return
         if not files.is_url(settings.ckpt_path):
@@ -170,7 +181,10 @@ class TrainerCLI(OpenCLI):
             )
         if self._goes_on_in_place():  # Before a logger can write there.
             self._claim(Path(settings.ckpt_path).parent)
-        seed = self._saved.get(LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY, {}).get("seed")
+        saved_data = self._saved.get(LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY, {})
+        if settings.get("data.init_args.counts") is not None:
+            settings.data.init_args.counts = saved_data.get("counts", "per_rank")
+        seed = saved_data.get("seed")
         if not isinstance(seed, int) or settings.get("data.init_args.seed") is not None:
             return
         if isinstance(settings.seed_everything, bool):
@@ -181,24 +195,38 @@ class TrainerCLI(OpenCLI):
                 "Set it back, or start a new run."
             )
 
+    def _find_run(self) -> None:
+        settings = self.settings
+        if settings.run_folder is not None:
+            self._run_folder = files.local_folder(settings.run_folder, "run_folder")
+        elif not files.is_url(root := settings.trainer.default_root_dir or "."):
+            root = files.local_path(root, "trainer.default_root_dir")
+            self._run_folder = run_folder.of_requeued_job(root, self._command_line)
+        if self._run_folder is None:
+            return
+        last, named = self._run_folder / "last.ckpt", settings.ckpt_path
+        if settings.run_folder is None or named is None:
+            settings.ckpt_path = str(last) if last.exists() else named
+        elif files.beside(named, last.name) != files.beside(last, last.name):
+            raise ConfigurationError(
+                f"--ckpt_path is outside --run_folder {self._run_folder}. A run resumes in its own "
+                "folder, so keep only one of them."
+            )
+
     def _goes_on_in_place(self) -> bool:
         is_last = self._saved is not None and "side_files" in self._saved[checkpoints.SECTION]
         is_local = is_last and not files.is_url(self.settings.ckpt_path)
         return self.config.subcommand == "fit" and is_local
 
     def _claim(self, folder: Path) -> None:
-        if rank_zero_only.rank == 0:  # type: ignore[attr-defined]
+        if placement.is_first_process():
             self._lock = files.claim(folder)
 
     # Building
 
     def instantiate_classes(self) -> None:
         settings, command = self.settings, self.subcommand
-        if settings.threads is not None:
-            torch.set_num_threads(require_size("threads", settings.threads))
-        for name in ("devices", "num_nodes"):
-            if str(count := settings.trainer[name]).isdecimal():
-                require_size(f"trainer.{name}", int(count), "devices")
+        placement.settle(settings)
         if command != "fit" and settings.ckpt_path is None:
             raise ConfigurationError(f"{command} needs trained weights. Add --ckpt_path best.ckpt.")
         for key in {"fit": ("model", "data"), "predict": ()}.get(str(command), ("data",)):
@@ -217,6 +245,7 @@ class TrainerCLI(OpenCLI):
         if settings.initial_weights is not None and settings.ckpt_path is None:
             checkpoints.load_weights(self.model, checkpoints.read_file(settings.initial_weights))
         self.trainer = self.instantiate_trainer()
+        placement.require_other_nodes(self.trainer)
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         built = self.config_init[self.subcommand]
@@ -239,7 +268,13 @@ class TrainerCLI(OpenCLI):
         text = self.parser_of(self.subcommand).dump(self._repeatable_settings(), skip_unset=False)
         callbacks.append(run_folder.SaveConfig(folder, text, derived))
         if self.subcommand == "fit" and options["enable_checkpointing"] is not False:
-            callbacks.append(run_folder.CommandLineCheckpoints(folder, **built.checkpoints))
+            is_own, resumes = self._run_folder is not None, self._saved is not None
+            if is_own and not resumes:
+                run_folder.require_same_run(folder, text)
+            known = {"is_own": is_own or self._goes_on_in_place(), "resumes": resumes}
+            callbacks.append(
+                run_folder.CommandLineCheckpoints(folder, **known, **built.checkpoints)
+            )
         if options["logger"] in (None, True):
             options["logger"] = self._tensorboard(folder)
         return Trainer(**{**options, "callbacks": callbacks, "default_root_dir": folder})
@@ -250,18 +285,23 @@ class TrainerCLI(OpenCLI):
         if self.subcommand == "fit":
             settings.ckpt_path = None
         # Left out, so that the file also serves the other commands.
-        for key in ("verbose", "weights_only"):
+        for key in ("verbose", "weights_only", "run_folder"):
             settings.pop(key, None)
         return settings
 
     def _choose_folder(self, root: Path) -> Path:
         if self._goes_on_in_place():
             return Path(self.settings.ckpt_path).parent
-        if rank_zero_only.rank != 0:  # type: ignore[attr-defined]
+        if (chosen := self._run_folder) is not None:
+            self._claim(chosen)
+            return chosen
+        if not placement.is_first_process():
             return root  # Rank 0 sends the real folder once the ranks have met.
         suffix = "" if self.subcommand == "fit" else f"-{self.subcommand}"
         self._new_folder = run_folder.new_folder(root, self._name + suffix)
         self._claim(self._new_folder)
+        if self.subcommand == "fit":
+            run_folder.note_job(self._new_folder, self._command_line)
         return self._new_folder
 
     def _tensorboard(self, folder: Path) -> TensorBoardLogger:
@@ -271,6 +311,8 @@ class TrainerCLI(OpenCLI):
             with checkpoints.reading_entries():
                 state = self._saved.get(type(self.datamodule).__qualname__, {})
                 options["purge_step"] = state.get("env_steps", self._saved["global_step"]) + 1
+        elif self._run_folder is not None:
+            options["purge_step"] = 0
         return TensorBoardLogger(folder, name="", version="", **options)
 
     def predict(self, **_: Any) -> None:

@@ -19,6 +19,8 @@ from lightning_rl.types import Policy
 
 # Steps are stored in pieces of about this size, so that a long warm-up needs no more memory.
 _BYTES_PER_PIECE = 4_000_000
+# The ranks compare notes after a collection only if it serves this many updates.
+_UPDATES_WORTH_A_VOTE = 32
 
 
 class Policies(NamedTuple):
@@ -33,11 +35,11 @@ class Experience:
     def __init__(
         self, data: StreamDataModule, recipe: Recipe, pace: Pace, policies: Policies, gamma: float
     ) -> None:
-        self._data, self._trainer, self._recipe = data, data.trainer, recipe
+        self._data, self._trainer, self.recipe = data, data.trainer, recipe
         self.pace, self._policies, self._seed = pace, policies, data.rank_seed()
         self.env_steps_per_row = recipe.num_envs * self._trainer.world_size
         self.source: Source | None = None
-        self._needs_source, self._source_is_ahead = True, False
+        self._needs_source, self._source_is_ahead, self._has_drawn = True, False, False
         self.replay = recipe.new_replay(data.trainer, gamma, derive_seed(self._seed, Stream.REPLAY))
         self.scoreboard = Scoreboard(recipe.num_envs)
         self._final_info = FinalInfo(recipe.env.reading.final_keys)
@@ -65,6 +67,7 @@ class Experience:
         self._anneal(data.env_steps / data.total_env_steps)
         batch = self.replay.next_batch(batches_left_in_round=pace.updates_left_in_round)
         pace.updates_left_in_round -= 1
+        self._has_drawn = True
         return batch
 
     def _open_unless_restored(self, seed: int) -> None:
@@ -73,7 +76,7 @@ class Experience:
             self._open(seed)
 
     def _open(self, seed: int) -> Source:
-        source = self._recipe.new_source([*self._policies[:2]], seed, self.pace, self.rows_left())
+        source = self.recipe.new_source([*self._policies[:2]], seed, self.pace, self.rows_left())
         self._seed, self.source = seed, seams.require(source, Source, "OnlineDataModule")
         return self.source
 
@@ -96,15 +99,22 @@ class Experience:
 
         source.mark()
         self._source_is_ahead = True
-        steps = data.supervisor.attempt(collect, undo=self._rewind)
+        is_routine = self._has_drawn and self.pace.updates_per_collect < _UPDATES_WORTH_A_VOTE
+        attempt = data.supervisor.attempt_alone if is_routine else data.supervisor.attempt
+        if (steps := attempt(collect, undo=self._rewind)) is None:
+            self._source_is_ahead = False
+        else:
+            self._store(steps, policy)
+        self.pace.steps_stored += rows
+
+    def _store(self, steps: Steps, policy: Policy) -> None:
         self.scoreboard.add(steps)
         if steps.final_info is not None:
             self._final_info.add(steps.final_info)
-        if self._recipe.cut_at_exploration:
+        if self.recipe.cut_at_exploration:
             greedy = self._policies.greedy if policy is self._policies.usual else None
             steps = with_exploration(steps, greedy, self.replay.storage.steps.latest_masks())
-        self.replay.storage.add(steps.for_learning(clip_rewards=self._recipe.clip_rewards))
-        self.pace.steps_stored += rows
+        self.replay.storage.add(steps.for_learning(clip_rewards=self.recipe.clip_rewards))
         self._source_is_ahead = False
 
     def give_up_envs(self) -> None:
@@ -125,12 +135,13 @@ class Experience:
 
     def scalars(self) -> dict[str, float]:
         """What to log. Every rank must call this at the same update."""
-        episodes, score, length = sum_over_ranks(self._trainer, self.scoreboard.take_totals())
+        mine = [*self.scoreboard.take_totals(), *self._final_info.take_totals()]
+        episodes, score, length, *final = sum_over_ranks(self._trainer, mine)
         buffer = self.replay.buffer
         scalars = {"train/buffer_fill": len(buffer) / buffer.storage.max_size}
         if episodes:
             scalars |= {"train/return": score / episodes, "train/episode_length": length / episodes}
-            scalars |= self._final_info.take_means(self._trainer, "train", episodes)
+            scalars |= self._final_info.means(final, "train", episodes)
             self._trainer.progress_bar_metrics["train/return"] = score / episodes
         return scalars
 
@@ -142,7 +153,7 @@ class Experience:
             "scoreboard": self.scoreboard.state_dict(),
             "collector": None if source is None else source.state_dict(),
             "has_envs": self.source is not None,
-            "transforms": self._recipe.parts.transforms_state(),
+            "transforms": self.recipe.parts.transforms_state(),
             "final_info": self._final_info.state_dict(),
             "seed": self._seed,
         }
@@ -161,10 +172,10 @@ class Experience:
                 f"on {ranks}. The replay is shared out anew, the envs start new episodes, and the "
                 "random streams differ.",
             )
-        self._recipe.parts.restore_transforms(states[rank % len(states)].get("transforms", {}))
+        self.recipe.parts.restore_transforms(states[rank % len(states)].get("transforms", {}))
         (starved,) = sum_over_ranks(self._trainer, [len(self.replay.buffer) == 0])
         has_learnt = bool(starved and self._data.env_steps)
-        self.pace.resume_full(pace, refill_steps=self._recipe.n_step if has_learnt else 0)
+        self.pace.resume_full(pace, refill_steps=self.recipe.n_step if has_learnt else 0)
         restored = len(states) == ranks and self._restore_source(states[rank])
         if not restored:
             self.replay.storage.steps.interrupt()
@@ -179,7 +190,7 @@ class Experience:
             source.shutdown()
             self.source = None  # The next has a new seed, so that no episode is played twice.
         if state.get("has_envs", True):
-            is_ours = self._recipe.parts.collector is None
+            is_ours = self.recipe.parts.collector is None
             why = (
                 "" if is_ours else ", as the collector in data.collector does not keep their state"
             )

@@ -19,9 +19,10 @@ from lightning_rl._base.seeds import Stream, derive_seed
 from lightning_rl._base.sizes import require_size
 from lightning_rl._base.specs import plain_or_named
 from lightning_rl._lightning.internals import is_fitting
-from lightning_rl._lightning.metrics import announce
+from lightning_rl._lightning.metrics import announce, sum_over_ranks
 from lightning_rl._torchrl.actors import as_policy
 from lightning_rl._torchrl.parts import TorchRLParts
+from lightning_rl.data.counts import Counts
 from lightning_rl.data.evaluation.episodes import film_episode
 from lightning_rl.data.evaluation.evaluator import Evaluator
 from lightning_rl.data.evaluation.policy_values import horizon
@@ -47,8 +48,6 @@ from lightning_rl.types import Agent, Array, Episodes, KnownValues, Policy, Tran
 
 class OnlineDataModule(StreamDataModule):
     """A TorchRL collector feeding a TorchRL replay buffer, until a budget of env steps is spent.
-
-    The budget is global. Every other count is per rank.
 
     Args:
         env: A Gymnasium id, `module:id`, or a class or function (or its dotted path) that returns
@@ -99,6 +98,9 @@ class OnlineDataModule(StreamDataModule):
         env_workers: Processes that share the envs. By default they run in the training process.
         single_instance: Whether only one env may exist at a time. Each evaluation then ends the
             training episode.
+        counts: With `total`, the ranks share `num_envs`, `batch_size`, `buffer_size`, the warm-up
+            and each collection, so a recipe makes the same updates on any number of them. With
+            `per_rank` each has them whole. That is the default, which warns of the lost updates.
     """
 
     _fixed_on_resume = (
@@ -144,8 +146,9 @@ class OnlineDataModule(StreamDataModule):
         info_keys: Sequence[str] = (),
         env_workers: int = 0,
         single_instance: bool = False,
+        counts: Counts | None = None,
     ) -> None:
-        super().__init__(total_env_steps, seed)
+        super().__init__(total_env_steps, seed, counts)
         if require_count("num_envs", num_envs) > self.total_env_steps:
             raise ConfigurationError(f"num_envs={num_envs} is above total_env_steps. Lower it.")
         self.num_envs = require_size("num_envs", num_envs)
@@ -154,6 +157,7 @@ class OnlineDataModule(StreamDataModule):
         )
         self.updates_per_collect = require_size("updates_per_collect", updates_per_collect)
         self.batch_size = optional_count("batch_size", batch_size)
+        self._holds_one_collection = buffer_size is None
         if buffer_size is None:  # A collection is a whole number of vector steps.
             buffer_size = -(-self.env_steps_per_collect // self.num_envs) * self.num_envs
         self.buffer_size = require_size("buffer_size", buffer_size, "total_env_steps")
@@ -182,12 +186,12 @@ class OnlineDataModule(StreamDataModule):
             "clip_rewards",
             "cut_at_exploration",
         )
-        counts: dict[str, Any] = {name: getattr(self, name) for name in names}
+        sizes: dict[str, Any] = {name: getattr(self, name) for name in names}
         self._recipe = Recipe(
             self._env,
             self.spaces,
             frame_stack,
-            **counts,
+            **sizes,
             parts=TorchRLParts(collector, sampler, replay_buffer, transform, bool(as_tensordict)),
             buffer_dir=None if buffer_dir is None else local_folder(buffer_dir, "buffer_dir"),
             buffer_on_device=buffer_on_device,
@@ -205,7 +209,7 @@ class OnlineDataModule(StreamDataModule):
         )
         self._record_hyperparameters(
             env=self._env.name,
-            **counts,
+            **sizes,
             warmup_env_steps=self._warmup,
             env_steps_per_collect=self.env_steps_per_collect,
             updates_per_collect=self.updates_per_collect,
@@ -318,20 +322,41 @@ class OnlineDataModule(StreamDataModule):
         super().setup(stage)
 
     def _start_run(self) -> None:
-        budget, ranks = self.total_env_steps, self.trainer.world_size
-        warmup = min(1000, budget // (10 * ranks)) if self._warmup is None else self._warmup
-        pace = Pace(self.num_envs, self.env_steps_per_collect, self.updates_per_collect)
-        pace.lead_in(warmup, self.n_step)
-        self._run = Experience(self, self._recipe, pace, self._policies, self._gamma)
+        budget, sharing = self.total_env_steps, self._sharing_ranks
+        copies, recipe = self.trainer.world_size // sharing, self._recipe.shared_among(sharing)
+        pace = self._new_pace(recipe.num_envs, sharing, copies)
+        if self._holds_one_collection:
+            rows = -(-self.env_steps_per_collect // pace.width)
+            recipe = dataclasses.replace(recipe, buffer_size=rows * recipe.num_envs)
+        self._run = Experience(self, recipe, pace, self._policies, self._gamma)
         self._saved_pace: Any = None
         """That of a resumed run, until its replay is back too."""
         self._earlier_rows = len(self.replay_buffer)
         if self._batches_left() == 0:
+            each = f" on each of {copies} ranks" if copies > 1 else ""
             raise ConfigurationError(
                 f"total_env_steps={budget} leaves nothing to learn from after "
-                f"warmup_env_steps={warmup} on each of {ranks} rank(s) and "
+                f"warmup_env_steps={self._warmup_steps(copies)}{each} and "
                 f"n_step={self.n_step}. Raise the budget or shorten the warm-up."
             )
+
+    def _warmup_steps(self, copies: int) -> int:
+        """`copies` is the number of ranks that each take them all."""
+        usual = min(1000, self.total_env_steps // (10 * copies))
+        return usual if self._warmup is None else self._warmup
+
+    def _new_pace(self, num_envs: int, sharing: int, copies: int) -> Pace:
+        pace = Pace(num_envs, self.env_steps_per_collect, self.updates_per_collect, sharing)
+        pace.lead_in(self._warmup_steps(copies), self.n_step)
+        return pace
+
+    def _batches_in_a_run(self, world_size: int) -> int:
+        rows = -(-self.total_env_steps // (self.num_envs * world_size))
+        return self._new_pace(self.num_envs, 1, world_size).updates_left(rows)
+
+    def _counts_on_a_rank(self) -> dict[str, int]:
+        names, recipe = ("num_envs", "batch_size", "buffer_size"), self._experience.recipe
+        return {name: count for name in names if (count := getattr(recipe, name))}
 
     def _close(self) -> None:
         if self._run is not None and self._run.source is not None:
@@ -370,7 +395,8 @@ class OnlineDataModule(StreamDataModule):
 
     def final_info_means(self, stage: str, episodes: float) -> dict[str, float]:
         """Of the latest evaluation, for the module to log. Every rank must call this."""
-        return self._evaluator.final_info.take_means(self.trainer, stage, episodes)
+        info = self._evaluator.final_info
+        return info.means(sum_over_ranks(self.trainer, info.take_totals()), stage, episodes)
 
     # Resuming
 

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 class Pace:
     """A run is a lead-in without updates, then rounds of one collection and its updates.
 
-    Counts are those of one rank, and the same on all. `budget` arguments are the vector steps that
-    may still be taken.
+    It is the same on all ranks. `budget` arguments are the vector steps that may still be taken.
     """
 
     num_envs: int
     env_steps_per_collect: int
     updates_per_collect: int
+    sharing_ranks: int = 1
+    """The ranks that take a collection's or the warm-up's env steps between them."""
     warmup_steps_left: int = 0
     """Vector steps still to be taken at random before the first round."""
     fill_steps_left: int = 0
@@ -26,8 +27,13 @@ class Pace:
     steps_stored: int = 0
     """Vector steps of the collection under way that are stored already, and not yet counted."""
 
+    @property
+    def width(self) -> int:
+        """The env steps that one vector step counts for."""
+        return self.num_envs * self.sharing_ranks
+
     def lead_in(self, warmup_env_steps: int, n_step: int) -> None:
-        self.warmup_steps_left = math.ceil(warmup_env_steps / self.num_envs)
+        self.warmup_steps_left = math.ceil(warmup_env_steps / self.width)
         self.fill_steps_left = max(0, n_step - 1 - self.warmup_steps_left)
 
     def resume_empty(self, saved: dict[str, int], n_step: int, budget: int) -> None:
@@ -51,7 +57,7 @@ class Pace:
         if self.updates_left_in_round:
             return lead_in
         owed = self.env_steps_per_collect - self.env_steps_ahead
-        return lead_in + max(0, min(budget - lead_in, math.ceil(owed / self.num_envs)))
+        return lead_in + max(0, min(budget - lead_in, math.ceil(owed / self.width)))
 
     def count_stored_steps(self) -> int:
         """Once all that were due are stored. Returns their number."""
@@ -59,13 +65,13 @@ class Pace:
         if not self.updates_left_in_round:
             in_round = stored - self.warmup_steps_left - self.fill_steps_left
             owed = self.env_steps_per_collect - self.env_steps_ahead
-            self.env_steps_ahead = max(0, in_round * self.num_envs - owed)
+            self.env_steps_ahead = max(0, in_round * self.width - owed)
             self.updates_left_in_round = self.updates_per_collect
         self.warmup_steps_left = self.fill_steps_left = self.steps_stored = 0
         return stored
 
     def updates_left(self, budget: int) -> int:
         for_rounds = max(0, budget - self.warmup_steps_left - self.fill_steps_left)
-        env_steps = for_rounds * self.num_envs + self.env_steps_ahead
+        env_steps = for_rounds * self.width + self.env_steps_ahead
         rounds = -(-env_steps // self.env_steps_per_collect)
         return self.updates_left_in_round + rounds * self.updates_per_collect

@@ -10,6 +10,7 @@ from lightning_rl._base.seeds import Stream, derive_seed
 from lightning_rl._base.spaces import Spaces
 from lightning_rl._lightning.metrics import announce
 from lightning_rl.data.batch_room import require_room_for_batch, require_room_for_update
+from lightning_rl.data.counts import Counts
 from lightning_rl.data.stream import StreamDataModule
 from lightning_rl.envs.exact.processes import Process
 from lightning_rl.errors import ConfigurationError, require_choice, require_count
@@ -22,9 +23,11 @@ class ProcessDataModule(StreamDataModule):
     Args:
         process: `Sphere`, `Ring`, `RandomWalk`, a `FiniteProcess`, or a `Process` of your own.
         total_env_steps: The budget in samples, over all ranks.
-        batch_size: Samples in each batch, on each rank.
+        batch_size: Samples in each batch.
         sampling: `iid` draws each state from the stationary law; `markov` follows one trajectory.
         seed: Seeds the samples. By default PyTorch's global seed.
+        counts: Whether `batch_size` is the `total` of all ranks, or `per_rank`. That is the
+            default, which warns of the lost updates.
     """
 
     _fixed_on_resume = ("process", "sampling")
@@ -37,8 +40,9 @@ class ProcessDataModule(StreamDataModule):
         batch_size: int = 1,
         sampling: Literal["iid", "markov"] = "iid",
         seed: int | None = None,
+        counts: Counts | None = None,
     ) -> None:
-        super().__init__(total_env_steps, seed)
+        super().__init__(total_env_steps, seed, counts)
         if not isinstance(process, Process):
             raise ConfigurationError(f"process must be a Process, such as Ring(), not {process!r}.")
         self.process = process
@@ -68,10 +72,20 @@ class ProcessDataModule(StreamDataModule):
         return max(0, -((self.env_steps - self.total_env_steps) // self.trainer.world_size))
 
     def _batches_left(self) -> int:
-        return -(-self._samples_left() // self.batch_size)
+        return -(-self._samples_left() // self._share)
+
+    @property
+    def _share(self) -> int:
+        return -(-self.batch_size // self._sharing_ranks)
+
+    def _counts_on_a_rank(self) -> dict[str, int]:
+        return {"batch_size": self._share}
+
+    def _batches_in_a_run(self, world_size: int) -> int:
+        return -(-self.total_env_steps // (self.batch_size * world_size))
 
     def _next_batch(self) -> Transition:
-        process, count = self.process, min(self.batch_size, self._samples_left())
+        process, count = self.process, min(self._share, self._samples_left())
         if self.sampling == "markov":
             states, successors, self._state = process.walk(self._state, count, self._rng)
         else:

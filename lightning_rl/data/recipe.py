@@ -1,13 +1,14 @@
 """From the arguments of `OnlineDataModule` to its parts. This is where they are chosen."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import torch
 from lightning.pytorch import Trainer
+from torchrl.collectors import BaseCollector
 
 from lightning_rl._base import seams
 from lightning_rl._base.sizes import require_size
@@ -63,10 +64,21 @@ class Recipe:
         require_room_for_batch(self.batch_size or 1, self.spaces.observation_shape, self.n_step)
         require_size("batch_size", self.batch_size or 1)
 
+    def shared_among(self, ranks: int) -> Self:
+        """One rank's share of each count, rounded up. Envs that come as a batch stay whole."""
+        envs_are_given = self.env.is_batch or isinstance(self.parts.collector, BaseCollector)
+        return replace(
+            self,
+            num_envs=self.num_envs if envs_are_given else -(-self.num_envs // ranks),
+            batch_size=self.batch_size and -(-self.batch_size // ranks),
+            buffer_size=-(-self.buffer_size // ranks),
+        )
+
     def new_source(self, policies: list[Policy], seed: int, pace: Pace, rows_left: int) -> Any:
         collector = LeanCollector if self.parts.collector is None else self.parts.collector
         if isinstance(collector, type) and issubclass(collector, LeanCollector):
-            envs, steps = self.env.make(self.num_envs), pace.env_steps_per_collect
+            envs = self.env.make(self.num_envs)
+            steps = -(-pace.env_steps_per_collect // pace.sharing_ranks)
             collector = LateRestartCollector if envs.restarts_late else collector
             return collector(envs, policies[0], frames_per_batch=steps, seed=seed)
         return self.parts.source(self.env, self.spaces, policies, seed, pace, rows_left)

@@ -5,21 +5,22 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import index
-from typing import Any, Protocol
+from typing import Any, Protocol, get_args
 
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 
 from lightning_rl._base import checkpoints, seams, specs
-from lightning_rl._base.seeds import Stream, derive_seed
+from lightning_rl._base.seeds import Stream, derive_seed, seed_global_generators
 from lightning_rl._base.sizes import require_size
 from lightning_rl._base.spaces import Description
 from lightning_rl._base.supervision import Supervisor
-from lightning_rl._lightning import log_axis, pitfalls
+from lightning_rl._lightning import log_axis, pitfalls, ranks
 from lightning_rl._lightning.internals import is_fitting, record_hyperparameters
 from lightning_rl._lightning.limits import Limits
 from lightning_rl._lightning.metrics import announce, is_logging_update, log_scalars
-from lightning_rl.errors import CheckpointError, ConfigurationError, require_count
+from lightning_rl.data.counts import Counts, say_totals, warn_of_lost_updates
+from lightning_rl.errors import CheckpointError, ConfigurationError, require_choice, require_count
 
 _SECONDS_TO_CLOSE = 2
 
@@ -40,13 +41,18 @@ class StreamDataModule(LightningDataModule):
     _fixed_on_resume: Sequence[str] = ()
     """The hyperparameters on which the saved state depends."""
 
-    def __init__(self, total_env_steps: int, seed: int | None) -> None:
+    def __init__(
+        self, total_env_steps: int, seed: int | None, counts: Counts | None = None
+    ) -> None:
         super().__init__()
+        self.counts = require_choice("counts", counts or "per_rank", get_args(Counts))
+        self._counts_are_chosen = counts is not None
         self.total_env_steps = require_size("total_env_steps", total_env_steps)
         self._seed_is_chosen = seed is not None
         self.seed = torch.initial_seed() if seed is None else require_count("seed", seed, minimum=0)
         self.env_steps = 0
         self._batches = 0
+        self._teamwork: ranks.Teamwork | None = None
         self.supervisor = Supervisor()
         """`RunCheckpoints` puts its own here for the length of a fit."""
 
@@ -73,6 +79,13 @@ class StreamDataModule(LightningDataModule):
     def _evaluation_batch(self) -> Any:
         raise NotImplementedError
 
+    def _counts_on_a_rank(self) -> dict[str, int]:
+        raise NotImplementedError
+
+    def _batches_in_a_run(self, world_size: int) -> int:
+        """With counts that are per rank."""
+        raise NotImplementedError
+
     def _scalars(self) -> dict[str, float]:
         """What to log. Every rank calls this at the same update."""
         return {}
@@ -82,7 +95,11 @@ class StreamDataModule(LightningDataModule):
 
     def _record_hyperparameters(self, **plain_values: Any) -> None:
         plain_values |= {"total_env_steps": self.total_env_steps, "seed": self.seed}
-        record_hyperparameters(self, **plain_values)
+        record_hyperparameters(self, **plain_values, counts=self.counts)
+
+    @property
+    def _sharing_ranks(self) -> int:
+        return self.trainer.world_size if self.counts == "total" else 1
 
     def _meet_module(self, spaces: Description) -> float:
         """Tell the module the spaces, and return its γ."""
@@ -132,14 +149,16 @@ class StreamDataModule(LightningDataModule):
             self.env_steps = self._batches = 0
             self._start_run()
             self._limits.fit_to(self._batches_left())
-            if (ranks := self.trainer.world_size) > 1:
-                totals = ", ".join(
-                    f"{name} {self.hparams[name] * ranks:,}"
-                    for name in ("num_envs", "batch_size", "buffer_size")
-                    if self.hparams.get(name)
-                )
-                budget = f"They share the budget of {self.total_env_steps:,} env steps."
-                announce(self.trainer, f"Totals over {ranks} ranks: {totals}. {budget}")
+            self._part_global_chance()
+            self._has_told_counts = False
+            if self.trainer.world_size > 1 and self._teamwork is None:
+                self._teamwork = ranks.Teamwork(self.trainer)
+
+    def _part_global_chance(self) -> None:
+        """DDP seeds all ranks alike, and an env or a dropout layer may draw from those seeds."""
+        if self.trainer.global_rank:
+            seed_global_generators(seed := derive_seed(self.rank_seed(), Stream.GLOBAL))
+            torch.cuda.manual_seed(seed)
 
     def train_dataloader(self) -> Any:
         if self.trainer.current_epoch > 0 and self._batches == 0:
@@ -150,7 +169,16 @@ class StreamDataModule(LightningDataModule):
         loader = Loader(self._training_batches, self._batches + self._batches_left())
         self._limits.fit_to(len(loader))
         self._limits.warn_if_out_of_reach(len(loader))
+        if self.trainer.world_size > 1 and not self._has_told_counts:
+            ranks.stop_needless_broadcasts(self.trainer)
+            self._tell_counts()
         return loader
+
+    def _tell_counts(self) -> None:
+        trainer, self._has_told_counts = self.trainer, True
+        say_totals(trainer, self.hparams, self._counts_on_a_rank())
+        if not self._counts_are_chosen and self.counts == "per_rank":
+            warn_of_lost_updates(trainer, *map(self._batches_in_a_run, (trainer.world_size, 1)))
 
     def _training_batches(self) -> Iterator[Any]:
         trainer, then, env_steps_then = self.trainer, time.perf_counter(), self.env_steps
@@ -174,6 +202,8 @@ class StreamDataModule(LightningDataModule):
         return Loader(self._evaluation_batches, 1)
 
     def _evaluation_batches(self) -> Iterator[Any]:
+        if is_fitting(self.trainer):
+            ranks.take_the_saved_buffers(self.trainer)
         yield self.supervisor.attempt(self._evaluation_batch)
 
     test_dataloader = val_dataloader
@@ -182,6 +212,9 @@ class StreamDataModule(LightningDataModule):
         log_axis.restore_loggers(self.trainer)
         if is_fitting(self.trainer):
             self._limits.restore()
+        if self._teamwork is not None:
+            self._teamwork.end()
+            self._teamwork = None
         supervisor, self.supervisor = self.supervisor, Supervisor()
         if supervisor.has_cut_work_short:  # An env that hung in a step may hang again.
             (closing := threading.Thread(target=self._close, daemon=True)).start()
@@ -200,9 +233,22 @@ class StreamDataModule(LightningDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.env_steps, self._batches = (index(state_dict[k]) for k in ("env_steps", "batches"))
         if is_fitting(self.trainer):
+            self._keep_counts(state_dict["settings"].get("counts", "per_rank"))
             self._compare_settings(state_dict["settings"])
+            self._part_global_chance()
             self._restart_streams(state_dict)
             self.place_loop(in_validation=False)
+
+    def _keep_counts(self, saved: str) -> None:
+        """A shipped config may have gained the option since the run was saved."""
+        if saved == self.counts:
+            return
+        self.counts = self.hparams["counts"] = require_choice("counts", saved, get_args(Counts))
+        if self.trainer.world_size > 1:
+            announce(self.trainer, f"data.counts stays {saved!r}, as in the saved run.")
+            spent, self.env_steps = self.env_steps, 0
+            self._start_run()
+            self.env_steps = spent
 
     def _compare_settings(self, saved: Mapping[str, Any]) -> None:
         if not self._seed_is_chosen:

@@ -161,8 +161,8 @@ class EnvSource:
     def layout(self, num_envs: int) -> tuple[Spaces, int]:
         """The env's spaces, and the frames that one observation stacks."""
         with closing(self.make(1)) as probe:
-            is_batch = probe.num_envs != 1 or isinstance(probe, UsersVectorEnv)
-            if is_batch and probe.num_envs != num_envs:
+            self.is_batch = probe.num_envs != 1 or isinstance(probe, UsersVectorEnv)
+            if self.is_batch and probe.num_envs != num_envs:
                 raise ConfigurationError(
                     f"The env is a batch of {probe.num_envs}. Set num_envs to that."
                 )

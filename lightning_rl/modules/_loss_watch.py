@@ -34,13 +34,16 @@ class LossWatch:
             self.check(module)
             self._losses, self._read = [], self.unlogged()[_MOST_UNLOGGED // 2 :].tolist()
 
-    def take_mean(self, module: LightningModule) -> float:
-        """The mean loss over all ranks since the last call; raises if it is not finite."""
+    def take_mean(self, module: LightningModule, other: float) -> tuple[float, float]:
+        """The mean loss since the last call, which must be finite, and the mean of `other`.
+
+        Both are over all ranks, by one exchange.
+        """
         losses, self._losses, self._read = self.unlogged(), [], []
-        (total,) = sum_over_ranks(module.trainer, [losses.mean().item()])
+        total, others = sum_over_ranks(module.trainer, [losses.mean().item(), other])
         if not math.isfinite(total):
             self.stop(f"The loss {_BROKE}", module, _first_bad(losses, module.global_step + 1))
-        return total / module.trainer.world_size
+        return total / module.trainer.world_size, others / module.trainer.world_size
 
     def unlogged(self) -> Tensor:
         recent = torch.stack(self._losses).tolist() if self._losses else []

@@ -23,7 +23,9 @@ from lightning_rl._lightning.internals import record_hyperparameters
 from lightning_rl._lightning.metrics import (
     announce,
     datamodule_of,
+    gather_rows,
     is_logging_update,
+    log_agreed,
     log_scalars,
     sum_over_ranks,
 )
@@ -50,6 +52,7 @@ from lightning_rl.types import Array, Episodes, Transition
 
 _EPSILON_WITHOUT_SCHEDULE = 0.05
 _UPDATES_BETWEEN_SCALINGS = 16
+_UPDATES_BETWEEN_GATHERS = 64
 
 
 class ReadsFinalInfo(Protocol):
@@ -250,8 +253,8 @@ class DQN(ValueModule):
         learn = partial(_compiled_call(), self._learner) if self.compile_update else self._learner
         networks = self.network, self.target_network
         batch, dtype = self._transitions(batch)
-        if self._has_scales and self.global_step % _UPDATES_BETWEEN_SCALINGS == 0:
-            learn_scales(*networks, batch.observation, batch.reward, self.trainer.strategy.reduce)
+        if self._has_scales:
+            self._learn_scales(batch)
         with Noise(*networks)() if self._is_noisy else nullcontext():
             update = learn(*networks, batch, dtype)
         self._loss_watch.add(update.loss, self)
@@ -262,10 +265,16 @@ class DQN(ValueModule):
             self._log_training(update.q)
         return update.loss
 
+    def _learn_scales(self, batch: Transition) -> None:
+        trainer = self.trainer
+        period = _UPDATES_BETWEEN_SCALINGS if trainer.world_size == 1 else _UPDATES_BETWEEN_GATHERS
+        if self.global_step % period == 0:
+            seen, gather = (batch.observation, batch.reward), partial(gather_rows, trainer)
+            learn_scales(self.network, self.target_network, *seen, gather)
+
     def _log_training(self, values: Tensor) -> None:
-        loss = self._loss_watch.take_mean(self)
+        loss, q = self._loss_watch.take_mean(self, values.mean().item())
         self._value_watch.check(values.detach(), self.gamma)
-        (q,) = sum_over_ranks(self.trainer, [values.mean().item() / self.trainer.world_size])
         log_scalars(self.trainer, {"train/loss": loss, "train/q": q, "train/epsilon": self.epsilon})
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
@@ -312,7 +321,7 @@ class DQN(ValueModule):
             means = {f"{stage}/return": score / count, f"{stage}/episode_length": length / count}
             if seams.fits(data := datamodule_of(self.trainer), ReadsFinalInfo):
                 means |= data.final_info_means(stage, count)
-            self.log_dict(means, batch_size=1, sync_dist=True)
+            log_agreed(self, means)
         else:
             update = self._learner(self.network, self.target_network, *self._transitions(batch))
             self.log(f"{stage}/loss", update.loss, batch_size=len(update.q), sync_dist=True)

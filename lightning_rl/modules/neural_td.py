@@ -10,7 +10,7 @@ from lightning_rl._base import specs
 from lightning_rl._base.inputs import require_finite_rows
 from lightning_rl._base.spaces import Description, Spaces
 from lightning_rl._lightning.internals import record_hyperparameters
-from lightning_rl._lightning.metrics import is_logging_update, log_scalars, sum_over_ranks
+from lightning_rl._lightning.metrics import is_logging_update, log_agreed, log_scalars
 from lightning_rl._torchrl.layout import observations_of
 from lightning_rl.errors import ConfigurationError, require_choice, require_positive, warn
 from lightning_rl.learning.losses import squared_loss, weighted_mean
@@ -205,9 +205,8 @@ class NeuralTD(ValueModule):
             self._largest_norm = norm.clamp(min=self._largest_norm)
         if is_logging_update(self.trainer):
             self._warn_of_large_features()
-            mean_loss = self._loss_watch.take_mean(self)
+            mean_loss, reward_size = self._loss_watch.take_mean(self, float(self._largest_reward))
             td_error = (2 * mean_loss) ** 0.5
-            (reward_size,) = sum_over_ranks(self.trainer, [float(self._largest_reward)])
             # Weights that run away can kill every unit, and the loss then never overflows.
             if td_error > _RUNAWAY_ERROR_PER_REWARD * reward_size:
                 fault = f"The TD error reached {td_error:.1e}"
@@ -259,7 +258,7 @@ class NeuralTD(ValueModule):
         scalars = {f"{stage}/error": squared_error.sqrt()}
         if variance > 0:
             scalars[f"{stage}/explained_variance"] = 1 - squared_error / variance
-        self.log_dict(scalars, batch_size=1, sync_dist=True)
+        log_agreed(self, scalars)
         if not self.trainer.sanity_checking:
             log_value_figure(self.trainer, f"{stage}/values", true, learned)
 

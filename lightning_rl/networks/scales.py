@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_rl.networks.trees import TreeInput
 
-MeanOverRanks = Callable[[Tensor], Tensor]
+Gather = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 # A change of scale upsets what was learnt, so only a scale that is far off is changed.
 _FAR_OFF = 8
@@ -40,21 +40,20 @@ class Scale(nn.Module):
         return (values - self.center) / self.spread
 
     @torch.no_grad()
-    def learn(self, values: Tensor, mean_over_ranks: MeanOverRanks) -> None:
+    def learn(self, values: Tensor) -> None:
         """It never reads from the device."""
         values = values.to(self.center.dtype)
         if self.center.ndim == 3:
             values = values.movedim(-3, -1)
         rows, shape = values.reshape(-1, self.center.numel()), self.center.shape
         # About the first row, so that the mean of a constant is that constant to the bit.
-        mine = torch.stack([rows[0] + (rows - rows[0]).mean(0), (rows * (rows - 1)).abs().amax(0)])
-        mean, unlike_a_flag = mean_over_ranks(mine).reshape(2, *shape)
-        is_flag = (unlike_a_flag == 0) & (not self._is_reward)
+        mean = (rows[0] + (rows - rows[0]).mean(0)).reshape(shape)
+        is_flag = ((rows == 0) | (rows == 1)).all(0).reshape(shape) & (not self._is_reward)
         self.center.copy_(self.center.where(self.has_center, mean.masked_fill(is_flag, 0)))
         self.has_center.fill_(True)
 
         squares = (rows - self.center.reshape(-1)).square()
-        spread = mean_over_ranks(squares.amax(0) if self._is_picture else squares.mean(0))
+        spread = squares.amax(0) if self._is_picture else squares.mean(0)
         spread = spread.sqrt().reshape(shape)
         is_new = (spread > _FAR_OFF * self.spread * self.has_spread) & spread.isfinite()
         self.spread.copy_(spread.masked_fill(is_flag, 1).where(is_new, self.spread))
@@ -80,10 +79,9 @@ class ScaledObservations(nn.Module):
         pairs = zip(self._names, self.scales, strict=True)
         return self.network({name: scale(observations[name]) for name, scale in pairs})
 
-    def learn(self, observations: Any, mean_over_ranks: MeanOverRanks) -> None:
-        scale: Any
-        for name, scale in zip(self._names, self.scales, strict=True):
-            scale.learn(observations if name is None else observations[name], mean_over_ranks)
+    def with_leaves(self, observations: Any) -> list[tuple[Any, Tensor]]:
+        leaves = (observations if name is None else observations[name] for name in self._names)
+        return list(zip(self.scales, leaves, strict=True))
 
 
 class ScaledValues(nn.Module):
@@ -99,16 +97,19 @@ class ScaledValues(nn.Module):
 
 
 def learn_scales(
-    network: nn.Module, twin: nn.Module, observations: Any, rewards: Tensor, mean: MeanOverRanks
+    network: nn.Module, twin: nn.Module, observations: Any, rewards: Tensor, gather: Gather = list
 ) -> None:
-    """Let the scales in `network` see a batch. Its `twin` must go on reading the same units."""
+    """Let the scales in `network` see the batches of all ranks. Its `twin` gets the same units."""
+    lessons: list[tuple[Any, Tensor]] = []
     for part in network.modules():  # From the outside in
         if isinstance(part, ScaledValues):
-            part.scale.learn(rewards, mean)
+            lessons.append((part.scale, rewards))
         elif isinstance(part, TreeInput):
             observations = part.leaves(observations)
         elif isinstance(part, ScaledObservations):
-            part.learn(observations, mean)
+            lessons += part.with_leaves(observations)
+    for (scale, _), values in zip(lessons, gather([seen for _, seen in lessons]), strict=True):
+        scale.learn(values)
     scales = (
         [part for part in each.modules() if isinstance(part, Scale)] for each in (network, twin)
     )

@@ -159,9 +159,17 @@ def _change(saved: dict[str, Any], recipe: dict[str, Any]) -> str | None:
 
 
 def _without_device(config: Any) -> Any:
-    """A study may go on with another device, as it does on another machine."""
+    """A study may go on with another device. As a trial has only one, `counts` changes nothing."""
     if isinstance(config, list):
         return [_without_device(each) for each in config]
-    if not (isinstance(config, dict) and isinstance(trainer := config.get("trainer", {}), dict)):
+    if not isinstance(config, dict):
         return config
-    return config | {"trainer": {k: value for k, value in trainer.items() if k != "accelerator"}}
+    config = _without({"trainer": {}} | config, "trainer", "accelerator")
+    return _without(config, "data", "init_args", "counts")
+
+
+def _without(tree: Any, key: str, *deeper: str) -> Any:
+    if not (isinstance(tree, dict) and key in tree):
+        return tree
+    rest = {name: value for name, value in tree.items() if name != key}
+    return rest | {key: _without(tree[key], *deeper)} if deeper else rest

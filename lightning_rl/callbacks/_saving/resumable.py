@@ -18,6 +18,8 @@ from lightning_rl.callbacks._saving.run_files import INTERRUPTED, LAST, RunFiles
 from lightning_rl.callbacks._saving.stopping import Stopper
 from lightning_rl.errors import NonFiniteError
 
+_NOTES = ("in_validation", "stopped", "is_cut", "has_gap")
+
 
 class Resumes(Protocol):
     """A datamodule with more to save, on each rank, than its `state_dict`."""
@@ -61,11 +63,11 @@ class ResumableRun:
     def load(self, checkpoint: dict[str, Any]) -> None:
         trainer, data = self._trainer, self._data
         self._resumed_at, notes = checkpoint["global_step"], checkpoint.get(checkpoints.SECTION, {})
-        self._notes = {name: notes.get(name) for name in ("in_validation", "stopped", "is_cut")}
+        self._notes = {name: notes.get(name) for name in _NOTES}
         self.validated_at = notes.get("validated_at", self._resumed_at)
         if (listed := notes.get("side_files")) is None or not self._restores:
             return
-        states = read_side_files(trainer.ckpt_path or "", listed)
+        states = read_side_files(trainer, listed)
         if len(states) == trainer.world_size:
             self._saved_state = rank_state.copy_of(states[trainer.global_rank])
         if states[0]["data"] is not None and seams.fits(data, Resumes):
@@ -102,6 +104,8 @@ class ResumableRun:
             return
         if self._notes["is_cut"]:
             exactness.say_inexact("the run failed within an update, and was saved as it was then.")
+        if self._notes["has_gap"]:
+            exactness.say_inexact("a rank made its last updates without new steps of its envs.")
         if not self.is_supervised and not seams.fits(self._data, Resumes):
             exactness.say_inexact("the checkpoint does not hold the place of your own DataLoader.")
         if self._notes["stopped"] and not trainer.should_stop:
@@ -136,24 +140,33 @@ class ResumableRun:
         if not self.is_supervised:
             self.stopper.between_updates()
 
-    def save_is_due(self) -> bool:
+    def save_is_due(self, *, by_time: bool) -> bool:
         if not self._has_started:
             return False
         settings, updates = self._settings, self._trainer.global_step
-        is_late = time.monotonic() - self._saved_at_time >= settings.every_n_seconds
+        is_late = by_time and time.monotonic() - self._saved_at_time >= settings.every_n_seconds
         is_counted = settings.every_n_updates and updates % settings.every_n_updates == 0
         is_due = (is_late or is_counted) and updates != self._saved_at_update
         return bool(is_due) and not is_accumulating(self._trainer)
 
-    def save(self, *, has_failed: bool = False) -> bool:
+    def save(self, *, has_failed: bool = False, has_gap: bool = False) -> str:
+        if not self._has_started:
+            return ""
+        in_validation = self.is_supervised and self._trainer.validating
+        if has_gap:
+            name = INTERRUPTED if self._files.notes_of(LAST) else LAST
+            self._write(name, in_validation=in_validation, has_gap=True)
+            return self._inexact_advice(name)
         # An env that is still broken could not be restored, so the saved state is the better one.
         is_no_further = has_failed and self._trainer.global_step == self._resumed_at
-        if self._has_started and not (is_no_further and self._files.notes_of(LAST)):
-            self._write(LAST, in_validation=self.is_supervised and self._trainer.validating)
-        return self._has_started
+        if not (is_no_further and self._files.notes_of(LAST)):
+            self._write(LAST, in_validation=in_validation)
+        return f"To resume:\n  {self._settings.how_to_resume()}"
 
-    def how_to_resume(self) -> str:
-        return self._settings.how_to_resume()
+    def _inexact_advice(self, name: str) -> str:
+        kept = f"\nThe earlier {LAST} is kept, and resumes exactly." * (name == INTERRUPTED)
+        command = self._settings.how_to_resume().replace(LAST, name)
+        return f"To resume, though not exactly:\n  {command}{kept}"
 
     def _write(self, name: str, **notes: Any) -> dict[str, Any]:
         trainer, data, self._is_saving = self._trainer, self._data, True
@@ -182,6 +195,7 @@ class ResumableRun:
         """Save before a closing validation, which a run that goes on would not have had."""
         trainer = self._trainer
         self.settle()
+        self.stopper.stop_if_failed()
         is_unscored = trainer.enable_validation and self.validated_at != trainer.global_step
         has_news = trainer.global_step != self._resumed_at or self._notes["in_validation"]
         checkpoint = (
@@ -199,7 +213,9 @@ class ResumableRun:
         is_spent = self.is_supervised and self._data.budget_is_spent
         limit = "data.total_env_steps" if is_spent else reached_limit(trainer)
         if limit and self._resumed_at == trainer.global_step:
-            announce(trainer, f"The run stays stopped, at its {limit}. To go on, raise that.")
+            finished = "is finished, and " * is_spent
+            news = f"The run {finished}stays stopped, at its {limit}. To go on, raise that."
+            announce(trainer, news)
         elif self._resumed_at != trainer.global_step and not is_spent:
             reasons = (each.stopping_reason_message for each in trainer.early_stopping_callbacks)
             if why := next(filter(None, reasons), limit and f"It has reached its {limit}."):
@@ -221,13 +237,8 @@ class ResumableRun:
             if not isinstance(error, NonFiniteError):
                 announce(trainer, f"\nThe run has failed, and cannot be saved. {error}")
             return
-        announce(
-            trainer,
-            "\nThe run has failed. Its last whole update is saved. To resume, though not exactly:"
-            f"\n  {self.how_to_resume().replace(LAST, name)}",
-        )
-        if name == INTERRUPTED:
-            announce(trainer, f"The earlier {LAST} is kept, and resumes exactly.")
+        advice = self._inexact_advice(name)
+        announce(trainer, f"\nThe run has failed. Its last whole update is saved. {advice}")
 
     def close(self) -> None:
         self._put_back()

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import shutil
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -95,12 +96,26 @@ class RunFiles:
         except CheckpointError:
             shutil.rmtree(side_file.parent, ignore_errors=True)
             raise
+        if trainer.num_nodes > 1:  # First, so that all nodes have one if rank 0 has.
+            self._on_every_rank(lambda: self._keep_a_copy(name, checkpoint, side))
         self.write(name, checkpoint)
         if trainer.local_rank == 0:
             self._remove_older(name, side)
         if trainer.is_global_zero and not self._are_known_to_load:
             self._are_known_to_load = True
             _warn_of_objects(self.folder / name, side_file)
+
+    def _keep_a_copy(self, name: str, checkpoint: dict[str, Any], side: str) -> None:
+        """On a node that does not see the files of rank 0."""
+        if self._trainer.local_rank == 0 and not (self.folder / side / "rank0.pt").exists():
+            checkpoints.write_file(checkpoint, self.folder / name)
+
+    def level_copies(self) -> None:
+        """Before a resume reads them. A kill may have come between one node's and another's."""
+        for path in (self.folder / LAST, self.folder / INTERRUPTED):
+            mine = path.read_bytes() if self._trainer.local_rank == 0 and path.exists() else None
+            leading = self._trainer.strategy.broadcast(mine)
+            self._on_every_rank(partial(_replace, path, mine, leading))
 
     def _remove_older(self, name: str, kept: str) -> None:
         if name == LAST:
@@ -123,17 +138,23 @@ class RunFiles:
             raise failure or CheckpointError(next(filter(None, causes)))
 
 
-def read_side_files(
-    checkpoint_path: files.PathLike, listed: dict[str, Any]
-) -> list[dict[str, Any]]:
-    """They stay mapped for as long as any of their tensors is kept."""
-    states = []
+def _replace(path: Path, mine: bytes | None, leading: bytes | None) -> None:
+    if mine and leading and mine != leading:
+        files.write_whole(lambda file: file.write(leading), path)
+
+
+def read_side_files(trainer: Trainer, listed: dict[str, Any]) -> list[dict[str, Any]]:
+    """One for each saved rank. They stay mapped for as long as any of their tensors is kept."""
+    saved, states = trainer.ckpt_path or "", []
+    # A rank that goes on as it was needs no other's, which may be on another node's disk.
+    needs_only_own = trainer.num_nodes > 1 and listed["ranks"] == trainer.world_size
     for rank in range(listed["ranks"]):
-        path = files.beside(checkpoint_path, f"{Path(listed['folder']).name}/rank{rank}.pt")
+        name = f"rank{trainer.global_rank if needs_only_own else rank}.pt"
+        path = files.beside(saved, f"{Path(listed['folder']).name}/{name}")
         if not (files.is_url(path) or Path(path).is_file()):
             raise CheckpointError(
-                f"The side file {path} is missing, and {Path(checkpoint_path).name} cannot resume "
-                "without it. Copy or move the run's folder whole."
+                f"The side file {path} is missing, and {Path(saved).name} cannot resume "
+                "without it. Copy or move the run's folder whole, with the files of all its nodes."
             )
         states.append(checkpoints.read_file(path, mapped=True))
         checkpoints.check_version(states[-1], checkpoints.SIDE_FILE_VERSION)

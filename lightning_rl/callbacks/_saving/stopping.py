@@ -1,8 +1,9 @@
 """Agreeing among the ranks to save or to stop."""
 
+import itertools
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NoReturn, Protocol
 
@@ -10,9 +11,13 @@ from lightning.pytorch import Trainer
 
 from lightning_rl._base.seeds import GlobalChance
 from lightning_rl._base.supervision import ResultT, Supervisor
-from lightning_rl._lightning.metrics import announce, sum_over_ranks
+from lightning_rl._lightning import slurm
+from lightning_rl._lightning.metrics import announce
+from lightning_rl.callbacks._saving.ballot import Ballot
 from lightning_rl.callbacks.stop_signals import Interrupted, StopSignals, exit_status
 from lightning_rl.errors import LightningRLError
+
+_SECONDS_UNTIL_HUNG = 5.0
 
 
 class Run(Protocol):
@@ -21,23 +26,29 @@ class Run(Protocol):
     def settle(self) -> None:
         """The state is whole, perhaps for the first time in this process."""
 
-    def save_is_due(self) -> bool: ...
+    def save_is_due(self, *, by_time: bool) -> bool:
+        """Only the time can give the ranks different answers."""
 
-    def save(self, *, has_failed: bool = False) -> bool:
-        """Returns whether there is a checkpoint to resume from."""
-
-    def how_to_resume(self) -> str: ...
+    def save(self, *, has_failed: bool = False, has_gap: bool = False) -> str:
+        """Returns how to resume, if there is a checkpoint."""
 
 
 class Stopper(Supervisor):
-    """Saves and ends the run, on all ranks, once any has had a signal or a failure."""
+    """Saves and ends the run, on all ranks, once any has had a signal or a failure.
+
+    Between two votes, a rank whose env has failed goes on learning from the steps that it has. What
+    is then saved has a gap, and cannot resume exactly.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self.runs: list[Run] = []
         """One for each `RunCheckpoints`."""
-        launcher = trainer.strategy.launcher
-        self.signals = StopSignals() if launcher is None else StopSignals(launcher.kill)
+        launcher, self._requeue = trainer.strategy.launcher, slurm.requeue_signal(trainer)
+        self.signals = StopSignals(launcher.kill if launcher else lambda _: None, self._requeue)
+        self._ballot = Ballot(trainer, self.signals.numbers)
+        self._failure: Exception | None = None
+        self._has_gap = False
         self.is_stopping = self.has_seen_work_done = False
 
     def listen(self) -> None:
@@ -48,15 +59,17 @@ class Stopper(Supervisor):
     def between_updates(self) -> None:
         for run in self.runs:
             run.settle()
-            number, is_due = self._vote(self.signals.received, run.save_is_due())
-            if number:
-                self._stop_for(number)
-            if is_due:
+        if self._ballot.is_due() or any(run.save_is_due(by_time=False) for run in self.runs):
+            mine = [run.save_is_due(by_time=True) for run in self.runs]
+            due = self._vote(self.signals.received, mine, paces=True)
+            for run in itertools.compress(self.runs, due):
                 run.save()
 
     def stop_if_signalled(self) -> None:
-        if number := self._vote(self.signals.received, False)[0]:
-            self._stop_for(number)
+        self._vote(self.signals.received)
+
+    def stop_if_failed(self) -> None:
+        self._vote(self.signals.received * self._has_gap)
 
     def attempt(
         self, work: Callable[[], ResultT], undo: Callable[[], None] | None = None
@@ -66,52 +79,76 @@ class Stopper(Supervisor):
         conclude = partial(self._conclude, GlobalChance.now(), undo)
         try:
             result = self.signals.interruptibly(work, partial(self._rescue, conclude))
-        except SystemExit as leaving:
-            conclude(LightningRLError(f"The env or the policy called sys.exit({leaving.code!r})."))
+        except (Exception, Interrupted, SystemExit) as error:
+            self._note(error)
+            conclude()
             raise
-        except (Exception, Interrupted) as error:
-            self.has_cut_work_short = self.signals.is_overdue
-            conclude(error if isinstance(error, Exception) else None)
-            raise
-        conclude(None)
+        conclude()
         self.has_seen_work_done = True
         return result
 
-    def _rescue(self, conclude: Callable[[Exception | None], None]) -> None:
+    def attempt_alone(
+        self, work: Callable[[], ResultT], undo: Callable[[], None]
+    ) -> ResultT | None:
+        if not self._ballot.is_sparse:
+            return self.attempt(work, undo)
+        if not self._has_gap:
+            try:
+                return self.signals.interruptibly(work, _say_hung, _SECONDS_UNTIL_HUNG)
+            except (Exception, Interrupted, SystemExit) as error:
+                self._note(error)
+                self._has_gap = True
+                undo()
+        return None
+
+    def _note(self, error: BaseException) -> None:
+        if isinstance(error, SystemExit):
+            error = LightningRLError(f"The env or the policy called sys.exit({error.code!r}).")
+        self.has_cut_work_short = self.signals.is_overdue
+        if isinstance(error, Exception):
+            self._failure = self._failure or error
+
+    def _rescue(self, conclude: Callable[[], None]) -> None:
         try:
-            conclude(None)
+            conclude()
         except LightningRLError as error:
             print(f"error: {error}", file=sys.stderr, flush=True)
 
-    def _conclude(
-        self, before: GlobalChance, undo: Callable[[], None] | None, failure: Exception | None
-    ) -> None:
-        # A signal to the whole job also ends an env's own processes, and so fails its step.
-        is_urgent = self.signals.is_overdue or failure is not None
-        number, has_failed = self._vote(self.signals.received * is_urgent, failure is not None)
-        if number or has_failed:
+    def _conclude(self, before: GlobalChance, undo: Callable[[], None] | None) -> None:
+        def go_back() -> None:
             if undo is not None:
                 undo()
             before.restore()
-        if number:
-            self._stop_for(number)
-        if has_failed:
-            self._fail(failure)
 
-    def _vote(self, number: int, flag: bool) -> tuple[int, bool]:
-        """The signal that any rank has had, and whether any has raised the flag."""
-        if self._trainer.world_size == 1:
-            return number, flag
-        votes = [number == signal.SIGINT, number == signal.SIGTERM, flag]
-        interrupted, terminated, flagged = sum_over_ranks(self._trainer, votes)
-        return signal.SIGINT if interrupted else signal.SIGTERM * bool(terminated), bool(flagged)
+        # A signal to the whole job also ends an env's own processes, and so fails its step.
+        is_urgent = self.signals.is_overdue or self._failure is not None
+        self._vote(self.signals.received * is_urgent, before_stopping=go_back)
+
+    def _vote(
+        self,
+        number: int,
+        flags: Sequence[bool] = (),
+        *,
+        paces: bool = False,
+        before_stopping: Callable[[], None] = lambda: None,
+    ) -> list[bool]:
+        """Stops if any rank has a signal or a failure. Else says whether any raises each flag."""
+        mine = [self._failure is not None, self._has_gap, *flags]
+        number, (has_failed, self._has_gap, *raised) = self._ballot.count(number, mine, paces=paces)
+        if number or has_failed:
+            before_stopping()
+            self._stop_for(number) if number else self._fail()
+        return raised
 
     def _stop_for(self, number: int) -> NoReturn:
         self._save_and_say("Stopped and saved.")
+        if number == self._requeue and self._trainer.is_global_zero:
+            slurm.requeue()
+        self._trainer.strategy.barrier()
         raise SystemExit(exit_status(number))
 
-    def _fail(self, failure: Exception | None) -> NoReturn:
-        trainer, mine = self._trainer, "" if failure is None else repr(failure)
+    def _fail(self) -> NoReturn:
+        trainer, mine = self._trainer, "" if self._failure is None else repr(self._failure)
         causes = [trainer.strategy.broadcast(mine, rank) for rank in range(trainer.world_size)]
         rank = next(rank for rank, cause in enumerate(causes) if cause)
         try:
@@ -120,11 +157,15 @@ class Stopper(Supervisor):
             )
         except LightningRLError as error:
             announce(trainer, f"\nThe run has failed, and cannot be saved. {error}")
-        raise failure or LightningRLError(f"Rank {rank} failed with {causes[rank]}")
+        trainer.strategy.barrier()
+        raise self._failure or LightningRLError(f"Rank {rank} failed with {causes[rank]}")
 
     def _save_and_say(self, news: str, *, has_failed: bool = False) -> None:
         self.is_stopping = True
         for run in self.runs:
-            if run.save(has_failed=has_failed):
-                announce(self._trainer, f"\n{news} To resume:\n  {run.how_to_resume()}")
-        self._trainer.strategy.barrier()
+            if advice := run.save(has_failed=has_failed, has_gap=self._has_gap):
+                announce(self._trainer, f"\n{news} {advice}")
+
+
+def _say_hung() -> None:
+    print("error: An env hangs. Resume from last.ckpt.", file=sys.stderr, flush=True)

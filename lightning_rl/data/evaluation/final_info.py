@@ -3,9 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from lightning.pytorch import Trainer
 
-from lightning_rl._lightning.metrics import sum_over_ranks
 from lightning_rl.errors import warn
 from lightning_rl.types import Array
 
@@ -23,20 +21,22 @@ class FinalInfo:
         self._sums += np.nansum(rows, axis=0)
         self._counts += (~np.isnan(rows)).sum(axis=0)
 
-    def take_means(self, trainer: Trainer, stage: str, episodes: float) -> dict[str, float]:
-        """Over all ranks, since the last call. Some envs report success only when they have it."""
-        totals = sum_over_ranks(trainer, [*self._sums, *self._counts])
+    def take_totals(self) -> list[float]:
+        """Those since the last call, to be summed over the ranks and given to `means`."""
+        totals = [*self._sums, *self._counts]
+        self._sums[:] = self._counts[:] = 0
+        return totals
+
+    def means(self, totals: Sequence[float], stage: str, episodes: float) -> dict[str, float]:
+        """Success is a share of all episodes, as some envs report it only when they have it."""
         (sums, counts), means = np.reshape(totals, (2, -1)), {}
         self._ever += counts
-        self._sums[:] = self._counts[:] = 0
         if self._ever[0]:
             means[f"{stage}/success_rate"] = float(sums[0] / episodes)
-        for key, total, count, ever in [*zip(self._keys, sums, counts, self._ever, strict=True)][
-            1:
-        ]:
-            if count:
-                means[f"{stage}/info/{key}"] = float(total / count)
-            elif not ever and stage == "train":
+        for index, key in enumerate(self._keys[1:], 1):
+            if counts[index]:
+                means[f"{stage}/info/{key}"] = float(sums[index] / counts[index])
+            elif not self._ever[index] and stage == "train":
                 warn(f"No episode has ended with {key!r} in its info. Check data.info_keys.")
         return means
 

@@ -19,7 +19,9 @@ Delivery = Callable[[Any, dict[Any, Any]], Any]
 def with_weights(sample: Transition, info: dict[Any, Any]) -> Transition:
     """The default `Delivery`."""
     weight = info.get("priority_weight")
-    return sample if weight is None else sample._replace(weight=torch.as_tensor(weight))
+    if weight is None:
+        return sample
+    return sample._replace(weight=torch.as_tensor(weight, device=sample.reward.device))
 
 
 def pinned(deliver: Delivery, sample: Any, info: dict[Any, Any]) -> Any:

@@ -143,7 +143,7 @@ class FrameRing:
     def _on_device(self, array: Array) -> Any:
         if self._is_on_cpu:
             return array
-        return torch.from_numpy(array).to(self._place.device, non_blocking=True)
+        return self._place.receive(torch.from_numpy(array))
 
     def state_dict(self) -> dict[str, Any]:
         """The filled part only, as views: nothing large is copied."""
@@ -167,8 +167,8 @@ class FrameRing:
         if adopt:
             self._frames = state["frames"].numpy()
             self._size = len(self._frames)
-        else:
-            self._frames[: len(state["frames"])] = self._on_device(state["frames"].numpy())
+        else:  # In place, as a device may have no room for a second copy.
+            torch.as_tensor(self._frames)[: len(state["frames"])].copy_(state["frames"])
         for name in ("age", "opening", "openings_before_row"):
             getattr(self, f"_{name}")[: len(state[name])] = state[name].numpy()
         self._rows_written, self._latest = state["rows_written"], state["latest"].numpy().copy()

@@ -230,7 +230,7 @@ class StepStorage(StorageInterface):
 
     def as_tensor(self, array: Array) -> Tensor:
         tensor = torch.from_numpy(array)
-        return tensor if self._device.type == "cpu" else tensor.to(self._device, non_blocking=True)
+        return tensor if self._device.type == "cpu" else self._place.receive(tensor)
 
     @property
     def layout(self) -> dict[str, int]:
@@ -283,17 +283,24 @@ class StepStorage(StorageInterface):
         oldest = self.transitions_written - len(self)
         return range(oldest // self.num_envs, self._steps_written // self.num_envs)
 
-    def steps(self, rows: range, rows_at_once: int = 64) -> Iterator[Steps]:
-        """The stored steps as they were appended, oldest first."""
-        for start in rows[::rows_at_once]:
-            stop = min(start + rows_at_once, rows.stop)
-            place = np.arange(start * self.num_envs, stop * self.num_envs) % self._size
+    def steps(self, rows: range, lanes: int | None = None, at_once: int = 64) -> Iterator[Steps]:
+        """The stored steps as they were appended, oldest first.
+
+        For another number of envs, `lanes`, the envs' steps are laid end to end and dealt out in
+        equal lengths. A few are then given twice, so that none is left over.
+        """
+        count, lanes = len(rows) * self.num_envs, lanes or self.num_envs
+        length = -(-count // lanes)
+        for start in range(0, length, at_once):
+            times = np.arange(start, min(start + at_once, length))
+            env, row = np.divmod((times[:, None] + np.arange(lanes) * length) % count, len(rows))
+            place = ((rows.start + row) * self.num_envs + env).ravel() % self._size
             fields = {name: column[place] for name, column in self.columns.items()}
-            fields["truncated"] = fields.pop("ended") & ~fields["terminated"]
+            is_cut = (row.ravel() == len(rows) - 1) & (lanes != self.num_envs)
+            fields["truncated"] = (fields.pop("ended") | is_cut) & ~fields["terminated"]
             before, after = self.observations(place, place)
             fields |= {"observation": before.cpu().numpy(), "next_observation": after.cpu().numpy()}
-            shape = (stop - start, self.num_envs)
-            yield Steps(**{k: v.reshape(*shape, *v.shape[1:]) for k, v in fields.items()})
+            yield Steps(**{k: v.reshape(*row.shape, *v.shape[1:]) for k, v in fields.items()})
 
 
 def _from_format_1(frames: dict[str, Any], one_hots: OneHots | None) -> dict[str, Any]:
