@@ -66,6 +66,7 @@ class Job:
         from lightning.pytorch.utilities import rank_zero_only
 
         os.dup2(output, 1), os.dup2(output, 2)
+        sys.stdout, sys.stderr = (os.fdopen(number, "w", 1) for number in (1, 2))
         os.environ["CRASH_IF"] = str(self.root / f"crash{rank}")
         if ranks > 1:
             places = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "MASTER_PORT": port}
