@@ -234,10 +234,13 @@ def outcome(setup, folder):
         place if earliest <= place <= events else earliest + place % (events - earliest + 1)
     )
     with contextlib.redirect_stdout(io.StringIO()) as said:
-        with pytest.raises((SystemExit, ConnectionError, FloatingPointError)):
-            run(setup, f"{folder}/broken")
-        Trap.kind = None
-        resumed = run(setup, f"{folder}/broken", f"{folder}/broken/last.ckpt")
+        try:
+            resumed = run(setup, f"{folder}/broken")
+            # An evaluation env that waits for the others' episodes to end gives unused rewards.
+            assert kind == "NaN reward"
+        except (SystemExit, ConnectionError, FloatingPointError):
+            Trap.kind = None
+            resumed = run(setup, f"{folder}/broken", f"{folder}/broken/last.ckpt")
     if "not exact" not in said.getvalue():
         assert_same(resumed, expected)
         return "identical"

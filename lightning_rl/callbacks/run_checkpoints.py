@@ -40,7 +40,7 @@ class RunCheckpoints(FoundByName):
     claims_folder = True
     """Whether it takes the folder's lock; if not, whoever made it holds that."""
     folder_is_own = False
-    """Whether each rank has been told the folder, and any files there are known to be this run's."""
+    """Whether each rank has been told the folder, and any files there are this run's."""
 
     def __init__(
         self,

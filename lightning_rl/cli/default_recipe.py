@@ -19,6 +19,9 @@ _ENVS = 8
 _LEAST_UPDATES = 6_000
 _MOST_BUFFER_BYTES = 2 * 10**9
 _VALIDATIONS = 10
+_HOLD = 32
+# No two screens are alike, so a network that sees each often learns the noise in its target.
+_FOR_SCREENS = {"batch_size": 32, "updates_per_collect": 1, "n_step": 1}
 
 
 def with_default_config(args: list[str]) -> list[str]:
@@ -70,20 +73,23 @@ def derive(settings: Namespace) -> dict[str, Any]:
     step_bytes = env.spaces.observation_bytes // env.frame_stack
     rounds = max(1, (budget - warmup) // data.env_steps_per_collect)
     updates_per_collect = min(max(1, round(_LEAST_UPDATES / rounds)), data.env_steps_per_collect)
+    has_screens = _has_screens(env.spaces.network_shape)
     derived = {
         **env.placing,
         "warmup_env_steps": warmup,
         "buffer_size": max(1, min(budget, 1_000_000, _MOST_BUFFER_BYTES // step_bytes)),
         "updates_per_collect": updates_per_collect,
-        "val_episodes": min(max(budget // 2_000, 5), 50),
+        "val_episodes": min(max(budget // 2_000, 10), 50),
         "max_eval_episode_steps": min(max(budget // 20, 1_000), 27_000),
+        "warmup_hold": _HOLD if data.collector is None else 1,
+        **(_FOR_SCREENS if has_screens else {}),
     }
     return {
         "data": {"init_args": derived},
         "epsilon": {"env_steps": max(1, budget * 3 // 10)},
         "trainer": {
             "val_check_interval": 1 / _VALIDATIONS,
-            "accelerator": "auto" if _has_screens(env.spaces.network_shape) else "cpu",
+            "accelerator": "auto" if has_screens else "cpu",
         },
     }
 
@@ -143,7 +149,10 @@ def summary(settings: Namespace, observation_shape: Any) -> str:
         "total_env_steps",
         "num_envs",
         "warmup_env_steps",
+        "warmup_hold",
         "buffer_size",
+        "batch_size",
+        "n_step",
         "env_steps_per_collect",
         "updates_per_collect",
         "val_episodes",

@@ -12,7 +12,7 @@ from lightning_rl.data.evaluation.episodes import Scoreboard
 from lightning_rl.data.evaluation.final_info import FinalInfo
 from lightning_rl.data.pace import Pace
 from lightning_rl.data.recipe import Recipe
-from lightning_rl.data.sources.exploration import with_exploration
+from lightning_rl.data.sources.exploration import held, with_exploration
 from lightning_rl.data.stream import StreamDataModule
 from lightning_rl.envs import checks
 from lightning_rl.types import Policy
@@ -60,7 +60,7 @@ class Experience:
         due = pace.steps_due(self.rows_left())
         while (stored := pace.steps_stored) < due:
             if stored < pace.warmup_steps_left:
-                self._collect_piece(pace.warmup_steps_left - stored, self._policies.warmup)
+                self._warm_up(pace.warmup_steps_left - stored)
             else:
                 self._collect_piece(due - stored, self._policies.usual)
         data.env_steps += pace.count_stored_steps() * self.env_steps_per_row
@@ -69,6 +69,14 @@ class Experience:
         pace.updates_left_in_round -= 1
         self._has_drawn = True
         return batch
+
+    def _warm_up(self, rows_due: int) -> None:
+        policy, hold = self._policies.warmup, self.recipe.warmup_hold
+        if hold > 1:
+            spell, rows_held = divmod(self.pace.steps_stored, hold)
+            policy = held(policy, derive_seed(self._data.rank_seed(), Stream.POLICY, 1 + spell))
+            rows_due = min(rows_due, hold - rows_held)
+        self._collect_piece(rows_due, policy)
 
     def _open_unless_restored(self, seed: int) -> None:
         """Every rank calls this, though only some may have lost their envs in a resume."""

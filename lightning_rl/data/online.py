@@ -101,12 +101,14 @@ class OnlineDataModule(StreamDataModule):
         counts: With `total`, the ranks share `num_envs`, `batch_size`, `buffer_size`, the warm-up
             and each collection, so a recipe makes the same updates on any number of them. With
             `per_rank` each has them whole. That is the default, which warns of the lost updates.
+        warmup_hold: Env steps for which each random action of the warm-up is repeated. Held
+            actions reach states that dithering does not.
     """
 
     _fixed_on_resume = (
         *("env", "env_kwargs", "wrappers", "atari", "clip_rewards", "policy", "policy_epsilon"),
         *("num_envs", "n_step", "warmup_env_steps", "sampler", "replay_buffer", "as_tensordict"),
-        *("cut_at_exploration", "observations", "action_masks", "single_instance"),
+        *("cut_at_exploration", "observations", "action_masks", "single_instance", "warmup_hold"),
     )
 
     def __init__(
@@ -147,6 +149,7 @@ class OnlineDataModule(StreamDataModule):
         env_workers: int = 0,
         single_instance: bool = False,
         counts: Counts | None = None,
+        warmup_hold: int = 1,
     ) -> None:
         super().__init__(total_env_steps, seed, counts)
         if require_count("num_envs", num_envs) > self.total_env_steps:
@@ -162,6 +165,11 @@ class OnlineDataModule(StreamDataModule):
             buffer_size = -(-self.env_steps_per_collect // self.num_envs) * self.num_envs
         self.buffer_size = require_size("buffer_size", buffer_size, "total_env_steps")
         self._warmup = optional_count("warmup_env_steps", warmup_env_steps, minimum=0)
+        self.warmup_hold = require_count("warmup_hold", warmup_hold)
+        if warmup_hold > 1 and (policy is not None or collector is not None):
+            raise ConfigurationError(
+                "warmup_hold needs the default collector and no fixed policy. Set it to 1."
+            )
         self.n_step = require_size("n_step", n_step)
         self._policy = policy
         self._policy_epsilon = require_between("policy_epsilon", policy_epsilon, 0, 1)
@@ -185,6 +193,7 @@ class OnlineDataModule(StreamDataModule):
             "n_step",
             "clip_rewards",
             "cut_at_exploration",
+            "warmup_hold",
         )
         sizes: dict[str, Any] = {name: getattr(self, name) for name in names}
         self._recipe = Recipe(

@@ -50,6 +50,7 @@ class Recipe:
     n_step: int
     clip_rewards: bool
     cut_at_exploration: bool
+    warmup_hold: int
     parts: TorchRLParts
     buffer_dir: Path | None
     buffer_on_device: bool

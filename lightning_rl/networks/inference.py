@@ -5,6 +5,7 @@ import itertools
 import torch
 from torch import Tensor, nn
 
+from lightning_rl._lightning.torch_internals import parts_in_training, set_training
 from lightning_rl._lightning.numpy_layers import NumPyLayers
 from lightning_rl.networks.layers import FullPrecisionLinear
 from lightning_rl.networks.mlp import MLP
@@ -38,15 +39,13 @@ def infer(network: nn.Module, observations: Tensor, dtype: torch.dtype | None = 
     Dropout must not shake the greedy action, and BatchNorm must not learn from acting. `dtype` is
     that of the weights, for a caller who knows it.
     """
-    training = [part for part in network.modules() if part.training]
-    for part in training:
-        part.training = False
+    training = parts_in_training(network)
+    set_training(training, False)
     try:
         with torch.no_grad():
             return run_network(network, observations, dtype or first_weight(network).dtype)
     finally:
-        for part in training:
-            part.training = True
+        set_training(training, True)
 
 
 class ArrayInference:

@@ -1,4 +1,6 @@
-"""Which actions explored, whichever source took them."""
+"""Exploring actions: holding them, and telling which they were."""
+
+from typing import Any
 
 import numpy as np
 
@@ -6,6 +8,15 @@ from lightning_rl._base.steps import Steps
 from lightning_rl.types import Array, Policy
 
 _UNUSED_CHANCE = np.random.default_rng(0)
+
+
+def held(policy: Policy, seed: int) -> Policy:
+    """Makes the same draws at every step, so a random action stays for as long as it is legal."""
+
+    def act(observations: Array, rng: np.random.Generator, action_mask: Any = None) -> Array:
+        return policy(observations, np.random.default_rng(seed), action_mask)
+
+    return act
 
 
 def with_exploration(steps: Steps, greedy: Policy | None, masks_before: Array | None) -> Steps:
