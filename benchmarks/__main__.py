@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 import warnings
 from functools import partial
 from pathlib import Path
@@ -102,9 +103,27 @@ def neural_td(repeats: int) -> str:
     return f"{cost('td_speedup', 256):.1f} × the samples/s of a plain autograd loop"
 
 
+def workers(repeats: int) -> str:
+    speed = partial(cost, "slow_env_steps_per_second")
+    ratio = median(speed(8) / speed(0) for _ in range(repeats))
+    return f"{ratio:.1f} × one process's env steps/s, with 8 workers and 20 ms a step"
+
+
+def start_up(repeats: int) -> str:
+    def seconds(*arguments: str) -> float:
+        start = time.perf_counter()
+        subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
+        return time.perf_counter() - start
+
+    helping, importing = ("-m", "lightning_rl", "--help"), ("-c", "import torch")
+    ratio = median(seconds(*helping) / seconds(*importing) for _ in range(repeats))
+    return f"--help takes {ratio:.2f} × the time of `import torch`"
+
+
 def main() -> None:
     benchmarks = {name: partial(race, name) for name in WORKLOADS}
-    for benchmark in (memory, saving, big_replay, priorities, two_ranks, neural_td, shortcuts):
+    costs = (memory, saving, big_replay, priorities, two_ranks, neural_td, workers, start_up)
+    for benchmark in (*costs, shortcuts):
         benchmarks[benchmark.__name__.replace("_", "-")] = partial(benchmark)
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(benchmarks)}; by default all")

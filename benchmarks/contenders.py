@@ -56,6 +56,7 @@ def lightning_rl(work: Workload, folder: Path, **trainer_options: Any) -> float:
         env_steps_per_collect=work.env_steps_per_collect,
         updates_per_collect=work.updates_per_collect,
         n_step=1,
+        counts="per_rank",
     )
     model = DQN(
         data.observation_shape,
@@ -66,7 +67,7 @@ def lightning_rl(work: Workload, folder: Path, **trainer_options: Any) -> float:
     )
     stopwatch = Stopwatch(work.untimed_env_steps * trainer_options.get("devices", 1))
     L.Trainer(
-        accelerator="cpu",
+        accelerator=work.device,
         default_root_dir=folder,
         callbacks=[
             TargetUpdate(work.updates_per_refresh),
@@ -78,7 +79,7 @@ def lightning_rl(work: Workload, folder: Path, **trainer_options: Any) -> float:
         limit_val_batches=0,
         enable_checkpointing=False,
         enable_model_summary=False,
-        **trainer_options,
+        **{"devices": 1, **trainer_options},
     ).fit(model, data)
     return stopwatch.env_steps_per_second
 
@@ -100,7 +101,7 @@ def stable_baselines3(work: Workload, folder: Path) -> float:
         exploration_final_eps=work.epsilon,
         max_grad_norm=work.max_gradient_norm,
         tensorboard_log=str(folder),
-        device="cpu",
+        device=work.device,
         seed=0,
     )
     model.learn(work.untimed_env_steps)

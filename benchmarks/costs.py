@@ -11,13 +11,14 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import lightning as L
 import numpy as np
 import torch
 
 from benchmarks.workloads import WORKLOADS
-from lightning_rl import DQN, NeuralTD, ProcessDataModule
+from lightning_rl import DQN, NeuralTD, OnlineDataModule, ProcessDataModule, TargetUpdate
 from lightning_rl._base import checkpoints
 from lightning_rl.data import LeanCollector, PrioritySampler, StepStorage
 from lightning_rl.data.replay.batches import Replay
@@ -96,6 +97,24 @@ def pong_samples_per_second(ranks: int) -> float:
     return env_steps * work.batch_size * work.updates_per_collect / work.env_steps_per_collect
 
 
+def slow_env_steps_per_second(workers: int) -> float:
+    """The whole of training on eight envs, with an update after each of their steps."""
+    from benchmarks.contenders import Stopwatch
+
+    data = OnlineDataModule(
+        "benchmarks.problems.slow_cartpole",
+        total_env_steps=800,
+        num_envs=8,
+        env_workers=workers,
+        warmup_env_steps=80,
+    )
+    stopwatch = Stopwatch(160)
+    quiet: Any = {"logger": False, "enable_checkpointing": False, "limit_val_batches": 0}
+    trainer = L.Trainer(accelerator="cpu", callbacks=[TargetUpdate(50), stopwatch], **quiet)
+    trainer.fit(DQN(data.observation_shape, data.num_actions), data)
+    return stopwatch.env_steps_per_second
+
+
 def td_speedup(width: int) -> float:
     """Algorithm 1 through a Trainer with `sequential=True`, against a plain autograd loop."""
 
@@ -144,6 +163,7 @@ _COSTS: list[Callable[[int], float]] = [
     update_time_ratio,
     priority_seconds,
     pong_samples_per_second,
+    slow_env_steps_per_second,
     td_speedup,
 ]
 

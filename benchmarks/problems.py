@@ -1,6 +1,7 @@
-"""Envs as users bring them, for `benchmarks.any_env`."""
+"""Envs as users bring them, for the benchmarks."""
 
 import itertools
+import time
 from typing import Any
 
 import gymnasium as gym
@@ -16,6 +17,14 @@ def cartpole_in_other_units() -> gym.Env[Any, Any]:
 
 def cartpole_with_tiny_rewards() -> gym.Env[Any, Any]:
     return wrappers.TransformReward(gym.make("CartPole-v1"), lambda reward: float(reward) / 1000)
+
+
+def slow_cartpole() -> gym.Env[Any, Any]:
+    def wait(reward: Any) -> Any:
+        time.sleep(0.02)
+        return reward
+
+    return wrappers.TransformReward(gym.make("CartPole-v1"), wait)
 
 
 def limited_cliff() -> gym.Env[Any, Any]:

@@ -19,6 +19,7 @@ class Workload:
     epsilon: float = 0.05
     max_gradient_norm: float = 10.0
     """Stable-Baselines3 always clips, so all do."""
+    device: str = "cpu"
 
     @property
     def is_atari(self) -> bool:

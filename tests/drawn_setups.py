@@ -9,7 +9,6 @@ from functools import partial
 import gymnasium as gym
 import lightning as L
 import numpy as np
-import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping
 from torch import nn
@@ -142,6 +141,7 @@ CHOICES = {
     "replay": {
         "uniform": dict,
         "small": lambda: {"buffer_size": 37},
+        "held warm-up": lambda: {"warmup_hold": 6, "cut_at_exploration": True},
         "priorities": lambda: {"sampler": PrioritySampler(), "buffer_size": 90},
         "no replacement": lambda: {"sampler": SamplerWithoutReplacement()},
         "slices": lambda: {"sampler": SliceSampler(slice_len=2, strict_length=False)},

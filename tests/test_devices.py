@@ -13,7 +13,9 @@ from lightning_rl import (
     RunCheckpoints,
     Transition,
 )
-from lightning_rl.data import LeanCollector, StepStorage
+from lightning_rl.data import LeanCollector, PrioritySampler, StepStorage
+from lightning_rl.data.replay.batches import Replay
+from lightning_rl.data.replay.step_buffer import StepBuffer
 from lightning_rl.distributions import Categorical
 from lightning_rl.envs import Ring
 from lightning_rl.envs.source import EnvSource
@@ -50,6 +52,13 @@ def test_replay_on_a_device_hands_out_uint8_there():
     batch = storage.get(torch.arange(8))
     assert all(column.is_meta for column in batch if column is not None)
     assert (batch.observation.shape, batch.observation.dtype) == ((8, 4, 84, 84), torch.uint8)
+
+
+def test_priority_weights_join_their_batch_on_the_device():
+    storage, envs = StepStorage(40, device="meta"), EnvSource("CartPole-v1").make(1)
+    replay = Replay(StepBuffer(storage, PrioritySampler()), batch_size=8, seed=0)
+    replay.storage.add(LeanCollector(envs, Uniform(2), frames_per_batch=1, seed=0).collect(30))
+    assert replay.next_batch(batches_left_in_round=1).weight.is_meta
 
 
 def trained(model, **options):

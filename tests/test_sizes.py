@@ -12,6 +12,7 @@ import torch
 from gymnasium import spaces
 
 from lightning_rl import EpisodeLimit, OnlineDataModule, RunCheckpoints
+from lightning_rl._base import memory
 from lightning_rl._base.sizes import LIMITS
 from lightning_rl._base.steps import Steps
 from lightning_rl.cli import main
@@ -147,3 +148,21 @@ def test_an_endless_episode_keeps_a_bounded_log_and_says_what_that_costs(monkeyp
 def test_the_manual_states_each_limit():
     rows = re.findall(r"<!-- (\w+) --> ?([\d,]+)", (ROOT / "docs/limits.md").read_text())
     assert {name: int(number.replace(",", "")) for name, number in rows} == LIMITS
+
+
+@pytest.mark.parametrize(
+    ("groups", "file"),
+    [
+        ("0::/slurm/job/step", "slurm/job/memory.max"),
+        ("5:cpu:/\n4:memory:/slurm/job", "memory/slurm/memory.limit_in_bytes"),
+    ],
+    ids=["nested", "version 1"],
+)
+def test_the_memory_limit_of_any_enclosing_cgroup_is_seen(groups, file, tmp_path, monkeypatch):
+    (tmp_path / file).parent.mkdir(parents=True)
+    (tmp_path / file).write_text(f"{psutil.Process().memory_info().rss + 10**8}\n")
+    (tmp_path / "memory.max").write_text("max\n")
+    (tmp_path / "own").write_text(groups)
+    monkeypatch.setattr(memory, "_CGROUP", tmp_path)
+    monkeypatch.setattr(memory, "_OWN_GROUPS", tmp_path / "own")
+    assert memory.free_memory() == pytest.approx(10**8, rel=0.2)

@@ -5,8 +5,8 @@ import itertools
 import torch
 from torch import Tensor, nn
 
-from lightning_rl._lightning.torch_internals import parts_in_training, set_training
 from lightning_rl._lightning.numpy_layers import NumPyLayers
+from lightning_rl._lightning.torch_internals import parts_in_training, set_training
 from lightning_rl.networks.layers import FullPrecisionLinear
 from lightning_rl.networks.mlp import MLP
 from lightning_rl.types import Array

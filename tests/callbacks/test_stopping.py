@@ -22,6 +22,7 @@ from lightning_rl import DQN, OnlineDataModule, RunCheckpoints
 from lightning_rl.cli import main
 from lightning_rl.errors import CheckpointError, LightningRLError, NonFiniteError
 from tests.helpers import AfterUpdate, assert_same, fit, run_python
+from tests.jobs import Job
 from tests.toy_envs import BreaksAt, Counter
 
 CARTPOLE = ["-c", "dqn/cartpole", "--data.total_env_steps=1040", "--data.val_episodes=2"]
@@ -68,15 +69,16 @@ def test_sigterm_ends_a_hung_step_and_the_resume_is_exact(step, updates, monkeyp
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It hangs on a lock of Linux's C library.")
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_sigterm_saves_while_an_env_hangs_in_compiled_code(ranks, monkeypatch):
-    monkeypatch.setenv("STALL_AT", "130")
-    monkeypatch.setenv("STALL_IN_C", "1")
-    ddp = [f"--trainer.devices={ranks}", "--trainer.strategy=ddp"] if ranks > 1 else []
-    flags = [*STALLING, "--data.warmup_env_steps=100", *ddp]
-    stopped = run_python("-m", "lightning_rl", "fit", *flags, status=143)
-    assert "Stopped and saved" in stopped.stdout
-    assert torch.load(LAST)["global_step"] == 4
+@pytest.mark.parametrize(
+    ("ranks", "step", "said", "updates"),
+    [(1, 130, "Stopped and saved", 4), (2, 130, "Stopped and saved", 20), (2, 75, "env hangs", 6)],
+    ids=["one rank", "two, in a validation", "two, between votes"],
+)
+def test_sigterm_ends_an_env_that_hangs_in_compiled_code(ranks, step, said, updates):
+    flags = [*STALLING, "--data.warmup_env_steps=100", "--checkpoints.every_n_updates=6"]
+    job = Job(ranks, "fit", *flags, variables={"STALL_AT": step, "STALL_IN_C": 1})
+    assert said in job.output(143)
+    assert torch.load(LAST)["global_step"] == updates
 
 
 def test_a_long_warm_up_keeps_its_stored_steps(monkeypatch):

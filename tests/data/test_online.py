@@ -273,3 +273,12 @@ def test_the_replay_ratio_may_be_set_after_construction():
     data = OnlineDataModule(Counter, total_env_steps=40, warmup_env_steps=0, n_step=1)
     data.env_steps_per_collect, data.updates_per_collect = 10, 3
     assert fit(data).global_step == 12
+
+
+def test_the_warm_up_holds_each_envs_action_and_then_lets_go():
+    sizes = {"total_env_steps": 208, "warmup_env_steps": 200, "num_envs": 2, "n_step": 1}
+    fit(data := OnlineDataModule("MountainCar-v0", **sizes, warmup_hold=10))
+    spells = data.replay_buffer[:200].action.view(10, 10, 2)
+    assert (spells == spells[:, :1]).all()
+    assert spells.unique().tolist() == [0, 1, 2]
+    assert (spells[..., 0] != spells[..., 1]).any()

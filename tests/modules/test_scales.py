@@ -16,7 +16,7 @@ from tests.toy_envs import Counter
 
 
 def seen(scale, rows):
-    scale.learn(torch.tensor(rows, dtype=torch.float32), lambda values: values)
+    scale.learn(torch.tensor(rows, dtype=torch.float32))
     return scale.center.flatten().tolist(), scale.spread.flatten().tolist()
 
 

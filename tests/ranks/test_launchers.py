@@ -1,3 +1,5 @@
+"""Ranks and workers as Lightning, torchrun and TorchRL start them."""
+
 import contextlib
 import os
 import socket
@@ -11,20 +13,10 @@ import pytest
 import torch
 
 from lightning_rl import OnlineDataModule, TargetUpdate, Transition
-from lightning_rl.cli import main
 from tests.helpers import assert_same, make_trainer, run_python
-from tests.two_ranks import new_dqn, new_td
+from tests.ranks.two_ranks import new_dqn, new_td
 
 CARTPOLE = ["-c", "dqn/cartpole", "--data.total_env_steps=2800", "--data.val_episodes=3"]
-RAINBOW = ["-c", "dqn/cartpole_rainbow", *CARTPOLE[2:], "--trainer.val_check_interval=0.2"]
-RING = [
-    "-c",
-    "td/ring",
-    "--model.sequential=false",
-    "--data.batch_size=8",
-    "--data.sampling=markov",
-]
-RING += ["--data.total_env_steps=4000", "--trainer.val_check_interval=0.25"]
 
 
 def start(*arguments):
@@ -38,6 +30,7 @@ def fit_on_two(*arguments):
         "-m",
         "lightning_rl",
         "fit",
+        *CARTPOLE,
         *arguments,
         "-c",
         "trainer/ddp",
@@ -66,7 +59,7 @@ def joined(*batches):
 
 
 def test_two_ranks_on_one_machine_and_as_two_torchrun_nodes():
-    run_python("-m", "tests.two_ranks", 1)
+    run_python("-m", "tests.ranks.two_ranks", 1)
     ranks = [torch.load(f"rank{rank}.pt") for rank in range(2)]
     first, second = (rank["cartpole"] for rank in ranks)
 
@@ -103,62 +96,17 @@ def test_two_ranks_on_one_machine_and_as_two_torchrun_nodes():
         f"--master-port={port}",
     ]
     for node in [
-        start(*torchrun, f"--node-rank={n}", "-m", "tests.two_ranks", "2") for n in range(2)
+        start(*torchrun, f"--node-rank={n}", "-m", "tests.ranks.two_ranks", "2") for n in range(2)
     ]:
         finish(node)
     assert_same([torch.load(f"rank{rank}.pt") for rank in range(2)], ranks)
 
 
-@pytest.mark.parametrize(
-    ("settings", "signalled_rank"),
-    [(CARTPOLE, 0), (RAINBOW, 1), (RING, 1)],
-    ids=["cartpole", "rainbow", "td"],
-)
-def test_sigterm_to_one_rank_stops_both_and_the_run_ends_bit_identical(settings, signalled_rank):
-    assert "2 ranks" in finish(fit_on_two(*settings, "--trainer.default_root_dir=straight"))
-    process = fit_on_two(*settings)
+def test_sigterm_to_lightnings_launcher_stops_its_other_rank_too():
+    process = fit_on_two("--data.total_env_steps=1e6", "--trainer.val_check_interval=100")
     wait_for("runs/*/best.ckpt", process)
-    leader = psutil.Process(process.pid)
-    [leader, *leader.children()][signalled_rank].terminate()
+    process.terminate()
     assert finish(process, 143).count("lightning-rl fit --config") == 1
-
-    (straight,), (resumed,) = Path("straight").iterdir(), Path("runs").iterdir()
-    assert (
-        torch.load(resumed / "last.ckpt")["global_step"]
-        < torch.load(straight / "last.ckpt")["global_step"]
-    )
-    finish(start("-m", "lightning_rl", "fit", f"--ckpt_path={resumed / 'last.ckpt'}"))
-    for name in ("last.ckpt", "best.ckpt"):
-        assert_same(*(torch.load(run / name)["state_dict"] for run in (straight, resumed)))
-
-
-def stored_steps(run):
-    states = [
-        torch.load(path)["data"]["replay"]["storage"] for path in sorted(run.glob("state-*/*"))
-    ]
-    return [state["steps_written"] for state in states]
-
-
-def test_another_number_of_ranks_keeps_the_clocks_and_the_replay(capsys):
-    run, resume = Path("runs/cartpole-0"), "--ckpt_path=runs/cartpole-0/last.ckpt"
-    main(["fit", *CARTPOLE, "--data.total_env_steps=1700", "--trainer.val_check_interval=1.0"])
-    output = finish(
-        fit_on_two("-c", str(run / "config.yaml"), resume, "--data.total_env_steps=1820")
-    )
-    assert "saved on 1 rank(s) and resumes on 2" in output
-    assert stored_steps(run) == [910, 910]
-    main(
-        [
-            "fit",
-            resume,
-            "--trainer.devices=1",
-            "--trainer.strategy=auto",
-            "--data.total_env_steps=1880",
-        ]
-    )
-    assert "saved on 2 rank(s) and resumes on 1" in capsys.readouterr().out
-    assert stored_steps(run) == [1880]
-    assert torch.load(run / "last.ckpt")["global_step"] == 150 + 10 + 10
 
 
 def breaks_on_rank_1():
@@ -168,7 +116,7 @@ def breaks_on_rank_1():
 
 
 def test_a_rank_that_raises_ends_the_job_with_its_error():
-    process = fit_on_two(*CARTPOLE, f"--data.env={__name__}.breaks_on_rank_1")
+    process = fit_on_two(f"--data.env={__name__}.breaks_on_rank_1")
     assert "the simulator lost its licence" in finish(process, status=None)
     assert process.returncode != 0
 

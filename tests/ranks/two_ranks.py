@@ -1,4 +1,4 @@
-"""Run by `test_distributed.py` on two ranks. Each rank writes what it saw to `rank<N>.pt`."""
+"""Run by `test_launchers.py` on two ranks. Each rank writes what it saw to `rank<N>.pt`."""
 
 import sys
 from functools import partial
