@@ -32,7 +32,8 @@ from lightning_rl.cli import main as command
 
 _CARTPOLE = ["--config=dqn/cartpole", "--data.total_env_steps=16000", "--epsilon.env_steps=4000"]
 _GOOD_SCORE = 150  # Acting at random scores 22.
-_SECONDS_FOR_A_RUN = 600
+_SECONDS_FOR_A_RUN = 300
+_OUTPUT = Path("output.txt")
 
 
 class Machine(NamedTuple):
@@ -55,15 +56,17 @@ class Machine(NamedTuple):
     def start(self, folder: str, *flags: str) -> subprocess.Popen[str]:
         """A fit on all the devices. DDP needs a process of its own, which it starts again."""
         fit = [sys.executable, "-m", "lightning_rl", "fit", *flags, *self.flags(folder, self.ranks)]
-        return subprocess.Popen(fit, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        with _OUTPUT.open("w") as output:
+            return subprocess.Popen(fit, stdout=output, stderr=subprocess.STDOUT, text=True)
 
 
 def _finish(process: subprocess.Popen[str], status: int = 0) -> None:
     try:
-        output, _ = process.communicate(timeout=_SECONDS_FOR_A_RUN)
+        process.wait(_SECONDS_FOR_A_RUN)
     finally:
         process.kill()
     if process.returncode != status:
+        output = _OUTPUT.read_text(errors="replace")
         raise RuntimeError(f"{output}\nThe run ended with status {process.returncode}.")
 
 
@@ -90,8 +93,9 @@ def learning(machine: Machine) -> tuple[bool, str]:
 
 def resume(machine: Machine) -> tuple[bool, str]:
     flags = [*_CARTPOLE, "--trainer.deterministic=true"]
-    process = machine.start("stopped", *flags)
-    while process.poll() is None and not Path("stopped/best.ckpt").exists():
+    process, best = machine.start("stopped", *flags), Path("stopped/best.ckpt")
+    deadline = time.monotonic() + _SECONDS_FOR_A_RUN
+    while process.poll() is None and not best.exists() and time.monotonic() < deadline:
         time.sleep(0.01)
     process.terminate()
     _finish(process, 143)

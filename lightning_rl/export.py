@@ -92,27 +92,22 @@ class _Deployed(nn.Module):
             return output.reshape(-1)
         mask = next(given, None)
         best = greedy_action(output, self._observed_mask(inputs) if mask is None else mask)
-        return self.actions[
-            best
-        ] if self.spaces.joint_actions else best + self.spaces.action_start, output
+        action = (
+            self.actions[best] if self.spaces.joint_actions else best + self.spaces.action_start
+        )
+        return action, output
 
     def _observed_mask(self, inputs: tuple[Tensor, ...]) -> Tensor | None:
         if self.spaces.mask_key is None:
             return None
         names = [name.split(".")[1] for name, _ in _examples("observation", self.space)]
-        parts = [
-            each for name, each in zip(names, inputs, strict=False) if name == self.spaces.mask_key
-        ]
-        mask, joint = (
-            torch.cat([part.flatten(1) for part in parts], 1) != 0,
-            self.spaces.joint_actions,
-        )
+        named, joint = zip(names, inputs, strict=False), self.spaces.joint_actions
+        parts = [each for name, each in named if name == self.spaces.mask_key]
+        mask = torch.cat([part.flatten(1) for part in parts], 1) != 0
         shape = tuple(parts[0].shape[1:]) if len(parts) == 1 else (mask.shape[1],)
-        return (
-            mask[:, self.mask_entries].all(2)
-            if joint and joint.is_of_single_choices(shape)
-            else mask
-        )
+        if joint and joint.is_of_single_choices(shape):
+            return mask[:, self.mask_entries].all(2)
+        return mask
 
 
 def _examples(name: str, space: Description) -> Iterator[tuple[str, Tensor]]:

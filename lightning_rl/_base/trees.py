@@ -1,4 +1,4 @@
-"""A Dict or Tuple observation as one row of bytes, in which each leaf keeps its own dtype.
+"""A Dict or Tuple observation as one row of bytes, with a place for each leaf.
 
 Collectors, buffers and samplers carry such a row like any other array. It becomes a mapping of
 tensors again at the network's input.
@@ -29,7 +29,7 @@ class Leaf(NamedTuple):
     """Those of the leaf alone."""
     place: slice
     dtype: np.dtype[Any]
-    """That of a Box; `int32` for the hot columns of discrete values."""
+    """`uint8` for pixels, `int32` for the hot columns of discrete values, else `float32`."""
 
 
 class Tree:

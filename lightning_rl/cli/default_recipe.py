@@ -8,10 +8,12 @@ from jsonargparse import Namespace
 
 from lightning_rl._base.config_files import find_config, read_config
 from lightning_rl._base.spaces import Spaces
+from lightning_rl._base.yaml_text import read_value
 from lightning_rl.cli.arguments import CONFIG_FLAGS, values_of
 from lightning_rl.envs.reading import Reading
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.users_vector import UsersVectorEnv
+from lightning_rl.errors import ConfigurationError, require_count
 from lightning_rl.networks.encoders import convolutions_for
 
 NAME = "dqn/default"
@@ -27,23 +29,23 @@ _FOR_SCREENS = {"batch_size": 32, "updates_per_collect": 1, "n_step": 1}
 def with_default_config(args: list[str]) -> list[str]:
     """A `fit` that is told of no model gets this recipe, under all that it is told."""
     if args[:1] != ["fit"] or any(
-        arg.startswith(("--model=", "--model.help", "--data.help"))
+        arg.startswith(("--model=", "--model.class_path", "--model.help", "--data.help"))
         or arg in ("--model", "--help", "-h")
         for arg in args
     ):
         return args
     for name in values_of(CONFIG_FLAGS, args):
         if name.lstrip().startswith("{"):
-            if "class_path" in name:
+            if _names_a_model(read_value(name)):
                 return args
         elif not (path := find_config(name)).is_file() or _names_a_model(read_config(path)):
             return args
     return ["fit", f"--config={NAME}", *args[1:]]
 
 
-def _names_a_model(config: dict[str, Any]) -> bool:
-    model = config.get("model", {})
-    return "config" in config or not isinstance(model, dict) or "class_path" in model
+def _names_a_model(config: Any) -> bool:
+    model = config.get("model", {}) if isinstance(config, dict) else None
+    return not isinstance(model, dict) or "class_path" in model or "config" in config
 
 
 def place_after_default(args: list[str]) -> int | None:
@@ -68,6 +70,10 @@ class _Env(NamedTuple):
 def derive(settings: Namespace) -> dict[str, Any]:
     """As a config. `settings` are those of the recipe with the user's on top."""
     data = settings.data.init_args
+    if "env" not in data:
+        raise ConfigurationError(f"{NAME} needs an env. Add --data.env, or name another config.")
+    for name in ("total_env_steps", "env_steps_per_collect"):
+        require_count(name, data[name])
     env, budget = _look_at(data), data.total_env_steps
     warmup = min(max(budget // 40, 1_000), budget // 5, 50_000)
     step_bytes = env.spaces.observation_bytes // env.frame_stack

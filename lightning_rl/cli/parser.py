@@ -19,6 +19,7 @@ from lightning_rl._lightning.cli import setting_names
 from lightning_rl.cli.values import FaithfulParser
 from lightning_rl.errors import ConfigurationError, suggestion
 
+_OFTEN_MEANT = {"env": "data.env", "seed": "seed_everything", "run_folder": "ckpt_path"}
 _UNKNOWN_KEY = re.compile(
     r"(?:Option|does not accept option|Unrecognized arguments?:) '?(?:--)?([\w.]+)", re.IGNORECASE
 )
@@ -49,6 +50,8 @@ class Parser(FaithfulParser):
             mend = suggestion(word, known - {word}) or " See --help."
             if word in known:
                 mend = " Check its place; for a part such as the optimiser, name the class first."
+            if meant := _OFTEN_MEANT.get(unknown[1]):
+                mend = f" Did you mean --{meant}?"
             raise ConfigurationError(f"There is no setting {unknown[1]!r}.{mend}") from None
         if re.search(r"required.*\benv\b|\benv\b.*required", message):
             raise ConfigurationError(

@@ -13,7 +13,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning_rl._base.config_files import read_config
 from lightning_rl._base.sizes import require_size
 from lightning_rl.cli.arguments import CONFIG_FLAGS, values_of
-from lightning_rl.cli.run_folder import CONFIG_NAME
+from lightning_rl.cli.run_folder import is_saved_config
 from lightning_rl.errors import ConfigurationError
 
 
@@ -26,9 +26,9 @@ def with_saved_one_lifted(args: list[str]) -> list[str]:
     """A saved run is scored on one device of this machine, unless a later flag says otherwise."""
     for index in range(1, len(args) + 1):
         for path in map(Path, values_of(CONFIG_FLAGS, args[:index])):
-            is_saved = path.name == CONFIG_NAME and path.is_file()
-            if is_saved and "ckpt_path" in (config := read_config(path)):
-                return [*args[:index], _on_one_device(config.get("trainer")), *args[index:]]
+            if is_saved_config(path):
+                saved = read_config(path).get("trainer")
+                return [*args[:index], _on_one_device(saved), *args[index:]]
     return args
 
 
@@ -48,9 +48,14 @@ def settle(settings: Namespace) -> None:
     for name in ("devices", "num_nodes"):
         if str(count := trainer[name]).isdecimal():
             require_size(f"trainer.{name}", int(count), "devices")
-    # Small configs keep to the CPU, but only GPUs can be listed.
-    if trainer.accelerator == "cpu" and not str(trainer.devices).isalnum():
+    if trainer.accelerator != "cpu":
+        return
+    devices = str(trainer.devices)
+    picks_gpus = not (devices.isdecimal() or devices == "auto")  # Such as [0, 2] or -1
+    if picks_gpus:
         trainer.accelerator = "auto"
+    elif devices not in ("1", "auto") and is_first_process() and torch.cuda.device_count():
+        print("These ranks run on the CPU. For the GPUs, add --trainer.accelerator gpu.")
 
 
 def require_other_nodes(trainer: Trainer) -> None:

@@ -14,7 +14,7 @@ from lightning_rl._base import files
 from lightning_rl._base.config_files import read_config
 from lightning_rl._base.yaml_text import read_value
 from lightning_rl._lightning import slurm
-from lightning_rl._lightning.metrics import sum_over_ranks
+from lightning_rl._lightning.collectives import sum_over_ranks
 from lightning_rl.callbacks import RunCheckpoints
 from lightning_rl.errors import CheckpointError, ConfigurationError
 
@@ -53,6 +53,19 @@ def of_requeued_job(root: Path, args: list[str]) -> Path | None:
     return next((note.parent for note in notes), None)
 
 
+def is_saved_config(path: Path) -> bool:
+    """Only a run writes the key `ckpt_path` into a file of this name."""
+    return path.name == CONFIG_NAME and path.is_file() and "ckpt_path" in read_config(path)
+
+
+def require_no_foreign_config(folder: Path) -> None:
+    if (path := folder / CONFIG_NAME).exists() and not is_saved_config(path):
+        raise ConfigurationError(
+            f"The run would replace {path}, which no run has written. Rename that file, or "
+            "choose another --run_folder."
+        )
+
+
 def require_same_run(folder: Path, text: str) -> None:
     """For a folder with no `last.ckpt`. Only the same run may start again over its `best.ckpt`."""
     if not (folder / "best.ckpt").exists():
@@ -78,7 +91,7 @@ def _changes(name: str, saved: Any, given: Any) -> Iterator[str]:
 class SaveConfig(Callback):
     """Writes `config.yaml` once the run is sure to start, so a refused resume changes nothing."""
 
-    def __init__(self, folder: Path, text: str, derived: dict[str, Any] | None = None) -> None:
+    def __init__(self, folder: Path, text: str, derived: dict[str, Any] | None) -> None:
         self._path, self._text, self._derived = folder / CONFIG_NAME, text, derived
 
     def on_save_checkpoint(
@@ -88,12 +101,17 @@ class SaveConfig(Callback):
         if self._derived:
             checkpoint[DERIVED_KEY] = self._derived
 
-    def _save(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.is_global_zero and self._text:
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        if self._text and trainer.is_global_zero:
             files.write_text(self._text, self._path)
             self._text = ""
 
-    on_train_start = on_validation_start = on_test_start = _save
+    def _save_if_first(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """An earlier record is replaced only by settings that an update is made with."""
+        if trainer.ckpt_path is None or not self._path.exists():
+            self.on_train_batch_start(trainer)
+
+    on_train_start = on_validation_start = on_test_start = _save_if_first
 
 
 class CommandLineCheckpoints(RunCheckpoints):
@@ -109,7 +127,8 @@ class CommandLineCheckpoints(RunCheckpoints):
         if 0 < sum_over_ranks(trainer, [self._resumes])[0] < trainer.world_size:
             raise CheckpointError(
                 "Only some nodes have a last.ckpt in the run's folder. Use the same nodes in the "
-                "same order, or gather their files in a folder that all nodes share."
+                "same order, or gather their files in a folder that all nodes share. If the job "
+                "was killed during its first save, delete those files."
             )
         super().setup(trainer, pl_module, stage)
 

@@ -43,6 +43,7 @@ _DESCRIPTION = (
     "Value-based reinforcement learning. Beside the commands below there are `study` (a sweep), "
     "`bounds` (the papers' theorems), `play` and `export`, each with a --help of its own."
 )
+_ENV_FLAGS = ("--data.env", "--data.init_args.env")
 _SECONDS_BETWEEN_EVENT_FLUSHES = 10
 
 
@@ -199,6 +200,7 @@ class TrainerCLI(OpenCLI):
         settings = self.settings
         if settings.run_folder is not None:
             self._run_folder = files.local_folder(settings.run_folder, "run_folder")
+            run_folder.require_no_foreign_config(self._run_folder)
         elif not files.is_url(root := settings.trainer.default_root_dir or "."):
             root = files.local_path(root, "trainer.default_root_dir")
             self._run_folder = run_folder.of_requeued_job(root, self._command_line)
@@ -342,7 +344,8 @@ def _saved_config(args: list[str]) -> Path | None:
     paths = values_of(("--ckpt_path",), args)
     if not paths or values_of((*CONFIG_FLAGS, "--model", "--data"), args) or args[0] == "predict":
         return None
-    if files.is_url(paths[-1]):
+    starts_or_goes_on = values_of(("--run_folder",), args) and values_of(_ENV_FLAGS, args)
+    if starts_or_goes_on or files.is_url(paths[-1]):
         return None
     saved = files.local_path(paths[-1], "ckpt_path").parent / run_folder.CONFIG_NAME
     return saved if saved.is_file() else None

@@ -7,7 +7,8 @@ from lightning_rl._base import exactness, seams
 from lightning_rl._base.seams import Source, State
 from lightning_rl._base.seeds import Stream, derive_seed
 from lightning_rl._base.steps import Steps
-from lightning_rl._lightning.metrics import announce, sum_over_ranks
+from lightning_rl._lightning.collectives import sum_over_ranks
+from lightning_rl._lightning.metrics import announce
 from lightning_rl.data.evaluation.episodes import Scoreboard
 from lightning_rl.data.evaluation.final_info import FinalInfo
 from lightning_rl.data.pace import Pace

@@ -18,8 +18,9 @@ from lightning_rl._base.saved_arguments import saved_arguments
 from lightning_rl._base.seeds import Stream, derive_seed
 from lightning_rl._base.sizes import require_size
 from lightning_rl._base.specs import plain_or_named
+from lightning_rl._lightning.collectives import sum_over_ranks
 from lightning_rl._lightning.internals import is_fitting
-from lightning_rl._lightning.metrics import announce, sum_over_ranks
+from lightning_rl._lightning.metrics import announce
 from lightning_rl._torchrl.actors import as_policy
 from lightning_rl._torchrl.parts import TorchRLParts
 from lightning_rl.data.counts import Counts
@@ -90,8 +91,8 @@ class OnlineDataModule(StreamDataModule):
         rollouts_per_probe: The rollouts whose mean return is such a value.
         cut_at_exploration: Whether an n-step return ends before a later action that was not the
             greedy one (Watkins's rule), so that it values the greedy policy.
-        observations: `flat` joins a Dict or Tuple into one vector. `structured` keeps each leaf in
-            its own shape and dtype, and leaves out those with no fixed shape, such as text.
+        observations: `flat` joins a Dict or Tuple into one vector. `structured` keeps each leaf's
+            shape, and pictures as bytes, and leaves out those with no fixed shape, such as text.
         action_masks: `info` obeys `info["action_mask"]`. `any` also looks for `action_mask` in a
             Dict observation, and for a method `action_masks()` of the env.
         info_keys: Numbers to log from the `info` of each episode's last step.

@@ -117,6 +117,10 @@ class EnvSource:
         workers = num_envs if self._one_a_worker else min(self.workers, num_envs)
         return WorkerEnvs(self._make_here, num_envs, workers)
 
+    def most_envs(self, wanted: int) -> int:
+        """For an evaluation, which starts no more processes than the training has."""
+        return self.workers if self.workers and self._one_a_worker else max(wanted, self.workers)
+
     def use_workers(self, workers: int, *, one_env_each: bool) -> None:
         self.workers, self._one_a_worker = workers, one_env_each
 

@@ -85,9 +85,7 @@ class UsersVectorEnv(Envs):
         return np.stack([self.spaces.encode(row) for row in rows]), masks
 
     def _found(self, observation: Any, info: Any, called: Any) -> Any:
-        if info and info.get(MASK_KEY) is not None:
-            return info
-        return {MASK_KEY: observation[key] if (key := self.spaces.mask_key) else called}
+        return self._infos.with_found_mask(info, observation, lambda: called)
 
     def close(self) -> None:
         self._env.close()

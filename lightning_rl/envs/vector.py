@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -15,6 +15,7 @@ from lightning_rl._base.spaces import Spaces
 from lightning_rl.envs import checks
 from lightning_rl.envs.describe import describe_spaces
 from lightning_rl.envs.reading import MASK_KEY, MASK_METHOD, Reading
+from lightning_rl.errors import ConfigurationError
 from lightning_rl.types import Array
 
 _NUMBERS, _FLAGS = {float, int, np.float64, np.float32}, {bool, np.bool_}
@@ -96,7 +97,13 @@ class InfoReader:
     """Reads masks, and the values to log, from what a Gymnasium env returns."""
 
     def __init__(self, spaces: Spaces, reading: Reading, num_envs: int) -> None:
-        self._spaces, self._keys, self._num_envs = spaces, reading.final_keys, num_envs
+        self._spaces, self._reading, self._num_envs = spaces, reading, num_envs
+
+    def with_found_mask(self, info: Any, observation: Any, call: Callable[[], Any]) -> Any:
+        """An `info` with the first mask of three: its own, the observation's, and the method's."""
+        if info and info.get(MASK_KEY) is not None:
+            return info
+        return {MASK_KEY: observation[key] if (key := self._spaces.mask_key) else call()}
 
     def with_mask(self, masks: Array | None, index: int, info: Any) -> Array | None:
         mask = info.get(MASK_KEY) if info else None
@@ -108,11 +115,16 @@ class InfoReader:
         return masks
 
     def with_final(self, values: Array | None, index: int, info: Any) -> Array | None:
-        for column, key in enumerate(self._keys if info else ()):
+        keys = self._reading.final_keys
+        for column, key in enumerate(keys if info else ()):
             if (value := info.get(key)) is not None:
                 if values is None:
-                    values = np.full((self._num_envs, len(self._keys)), np.nan)
-                values[index, column] = checks.as_number(value, f"info[{key!r}]")
+                    values = np.full((self._num_envs, len(keys)), np.nan)
+                try:
+                    values[index, column] = checks.as_number(value, f"info[{key!r}]")
+                except ConfigurationError:
+                    if key in self._reading.info_keys:  # Nobody has asked for any other.
+                        raise
         return values
 
 
@@ -194,11 +206,10 @@ class GymEnvs(Envs):
         return (actions + start if start else actions).tolist()
 
     def _with_found_mask(self, index: int, observation: Any, info: Any) -> Any:
-        if info and info.get(MASK_KEY) is not None:
-            return info
-        if key := self.spaces.mask_key:
-            return {MASK_KEY: observation[key]}
-        return {MASK_KEY: self.envs[index].get_wrapper_attr(MASK_METHOD)()}
+        env = self.envs[index]
+        return self._infos.with_found_mask(
+            info, observation, lambda: env.get_wrapper_attr(MASK_METHOD)()
+        )
 
     def render(self) -> Any:
         with contextlib.suppress(NotImplementedError):

@@ -9,6 +9,7 @@ import threading
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -36,8 +37,8 @@ class WorkerEnvs(Envs):
             range(num_envs * n // workers, num_envs * (n + 1) // workers) for n in range(workers)
         ]
         self._shapes = [(len(share),) for share in shares]
-        hosts: list[Any] = [partial(_Host, make, share) for share in shares]
-        self._pool: Any = AsyncVectorEnv(hosts, shared_memory=False)
+        hosts: list[Any] = [partial(_Host, make, share, dict(os.environ)) for share in shares]
+        self._pool: Any = AsyncVectorEnv(hosts, shared_memory=False, context=_start_method())
         try:
             self.spaces, self.frame_stack, self.remarks = self._ask("open")[0]
         except BaseException:
@@ -99,13 +100,31 @@ class WorkerEnvs(Envs):
                 pipe.close()
 
 
+def _start_method() -> str:
+    """Workers are forked from a server that has imported the libraries, which takes seconds."""
+    if "forkserver" not in multiprocessing.get_all_start_methods():
+        return "spawn"
+    forkserver.set_forkserver_preload(["lightning_rl.envs.source"])
+    was_safe = "PYTHONSAFEPATH" in os.environ
+    os.environ.setdefault("PYTHONSAFEPATH", "1")  # Else it would look in the working folder first.
+    try:
+        forkserver.ensure_running()
+    finally:
+        if not was_safe:
+            del os.environ["PYTHONSAFEPATH"]
+    return "forkserver"
+
+
 class _Host(gym.Env[Any, Any]):
     """What the pool takes for one env. It builds the real ones on request, so only in a worker."""
 
     observation_space = action_space = gym.spaces.Discrete(1)
 
-    def __init__(self, make: Callable[[int], Envs], share: range) -> None:
+    def __init__(
+        self, make: Callable[[int], Envs], share: range, variables: dict[str, str]
+    ) -> None:
         self._make, self._share, self._is_seeded = make, share, False
+        self._variables = variables
         self._envs: Any = None
 
     def serve(self, method: str, *arguments: Any) -> Any:
@@ -117,7 +136,9 @@ class _Host(gym.Env[Any, Any]):
 
     def open(self) -> Any:
         live_as_a_worker()
-        torch.set_num_threads(1)  # A forked process has lost its parent's thread pool.
+        os.environ.clear()  # The server's are as old as the server.
+        os.environ.update(self._variables)
+        torch.set_num_threads(1)
         multiprocessing.current_process().daemon = False  # Its env may start processes too.
         self._envs = self._make(len(self._share))
         return self._envs.spaces, self._envs.frame_stack, self._envs.remarks
@@ -155,9 +176,10 @@ def _sendable(error: Exception) -> Exception:
 
 
 def live_as_a_worker() -> None:
-    """Outlast Ctrl-C, which reaches the whole job while it must still save, but not the parent."""
+    """Outlast Ctrl-C and a requeue, which reach the whole job before it saves; not the parent."""
     if (parent := multiprocessing.parent_process()) is not None:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        for name in ("SIGINT", "SIGUSR1"):
+            signal.signal(getattr(signal, name, signal.SIGINT), signal.SIG_IGN)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         threading.Thread(target=_exit_after, args=(parent,), daemon=True).start()
 

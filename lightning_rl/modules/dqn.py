@@ -19,15 +19,14 @@ from lightning_rl._base.inputs import require_finite_rows
 from lightning_rl._base.sizes import require_size
 from lightning_rl._base.spaces import Description, Spaces
 from lightning_rl._lightning.adam import speed_up_adam
+from lightning_rl._lightning.collectives import gather_rows, sum_over_ranks
 from lightning_rl._lightning.internals import record_hyperparameters
 from lightning_rl._lightning.metrics import (
     announce,
     datamodule_of,
-    gather_rows,
     is_logging_update,
     log_agreed,
     log_scalars,
-    sum_over_ranks,
 )
 from lightning_rl._torchrl.layout import observations_of
 from lightning_rl.callbacks.target_update import require_target_update
@@ -122,12 +121,10 @@ class DQN(ValueModule):
         if network is None:
             network = default_network(self.observation_shape, scale_observations)
         if optimizer is None:
-            step_size = (
-                2.5e-4
-                if isinstance(self.observation_shape, tuple) and len(self.observation_shape) == 3
-                else 2e-3
+            is_image = (
+                isinstance(self.observation_shape, tuple) and len(self.observation_shape) == 3
             )
-            optimizer = partial(torch.optim.Adam, lr=step_size)
+            optimizer = partial(torch.optim.Adam, lr=2.5e-4 if is_image else 2e-3)
             lr_scheduler = lr_scheduler or LinearDecay
         self._make_optimizer = specs.factory_of(optimizer, Optimizer, "optimizer")
         self._make_scheduler = specs.factory_of(lr_scheduler, LRScheduler, "lr_scheduler")
@@ -214,6 +211,11 @@ class DQN(ValueModule):
     def act_batch(self, observations: Any, *, action_masks: Any = None) -> Array:
         """`act` for a list of observations, or for the batch of a vector env."""
         rows = self._known_spaces.rows_of(observations)
+        if action_masks is not None and len(action_masks) != len(rows):
+            raise ConfigurationError(
+                f"There are {len(rows)} observations and {len(action_masks)} action_masks. Give "
+                "one mask for each observation."
+            )
         encoded = np.concatenate([self.encode(row) for row in rows])
         chosen = self.greedy_policy.greedy(encoded, self._masks(rows, action_masks))
         return self._known_spaces.env_actions(chosen)
@@ -287,9 +289,8 @@ class DQN(ValueModule):
         schedule = {"scheduler": scheduler, "interval": "step"}
         if isinstance(scheduler, ReduceLROnPlateau):
             # A plateau is judged on fresh values only; the loss is fresh once a logging step.
-            schedule["monitor"] = getattr(
-                scheduler, "monitor", "train/loss"
-            )  # LightningCLI's has one.
+            # LightningCLI's scheduler has a monitor of its own.
+            schedule["monitor"] = getattr(scheduler, "monitor", "train/loss")
             schedule["frequency"] = max(1, self.trainer.log_every_n_steps)  # type: ignore[attr-defined]
         return {"optimizer": optimizer, "lr_scheduler": schedule}  # type: ignore[return-value]
 

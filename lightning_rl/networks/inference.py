@@ -18,9 +18,8 @@ def run_network(network: nn.Module, observations: Tensor, dtype: torch.dtype) ->
     Observations are cast to `dtype` without scaling. A network with `takes_uint8 = True` gets
     pixels as they are stored, and casts them itself.
     """
-    given = (
-        observations.dtype if isinstance(observations, Tensor) else dtype
-    )  # A tree is cast later.
+    # A tree is cast later.
+    given = observations.dtype if isinstance(observations, Tensor) else dtype
     if given != dtype and not (given == torch.uint8 and getattr(network, "takes_uint8", False)):
         observations = observations.to(dtype)
     output: Tensor = network(observations)

@@ -8,8 +8,10 @@ import pytest
 import torch
 import yaml
 
+from lightning_rl import OnlineDataModule
 from lightning_rl.cli import main
-from tests.helpers import read_scalars
+from lightning_rl.errors import ConfigurationError
+from tests.helpers import fit, read_scalars
 from tests.toy_envs import Counter
 
 RUN = Path("runs/default-0")
@@ -101,3 +103,43 @@ def test_a_fit_of_nothing_says_what_to_give(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["fit"])
     assert "--data.env CartPole-v1" in capsys.readouterr().err
+
+
+def printed_data(capsys, *flags):
+    with pytest.raises(SystemExit, match="0"):
+        main(
+            [
+                "fit",
+                *flags,
+                "--data.env=CartPole-v1",
+                "--data.total_env_steps=999",
+                "--print_config",
+            ]
+        )
+    return yaml.safe_load(capsys.readouterr().out)["data"]["init_args"]
+
+
+def test_only_a_command_that_names_no_model_gets_the_recipe(capsys):
+    named = ["--model.class_path=lightning_rl.DQN", "--data.class_path=OnlineDataModule"]
+    assert printed_data(capsys, *named)["n_step"] == 3
+    sampler = "{data: {init_args: {sampler: {class_path: lightning_rl.data.PrioritySampler}}}}"
+    assert printed_data(capsys, f"--config={sampler}")["n_step"] == 8
+
+
+def test_a_count_is_checked_before_anything_is_derived_from_it(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["fit", "--data.env=CartPole-v1", "--data.env_steps_per_collect=0"])
+    assert "env_steps_per_collect must" in capsys.readouterr().err
+
+
+class GradedByTask(Counter):
+    def step(self, action):
+        return *super().step(action)[:4], {"is_success": {"reach": True, "grasp": False}}
+
+
+def test_a_success_that_is_no_number_is_refused_only_if_it_is_asked_for():
+    model = fit(OnlineDataModule(GradedByTask, total_env_steps=100))
+    assert "train/return" in model.trainer.callback_metrics
+    assert "train/success_rate" not in model.trainer.callback_metrics
+    with pytest.raises(ConfigurationError, match="is_success"):
+        fit(OnlineDataModule(GradedByTask, total_env_steps=100, info_keys=["is_success"]))

@@ -1,19 +1,22 @@
 """Envs in workers, a user's own vector env, and a simulator that exists only once."""
 
+import multiprocessing
 import os
 import signal
 from functools import partial
 
 import gymnasium as gym
 import numpy as np
-import psutil
 import pytest
 import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 
 from lightning_rl import OnlineDataModule, RunCheckpoints
 from lightning_rl.cli import main
+from lightning_rl.data.sources.late_restarts import LateRestartCollector
+from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import LightningRLError
+from lightning_rl.policies import Uniform
 from tests.helpers import AfterUpdate, assert_same, fit, read_scalars
 from tests.toy_envs import Counter, Stamped
 
@@ -38,12 +41,11 @@ def stopped_and_resumed(env, **options):
 
 
 def test_workers_give_the_results_of_one_process_and_resume_exactly(capsys):
-    children = psutil.Process().children()
     expected = trained("Taxi-v4", num_envs=3)
     assert_same(trained("Taxi-v4", num_envs=3, env_workers=3), expected)
     assert_same(stopped_and_resumed("Taxi-v4", num_envs=3, env_workers=2), expected)
     assert "not exact" not in capsys.readouterr().out
-    assert psutil.Process().children() == children
+    assert not multiprocessing.active_children()
 
 
 class Fails(Counter):
@@ -100,6 +102,15 @@ def test_the_steps_in_which_a_vector_env_only_restarts_are_left_out(capsys):
     assert (len(reward), int(before[:, 1].min())) == (240, 0)
     assert_same(stopped_and_resumed(env, num_envs=3, n_step=1), result)
     assert "not exact" not in capsys.readouterr().out
+
+
+def test_an_env_that_restarts_less_often_does_not_pile_up_steps():
+    makers = [partial(Counter, (1,)), partial(Counter, range(50))]
+    envs = EnvSource(lambda: VectorWrapper(SyncVectorEnv(makers))).make(2)
+    collector = LateRestartCollector(envs, Uniform(2), frames_per_batch=2, seed=0)
+    rewards = np.concatenate([collector.collect(70).reward[:, 1] for _ in range(50)])
+    assert rewards.tolist() == [*range(50)] * 70
+    assert len(collector.state_dict()["waiting"][1][0]) <= 1000
 
 
 def native_cartpole():

@@ -56,6 +56,26 @@ def test_a_finished_run_says_so_and_other_settings_are_refused_by_name(capsys):
     assert (updates("run"), os.listdir()) == (160, ["run"])
 
 
+def test_the_folders_config_stays_the_record_of_what_was_trained(capsys):
+    command = ["fit", "--data.env=CartPole-v1", "--data.total_env_steps=80", "--run_folder=run"]
+    command += ["--data.updates_per_collect=1", "--trainer.val_check_interval=1.0"]
+    main([*command, "--model.gamma=0.5"])
+    record = Path("run/config.yaml").read_text()
+    main([*command, "--model.gamma=0.5", "--epsilon.end=0.5"])
+    with pytest.raises(SystemExit, match="2"):
+        main(command)
+    assert "model.gamma is 0.99, but the saved run has 0.5" in capsys.readouterr().err
+    assert Path("run/config.yaml").read_text() == record
+
+
+def test_a_users_own_config_in_the_folder_is_kept(capsys):
+    Path("config.yaml").write_text("gravity: 3.7")
+    with pytest.raises(SystemExit, match="2"):
+        main([*CARTPOLE, "--run_folder=."])
+    assert "no run has written" in capsys.readouterr().err
+    assert Path("config.yaml").read_text() == "gravity: 3.7"
+
+
 def test_a_run_that_died_before_its_first_save_starts_again_in_its_folder():
     main([*CARTPOLE, "--run_folder=straight"])
     command = [*CARTPOLE, "--run_folder=run", SIGNALS]

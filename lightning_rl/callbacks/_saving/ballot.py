@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from lightning.pytorch import Trainer
 
-from lightning_rl._lightning.metrics import sum_over_ranks
+from lightning_rl._lightning.collectives import sum_over_ranks
 
 _MOST_UPDATES = 64
 _MOST_SECONDS = 3.0

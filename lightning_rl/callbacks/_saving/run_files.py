@@ -13,8 +13,8 @@ from filelock import BaseFileLock
 from lightning.pytorch import Trainer
 
 from lightning_rl._base import checkpoints, files
+from lightning_rl._lightning.collectives import sum_over_ranks
 from lightning_rl._lightning.internals import dump_checkpoint
-from lightning_rl._lightning.metrics import sum_over_ranks
 from lightning_rl.errors import CheckpointError, LightningRLError, NonFiniteError, warn
 
 BEST, LAST, INTERRUPTED = "best.ckpt", "last.ckpt", "interrupted.ckpt"

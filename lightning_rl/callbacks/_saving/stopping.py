@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NoReturn, Protocol
 
+import torch
 from lightning.pytorch import Trainer
 
 from lightning_rl._base.seeds import GlobalChance
@@ -109,6 +110,8 @@ class Stopper(Supervisor):
             self._failure = self._failure or error
 
     def _rescue(self, conclude: Callable[[], None]) -> None:
+        if (device := self._trainer.strategy.root_device).type == "cuda":
+            torch.cuda.set_device(device)  # Each thread has its own, and this is not the main one.
         try:
             conclude()
         except LightningRLError as error:

@@ -17,7 +17,8 @@ from lightning_rl.errors import ConfigurationError
 from lightning_rl.types import Episodes, KnownValues, Policy
 
 _MOST_ENVS = 10
-_LIMITS = {"max_eval_episode_steps": "total_env_steps", "rollouts_per_probe": "num_envs"}
+_LIMITS = dict.fromkeys(("val_episodes", "test_episodes", "probe_states"), "episodes")
+_LIMITS |= {"max_eval_episode_steps": "total_env_steps", "rollouts_per_probe": "num_envs"}
 _TRIAL_EPISODE_STEPS = 10
 
 
@@ -35,11 +36,8 @@ class Evaluator:
     _values: dict[Stream, KnownValues] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if name not in ("source", "clip_rewards", "single_instance") and not name.startswith(
-                "_"
-            ):
-                setattr(self, name, require_size(name, value, _LIMITS.get(name, "episodes")))
+        for name, limit in _LIMITS.items():
+            setattr(self, name, require_size(name, getattr(self, name), limit))
         self.final_info = FinalInfo(self.source.reading.final_keys)
 
     def play(self, trainer: Trainer, policy: Policy, seed: int) -> Episodes:
@@ -51,7 +49,7 @@ class Evaluator:
         steps = _TRIAL_EPISODE_STEPS if is_trial else self.max_eval_episode_steps
         with chance_of_its_own(derive_seed(seed, stream, episodes, trainer.global_rank)):
             if self._envs is None:
-                most = 1 if self.single_instance else max(_MOST_ENVS, self.source.workers)
+                most = 1 if self.single_instance else self.source.most_envs(_MOST_ENVS)
                 self._envs = self.source.make(max(1, min(len(mine), most)))
             played = play_episodes(
                 self._envs,

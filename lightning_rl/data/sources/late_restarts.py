@@ -9,6 +9,8 @@ from lightning_rl._base.steps import Steps
 from lightning_rl.data.sources.collector import LeanCollector
 from lightning_rl.types import Policy
 
+_MOST_WAITING = 1000
+
 
 class LateRestartCollector(LeanCollector):
     """Leaves those steps out. An env that restarts less often gets ahead, and its steps wait."""
@@ -30,7 +32,8 @@ class LateRestartCollector(LeanCollector):
             pairs = zip(self._waiting, new, strict=False)
             self._waiting = [Steps.join(pair) for pair in pairs] or new
         ready = Steps.join([each.between(0, vector_steps) for each in self._waiting], axis=1)
-        self._waiting = [each.between(vector_steps, len(each.reward)) for each in self._waiting]
+        rests = (each.between(vector_steps, len(each.reward)) for each in self._waiting)
+        self._waiting = [_thinned(rest) for rest in rests]
         return ready
 
     def mark(self) -> None:
@@ -53,3 +56,13 @@ class LateRestartCollector(LeanCollector):
                 for each in state_dict["waiting"]
             ]
         return goes_on
+
+
+def _thinned(steps: Steps) -> Steps:
+    """An env that is always ahead gives up the whole episodes that are waiting."""
+    if len(steps.reward) <= _MOST_WAITING:
+        return steps
+    starts = np.flatnonzero(steps.terminated | steps.truncated) + 1
+    if len(starts) < 2:
+        return steps
+    return Steps.join([steps.between(0, starts[0]), steps.between(starts[-1], len(steps.reward))])
