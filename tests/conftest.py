@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -28,6 +29,10 @@ def isolated(tmp_path, monkeypatch):
 
 def pytest_addoption(parser):
     parser.addoption("--draws", type=int, default=8, help="Cases of each test that draws a set-up.")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Else each full collection of garbage searches all the imported libraries.
 
 
 def pytest_generate_tests(metafunc):

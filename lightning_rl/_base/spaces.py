@@ -60,8 +60,8 @@ class Spaces:
         if self.num_actions is None:
             raise ConfigurationError(
                 f"The env has {self.description['action'].get('type', 'no')} actions, and "
-                "Q-learning needs a Discrete, MultiDiscrete or MultiBinary space. Add the "
-                "wrapper gymnasium.wrappers.DiscretizeAction, or choose another env."
+                "Q-learning needs a Discrete space, or a MultiDiscrete or MultiBinary one. For "
+                "continuous actions, add the wrapper gymnasium.wrappers.DiscretizeAction."
             )
         return self.num_actions
 

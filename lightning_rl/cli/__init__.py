@@ -1,6 +1,7 @@
 """The command line: `lightning-rl`, `python -m lightning_rl` and `python train.py`."""
 
 import contextlib
+import gc
 import importlib
 import io
 import logging
@@ -46,12 +47,13 @@ def main(args: Sequence[str] | None = None) -> None:
 
 def _dispatch(args: list[str]) -> None:
     commands.require_command(args[0])
-    from lightning_rl.cli.parser import with_plain_counts
+    with _quick_first_import():
+        from lightning_rl.cli.parser import with_plain_counts
 
-    command, *rest = with_plain_counts(args)
-    _quieten_libraries()  # After the import, as the libraries set the levels themselves.
-    name = command if command in commands.OWN_COMMANDS else "trainer_cli"
-    module = importlib.import_module(f"{__name__}.{name}")
+        command, *rest = with_plain_counts(args)
+        _quieten_libraries()  # After the import, as the libraries set the levels themselves.
+        name = command if command in commands.OWN_COMMANDS else "trainer_cli"
+        module = importlib.import_module(f"{__name__}.{name}")
     # As `python train.py` does, so that a config can name the user's own modules. Not sooner, or
     # a file there would be run for each optional package that a library tries.
     if os.getcwd() not in sys.path:
@@ -60,6 +62,20 @@ def _dispatch(args: list[str]) -> None:
         module.run(rest)
     else:
         module.TrainerCLI([command, *rest])
+
+
+@contextlib.contextmanager
+def _quick_first_import() -> Iterator[None]:
+    """The libraries' objects live for good, and searching them for garbage costs seconds."""
+    if "torch" in sys.modules or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @contextlib.contextmanager

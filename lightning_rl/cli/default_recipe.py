@@ -34,12 +34,17 @@ def with_default_config(args: list[str]) -> list[str]:
         for arg in args
     ):
         return args
+    configs = []
     for name in values_of(CONFIG_FLAGS, args):
-        if name.lstrip().startswith("{"):
-            if _names_a_model(read_value(name)):
-                return args
-        elif not (path := find_config(name)).is_file() or _names_a_model(read_config(path)):
+        is_inline = name.lstrip().startswith("{")
+        if not is_inline and not find_config(name).is_file():
             return args
+        configs.append(read_value(name) if is_inline else read_config(find_config(name)))
+        if _names_a_model(configs[-1]):
+            return args
+    has_data = any(arg.startswith("--data") for arg in args) or any("data" in c for c in configs)
+    if not has_data and any(arg.startswith("--print_config") for arg in args):
+        return args
     return ["fit", f"--config={NAME}", *args[1:]]
 
 

@@ -32,6 +32,6 @@ class StepBuffer:
         saved = StepStorage.reader(state["storage"])
         rows = saved.stored_rows
         mine = rows[len(rows) * share // shares : len(rows) * (share + 1) // shares]
-        for steps in saved.steps(mine, self.steps.num_envs):
+        for steps in saved.steps(mine, lanes=self.steps.num_envs):
             self.add(steps)
         self.steps.interrupt()

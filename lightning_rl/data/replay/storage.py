@@ -283,7 +283,9 @@ class StepStorage(StorageInterface):
         oldest = self.transitions_written - len(self)
         return range(oldest // self.num_envs, self._steps_written // self.num_envs)
 
-    def steps(self, rows: range, lanes: int | None = None, at_once: int = 64) -> Iterator[Steps]:
+    def steps(
+        self, rows: range, rows_at_once: int = 64, *, lanes: int | None = None
+    ) -> Iterator[Steps]:
         """The stored steps as they were appended, oldest first.
 
         For another number of envs, `lanes`, the envs' steps are laid end to end and dealt out in
@@ -291,8 +293,8 @@ class StepStorage(StorageInterface):
         """
         count, lanes = len(rows) * self.num_envs, lanes or self.num_envs
         length = -(-count // lanes)
-        for start in range(0, length, at_once):
-            times = np.arange(start, min(start + at_once, length))
+        for start in range(0, length, rows_at_once):
+            times = np.arange(start, min(start + rows_at_once, length))
             env, row = np.divmod((times[:, None] + np.arange(lanes) * length) % count, len(rows))
             place = ((rows.start + row) * self.num_envs + env).ravel() % self._size
             fields = {name: column[place] for name, column in self.columns.items()}
