@@ -91,11 +91,11 @@ def test_with_a_folder_the_first_frames_of_episodes_are_on_disk_too():
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [
-        ("fit -c dqn/cartpole --data.batch_size=3e7", "batch_size"),
+        ("fit -c dqn/cartpole --data.batch_size=30000000", "batch_size"),
         ("fit -c dqn/cartpole --data.batch_size=5e6", "batch_size"),
-        ("fit -c dqn/cartpole --data.n_step=1e9", "n_step"),
-        ("fit -c dqn/cartpole --data.updates_per_collect=1e12", "updates_per_collect"),
-        ("fit -c dqn/cartpole --data.val_episodes=1e12", "val_episodes"),
+        ("fit -c dqn/cartpole --data.n_step=1000000000", "n_step"),
+        ("fit -c dqn/cartpole --data.updates_per_collect=1000000000000", "updates_per_collect"),
+        ("fit -c dqn/cartpole --data.val_episodes=1000000000000", "val_episodes"),
         ("fit -c dqn/cartpole --data.total_env_steps=1e18", "total_env_steps"),
         ("fit -c dqn/cartpole --trainer.devices=1e6", "devices"),
         (
@@ -106,8 +106,8 @@ def test_with_a_folder_the_first_frames_of_episodes_are_on_disk_too():
             f"fit -c dqn/cartpole --data.env={__name__}.Wide --data.env_kwargs.actions=1e10",
             "Discrete",
         ),
-        ("study studies/td_width --out=study --jobs=1e12", "--jobs"),
-        ("play --ckpt_path=best.ckpt --episodes=1e12", "--episodes"),
+        ("study studies/td_width --out=study --jobs=1000000000000", "--jobs"),
+        ("play --ckpt_path=best.ckpt --episodes=1000000000000", "--episodes"),
     ],
 )
 def test_an_absurd_size_gets_one_message(arguments, named, two_gigabytes, capsys):
