@@ -16,12 +16,13 @@ if TYPE_CHECKING:
         TargetUpdate,
         TheoremEpsilon,
     )
-    from lightning_rl.data import OnlineDataModule, ProcessDataModule
-    from lightning_rl.modules import DQN, NeuralTD
+    from lightning_rl.data import OnlineDataModule, ProcessDataModule, RolloutDataModule
+    from lightning_rl.modules import DQN, PQN, NeuralTD
     from lightning_rl.types import Transition
 
 __all__ = [
     "DQN",
+    "PQN",
     "EnvStepProgressBar",
     "EpisodeClip",
     "EpisodeLimit",
@@ -30,6 +31,7 @@ __all__ = [
     "OnlineDataModule",
     "OuterLoopDiagnostics",
     "ProcessDataModule",
+    "RolloutDataModule",
     "RunCheckpoints",
     "TargetUpdate",
     "TheoremEpsilon",
@@ -41,8 +43,8 @@ moved.keep_importable()
 # Imported on first use, so that running a trained module needs neither TorchRL nor Gymnasium.
 _HOMES = {
     **dict.fromkeys(__all__, "callbacks"),
-    **dict.fromkeys(["DQN", "NeuralTD"], "modules"),
-    **dict.fromkeys(["OnlineDataModule", "ProcessDataModule"], "data"),
+    **dict.fromkeys(["DQN", "NeuralTD", "PQN"], "modules"),
+    **dict.fromkeys(["OnlineDataModule", "ProcessDataModule", "RolloutDataModule"], "data"),
     "Transition": "types",
 }
 

@@ -15,23 +15,27 @@ from lightning_rl._base import files
 from lightning_rl._base.spaces import Description, Spaces
 from lightning_rl.errors import ConfigurationError, require_extra
 from lightning_rl.learning.targets import greedy_action
-from lightning_rl.modules import DQN, NeuralTD
+from lightning_rl.modules import DQN, PQN, NeuralTD
 from lightning_rl.networks.inference import first_weight, run_network
+from lightning_rl.networks.recurrent import Recurrent
 
 __all__ = ["export"]
 
 
-def export(module: DQN | NeuralTD, path: str | Path, *, action_mask: bool = False) -> list[str]:
+def export(
+    module: DQN | PQN | NeuralTD, path: str | Path, *, action_mask: bool = False
+) -> list[str]:
     """Write the greedy policy or the value function to a `.pt2` or an `.onnx` file.
 
     Its inputs are batches of the env's own observations, one for each part of a Tuple or Dict, and
-    then with `action_mask` the legal actions. Their names are returned. A DQN's outputs are
-    `actions`, as the env takes them, and `q_values`; a NeuralTD's is `values`.
+    then with `action_mask` the legal actions. Their names are returned. A policy's outputs are
+    `actions`, as the env takes them, and `q_values`; a NeuralTD's is `values`. A policy with memory
+    also takes `memory`, last, which is zeros at an episode's start, and gives `next_memory`.
     """
     path = files.local_path(path, "The exported file")
     if path.suffix not in (".pt2", ".onnx"):
         raise ConfigurationError(f"{path} must end in .pt2 (torch.export) or in .onnx.")
-    if action_mask and not isinstance(module, DQN):
+    if action_mask and isinstance(module, NeuralTD):
         raise ConfigurationError("A value function takes no action_mask. Remove it.")
     if path.suffix == ".onnx":
         require_extra("onnx", "onnxscript", "Writing ONNX")
@@ -39,13 +43,16 @@ def export(module: DQN | NeuralTD, path: str | Path, *, action_mask: bool = Fals
     # A batch of 1 would be taken for a fixed size.
     examples = _examples("observation", deployed.space)
     inputs = {name: torch.stack([one, one]) for name, one in examples}
-    if isinstance(module, DQN) and action_mask:
+    if not isinstance(module, NeuralTD) and action_mask:
         inputs["action_mask"] = torch.ones(2, module.num_actions, dtype=torch.bool)
+    outputs = ["actions", "q_values"] if deployed.is_policy else ["values"]
+    if isinstance(network := deployed.network, Recurrent):
+        inputs["memory"] = first_weight(network).new_zeros(2, network.size + network.num_actions)
+        outputs.append("next_memory")
     batch = torch.export.Dim("batch")
     shapes = (tuple({0: batch} for _ in inputs),)
     program = torch.export.export(deployed, tuple(inputs.values()), dynamic_shapes=shapes)
     if path.suffix == ".onnx":
-        outputs = ["actions", "q_values"] if isinstance(module, DQN) else ["values"]
         content = _as_onnx(program, list(inputs), outputs)
     else:
         torch.export.save(program, buffer := io.BytesIO())
@@ -64,12 +71,12 @@ def _as_onnx(program: torch.export.ExportedProgram, inputs: list[str], outputs: 
 
 
 class _Deployed(nn.Module):
-    def __init__(self, module: DQN | NeuralTD) -> None:
+    def __init__(self, module: DQN | PQN | NeuralTD) -> None:
         super().__init__()
         self.spaces = module.spaces or Spaces.of_floats(module.observation_shape)
         self.space = self.spaces.description["observation"]
-        self.is_policy = isinstance(module, DQN)
-        if isinstance(module, DQN):
+        self.is_policy = not isinstance(module, NeuralTD)
+        if not isinstance(module, NeuralTD):
             self.network = deepcopy(module.network)
         else:
             self.network = deepcopy(nn.Sequential(module.features, module.averaged_network))
@@ -87,14 +94,19 @@ class _Deployed(nn.Module):
                 name: leaf.spaces.description["observation"] for name, leaf in tree.leaves.items()
             }
             encoded = {name: _encode(space, given) for name, space in leaves.items()}
-        output = run_network(self.network, encoded, first_weight(self).dtype)
+        if isinstance(self.network, Recurrent):
+            *masks, memory = given
+            output, hidden = self.network(encoded, memory)
+        else:
+            masks, output = [*given], run_network(self.network, encoded, first_weight(self).dtype)
         if not self.is_policy:
             return output.reshape(-1)
-        mask = next(given, None)
-        best = greedy_action(output, self._observed_mask(inputs) if mask is None else mask)
+        best = greedy_action(output, masks[0] if masks else self._observed_mask(inputs))
         action = (
             self.actions[best] if self.spaces.joint_actions else best + self.spaces.action_start
         )
+        if isinstance(self.network, Recurrent):
+            return action, output, self.network.memory_after(hidden, best)
         return action, output
 
     def _observed_mask(self, inputs: tuple[Tensor, ...]) -> Tensor | None:

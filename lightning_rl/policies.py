@@ -1,18 +1,21 @@
 """Policies: encoded observations in, actions out, as NumPy arrays."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
+import torch
 from torch import nn
 
-from lightning_rl.networks.inference import ArrayInference
+from lightning_rl.errors import ConfigurationError
+from lightning_rl.networks.inference import ArrayInference, evaluating, first_weight
 from lightning_rl.networks.noisy import Noise
-from lightning_rl.types import Array, Policy
-
-if TYPE_CHECKING:
-    from lightning_rl.envs.vector import Envs
+from lightning_rl.networks.recurrent import Recurrent
+from lightning_rl.types import Array
 
 __all__ = ["EpsilonGreedy", "Uniform"]
+
+NEEDS_MEMORY = (
+    "This model has memory, so one observation alone does not decide its action. Call "
+    "`action, memory = model.act_with_memory(observation, memory)`, with None at an episode's start."
+)
 
 
 class Uniform:
@@ -110,11 +113,38 @@ class TablePolicy:
         return self._probabilities[[self._states[row.tobytes()] for row in observations]]
 
 
-class PolicyActor:
-    """The `Actor` of a policy, whose only state is its random stream."""
+class RecurrentEpsilonGreedy:
+    """`EpsilonGreedy` for a `Recurrent` network, whose memory the caller carries."""
 
-    def __init__(self, policy: Policy, rng: np.random.Generator) -> None:
-        self.policy, self.rng = policy, rng
+    def __init__(self, network: Recurrent, num_actions: int, epsilon: float = 0.0) -> None:
+        self.network, self.epsilon = network, epsilon
+        self._uniform = Uniform(num_actions)
 
-    def act(self, envs: "Envs") -> Array:
-        return self.policy(envs.observation, self.rng, envs.action_mask)
+    def __call__(
+        self, observations: Array, rng: np.random.Generator, action_mask: Array | None = None
+    ) -> Array:
+        return self.greedy(observations, action_mask)
+
+    def greedy(self, observations: Array, action_mask: Array | None = None) -> Array:
+        raise ConfigurationError(NEEDS_MEMORY)
+
+    def step(
+        self,
+        observations: Array,
+        memory: Array | None,
+        rng: np.random.Generator | None = None,
+        action_mask: Array | None = None,
+    ) -> tuple[Array, Array]:
+        """The actions, and the memory for the next step. Without `rng` they are greedy."""
+        network, weight = self.network, first_weight(self.network)
+        with evaluating(network):
+            seen = torch.from_numpy(observations).to(weight.device)
+            q, hidden = network(seen, None if memory is None else torch.tensor(memory).to(weight))
+        values = q.cpu().numpy()
+        actions = (
+            values if action_mask is None else np.where(action_mask, values, -np.inf)
+        ).argmax(1)
+        if rng is not None and self.epsilon:
+            explores = rng.random(len(actions)) < self.epsilon
+            actions = np.where(explores, self._uniform(observations, rng, action_mask), actions)
+        return actions, network.memory_after(hidden.cpu(), torch.from_numpy(actions)).numpy()

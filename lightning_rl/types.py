@@ -16,6 +16,8 @@ __all__ = [
     "HasTargetNetwork",
     "KnownValues",
     "Policy",
+    "Rollout",
+    "Targets",
     "Transition",
 ]
 
@@ -51,6 +53,30 @@ class Transition(NamedTuple):
 
 
 collate_with_gaps(Transition)
+
+
+class Rollout(NamedTuple):
+    """Consecutive steps of several envs. Each tensor is shaped `(steps, envs, ...)`."""
+
+    observation: Tensor
+    action: Tensor
+    reward: Tensor
+    next_observation: Tensor
+    """At the end of an episode its final observation, never the next start."""
+    terminated: Tensor
+    truncated: Tensor
+    next_action_mask: Tensor | None = None
+    memory: Tensor | None = None
+    """What an actor with memory had before each step."""
+
+
+class Targets(NamedTuple):
+    """Steps with their Q-values' targets. With memory, a sample is a sequence of steps."""
+
+    observation: Tensor
+    action: Tensor
+    target: Tensor
+    memory: Tensor | None = None
 
 
 class Episodes(NamedTuple):

@@ -1,4 +1,4 @@
-"""The six seams on the way from an env to a loss, and the check that a part fits a protocol.
+"""The seams on the way from an env to a loss, and the check that a part fits a protocol.
 
 source ──Steps──▶ storage ──view──▶ batch ──▶ learner (head) ──▶ loss
   ▲                                                                │
@@ -17,7 +17,7 @@ from lightning_rl.types import Array, Policy, Transition
 
 if TYPE_CHECKING:
     from lightning_rl.data.replay.storage import StepStorage
-    from lightning_rl.envs.vector import Envs
+    from lightning_rl.envs.vector import Envs, Outcome
 
 State = dict[str, Any]
 """Tensors and plain data, which `torch.load(weights_only=True)` reads back."""
@@ -25,10 +25,20 @@ PartT = TypeVar("PartT")
 
 
 class Actor(Protocol):
-    """Chooses the actions of one set of envs, step after step. Its state lives as long as it."""
+    """Chooses the actions of one set of envs, step after step."""
 
     def act(self, envs: "Envs") -> Array:
         """An action for each env, from what it shows now."""
+
+    def note(self, outcome: "Outcome") -> None:
+        """Hear what those actions did. An episode's end resets that env's state."""
+
+    def annotated(self, steps: Steps) -> Steps:
+        """The steps that it took, with the state that it had before each."""
+
+    @property
+    def state(self) -> Any:
+        """What the next actor of these envs goes on from: arrays, or `None`."""
 
 
 class Source(Protocol):
@@ -77,6 +87,35 @@ class View(Protocol):
     """Forms a batch from the stored steps at some indices."""
 
     def __call__(self, storage: "StepStorage", index: Array) -> Any: ...
+
+
+class Feed(Protocol):
+    """Takes a rank's steps and gives its batches: a storage with a view, or the latest rollout."""
+
+    rows_for_a_batch: int
+    """The vector steps that an empty feed needs."""
+
+    @property
+    def is_empty(self) -> bool:
+        """After a resume, whether it must be refilled."""
+
+    def settle(self) -> None:
+        """Called once the latest batch is learnt from, before any step is added."""
+
+    def add(self, steps: Steps, *, is_random: bool) -> None: ...
+
+    def interrupt(self) -> None:
+        """The next steps are of new episodes."""
+
+    def next_batch(self, batches_left_in_round: int, progress: float) -> Any:
+        """`progress` is the share of the budget that is spent."""
+
+    def scalars(self) -> dict[str, float]: ...
+
+    def state_dict(self) -> State: ...
+
+    def restore(self, states: Sequence[State], rank: int, ranks: int) -> None:
+        """From the states of all saved ranks, whose number may differ from `ranks`."""
 
 
 class Update(NamedTuple):

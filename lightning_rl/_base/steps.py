@@ -45,6 +45,8 @@ class Steps(NamedTuple):
     final_info: Array | None = None
     explored: Array | None = None
     """Whether the action was not the greedy one. N-step returns then end before it."""
+    memory: Array | None = None
+    """What an actor with memory had before the step."""
 
     @classmethod
     def stack(cls, rows: Sequence[tuple[Any, ...]]) -> Self:

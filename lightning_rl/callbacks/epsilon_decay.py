@@ -51,6 +51,7 @@ class EpsilonDecay(EpsilonSchedule):
         env_steps: The length of the decay in env steps, over all ranks and warm-up included.
         outer_loops: The length of the decay in outer loops; ε is then constant within each.
         curve: `linear` falls in equal steps, `geometric` in equal ratios.
+        budget_share: The length of the decay as a share of `total_env_steps`.
     """
 
     def __init__(
@@ -61,17 +62,22 @@ class EpsilonDecay(EpsilonSchedule):
         env_steps: int | None = None,
         outer_loops: int | None = None,
         curve: Literal["linear", "geometric"] = "linear",
+        budget_share: float | None = None,
     ) -> None:
         self.start = require_between("The start of ε", start, 0, 1)
         self.end = require_between("The end of ε", end, 0, 1)
         self.curve = require_choice("curve", curve, _CURVES)
         self.env_steps = optional_count("env_steps", env_steps)
         self.outer_loops = optional_count("outer_loops", outer_loops)
-        lengths = (env_steps is not None) + (outer_loops is not None)
-        if lengths == 2 or (lengths == 0 and start != end):
+        self.budget_share = budget_share
+        if budget_share is not None:
+            require_between("budget_share", budget_share, 0, 1, ends="(]")
+        lengths = sum(length is not None for length in (env_steps, outer_loops, budget_share))
+        if lengths > 1 or (lengths == 0 and start != end):
             raise ConfigurationError(
-                "EpsilonDecay needs its length as exactly one of env_steps and outer_loops, but "
-                f"got env_steps={env_steps} and outer_loops={outer_loops}."
+                "EpsilonDecay needs its length as exactly one of env_steps, outer_loops and "
+                f"budget_share, but got env_steps={env_steps}, outer_loops={outer_loops} and "
+                f"budget_share={budget_share}. Set the others to null."
             )
         if curve == "geometric" and start != end and min(start, end) == 0:
             raise ConfigurationError(
@@ -80,15 +86,16 @@ class EpsilonDecay(EpsilonSchedule):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        if stage == "fit" and self.env_steps:
+        if stage == "fit" and (self.env_steps or self.budget_share):
             mend = "Use an OnlineDataModule. With a plain DataLoader, remove the callback."
             self._clock = seams.require(datamodule_of(trainer), EnvStepClock, "EpsilonDecay", mend)
 
     def epsilon(self, trainer: Trainer) -> float:
         progress = 1.0
-        if self.env_steps:
+        if self.env_steps or self.budget_share:
+            length = self.env_steps or cast(float, self.budget_share) * self._clock.total_env_steps
             # No hook runs between the warm-up and the first collection after it.
-            progress = max(self._clock.env_steps, self._clock.policy_starts_at) / self.env_steps
+            progress = max(self._clock.env_steps, self._clock.policy_starts_at) / length
         elif self.outer_loops:
             progress = require_target_update(trainer).outer_loops(trainer) / self.outer_loops
         return _CURVES[self.curve](self.start, self.end, progress)

@@ -15,7 +15,7 @@ from lightning_rl.cli.parser import Parser
 from lightning_rl.data.evaluation.episodes import film_episode, play_episodes
 from lightning_rl.envs.saved import saved_source
 from lightning_rl.errors import ConfigurationError, require_count
-from lightning_rl.modules import DQN, load_any_module
+from lightning_rl.modules import NeuralTD, load_any_module
 
 _LIMITS = {
     "episodes": "episodes",
@@ -26,7 +26,9 @@ _LIMITS = {
 
 def run(args: list[str]) -> None:
     parser = Parser(prog="lightning-rl play", description=__doc__, allow_abbrev=False)
-    parser.add_argument("--ckpt_path", required=True, help="A DQN's checkpoint, such as best.ckpt.")
+    parser.add_argument(
+        "--ckpt_path", required=True, help="A policy's checkpoint, such as best.ckpt."
+    )
     parser.add_argument(
         "--output", help="The GIF to write. By default play.gif, if the env renders."
     )
@@ -51,7 +53,7 @@ def run(args: list[str]) -> None:
     for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
         os.environ.setdefault(driver, "dummy")  # Else pygame looks for a screen, and complains.
     model, checkpoint = load_any_module(options.ckpt_path), checkpoints.read_file(options.ckpt_path)
-    if not isinstance(model, DQN):
+    if isinstance(model, NeuralTD):
         raise ConfigurationError(f"{options.ckpt_path} holds values and no policy. Use `predict`.")
     settings = checkpoint.get(LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY, {})
     with checkpoints.reading_entries():

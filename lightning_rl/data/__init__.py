@@ -6,6 +6,7 @@ from lightning_rl.data.online import OnlineDataModule
 from lightning_rl.data.process import ProcessDataModule
 from lightning_rl.data.replay.priorities import PrioritySampler
 from lightning_rl.data.replay.storage import StepStorage
+from lightning_rl.data.rollout import RolloutDataModule
 from lightning_rl.data.sources.collector import LeanCollector
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "OnlineDataModule",
     "PrioritySampler",
     "ProcessDataModule",
+    "RolloutDataModule",
     "StepStorage",
     "StepWriter",
     "as_actor",

@@ -1,19 +1,19 @@
-"""One rank's side of a run: steps go from a source to a storage, and come back as batches."""
+"""One rank's side of a run: steps go from a source to a feed, and come back as batches."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 from lightning_rl._base import exactness, seams
-from lightning_rl._base.seams import Source, State
+from lightning_rl._base.seams import Feed, Source, State
 from lightning_rl._base.seeds import Stream, derive_seed
 from lightning_rl._base.steps import Steps
 from lightning_rl._lightning.collectives import sum_over_ranks
 from lightning_rl._lightning.metrics import announce
+from lightning_rl.data.collecting import Collecting
 from lightning_rl.data.evaluation.episodes import Scoreboard
 from lightning_rl.data.evaluation.final_info import FinalInfo
 from lightning_rl.data.pace import Pace
-from lightning_rl.data.recipe import Recipe
-from lightning_rl.data.sources.exploration import held, with_exploration
+from lightning_rl.data.sources.exploration import held
 from lightning_rl.data.stream import StreamDataModule
 from lightning_rl.envs import checks
 from lightning_rl.types import Policy
@@ -28,23 +28,23 @@ class Policies(NamedTuple):
     usual: Policy
     warmup: Policy
     greedy: Policy | None = None
+    are_fixed: bool = False
 
 
 class Experience:
-    """One rank's source, replay and scores. It advances the `env_steps` of `data`."""
+    """One rank's source, feed and scores. It advances the `env_steps` of `data`."""
 
     def __init__(
-        self, data: StreamDataModule, recipe: Recipe, pace: Pace, policies: Policies, gamma: float
+        self, data: StreamDataModule, recipe: Collecting, pace: Pace, policies: Policies, feed: Feed
     ) -> None:
         self._data, self._trainer, self.recipe = data, data.trainer, recipe
         self.pace, self._policies, self._seed = pace, policies, data.rank_seed()
         self.env_steps_per_row = recipe.num_envs * self._trainer.world_size
         self.source: Source | None = None
         self._needs_source, self._source_is_ahead, self._has_drawn = True, False, False
-        self.replay = recipe.new_replay(data.trainer, gamma, derive_seed(self._seed, Stream.REPLAY))
+        self.feed = feed
         self.scoreboard = Scoreboard(recipe.num_envs)
         self._final_info = FinalInfo(recipe.env.reading.final_keys)
-        self._anneal = recipe.annealing(self._trainer)
         row = recipe.num_envs * recipe.spaces.observation_bytes
         self._rows_per_piece = min(1024, max(1, _BYTES_PER_PIECE // row))
 
@@ -56,7 +56,7 @@ class Experience:
     def next_batch(self) -> Any:
         """The next update's batch, after the warm-up or the collection that is due first."""
         pace, data = self.pace, self._data
-        self._settle_priorities()
+        self.feed.settle()
         # The clocks move only afterwards, so that a resume from here finds the same ε.
         due = pace.steps_due(self.rows_left())
         while (stored := pace.steps_stored) < due:
@@ -65,8 +65,9 @@ class Experience:
             else:
                 self._collect_piece(due - stored, self._policies.usual)
         data.env_steps += pace.count_stored_steps() * self.env_steps_per_row
-        self._anneal(data.env_steps / data.total_env_steps)
-        batch = self.replay.next_batch(batches_left_in_round=pace.updates_left_in_round)
+        batch = self.feed.next_batch(
+            pace.updates_left_in_round, data.env_steps / data.total_env_steps
+        )
         pace.updates_left_in_round -= 1
         self._has_drawn = True
         return batch
@@ -120,17 +121,14 @@ class Experience:
         self.scoreboard.add(steps)
         if steps.final_info is not None:
             self._final_info.add(steps.final_info)
-        if self.recipe.cut_at_exploration:
-            greedy = self._policies.greedy if policy is self._policies.usual else None
-            steps = with_exploration(steps, greedy, self.replay.storage.steps.latest_masks())
-        self.replay.storage.add(steps.for_learning(clip_rewards=self.recipe.clip_rewards))
+        self.feed.add(steps, is_random=policy is not self._policies.usual)
         self._source_is_ahead = False
 
     def give_up_envs(self) -> None:
         """Close them, so that others may exist. The next collection starts new episodes."""
         if self.source is not None:
             self.source.shutdown()
-            self.replay.storage.steps.interrupt()
+            self.feed.interrupt()
             self.scoreboard.forget_running_episodes()
         self.source, self._needs_source = None, True
 
@@ -138,16 +136,11 @@ class Experience:
         cast(Source, self.source).rewind()
         self._source_is_ahead = False
 
-    def _settle_priorities(self) -> None:
-        errors = getattr(self._trainer.lightning_module, "latest_priorities", None)
-        self.replay.settle_priorities(errors)
-
     def scalars(self) -> dict[str, float]:
         """What to log. Every rank must call this at the same update."""
         mine = [*self.scoreboard.take_totals(), *self._final_info.take_totals()]
         episodes, score, length, *final = sum_over_ranks(self._trainer, mine)
-        buffer = self.replay.buffer
-        scalars = {"train/buffer_fill": len(buffer) / buffer.storage.max_size}
+        scalars = self.feed.scalars()
         if episodes:
             scalars |= {"train/return": score / episodes, "train/episode_length": length / episodes}
             scalars |= self._final_info.means(final, "train", episodes)
@@ -155,14 +148,12 @@ class Experience:
         return scalars
 
     def state_dict(self) -> State:
-        self._settle_priorities()
         source = None if self._source_is_ahead else self.source
         return {
-            "replay": self.replay.state_dict(),
+            **self.feed.state_dict(),
             "scoreboard": self.scoreboard.state_dict(),
             "collector": None if source is None else source.state_dict(),
             "has_envs": self.source is not None,
-            "transforms": self.recipe.parts.transforms_state(),
             "final_info": self._final_info.state_dict(),
             "seed": self._seed,
         }
@@ -170,24 +161,20 @@ class Experience:
     def restore(self, states: Sequence[State], pace: Mapping[str, int]) -> None:
         """Go on from the states of all saved ranks: exactly if possible, else keeping what fits."""
         rank, ranks = self._trainer.global_rank, self._trainer.world_size
-        if len(states) == ranks:
-            self.replay.load_state_dict(states[rank]["replay"])
-        else:
-            for state in states:
-                self.replay.storage.take_share(state["replay"], rank, ranks)
+        self.feed.restore(states, rank, ranks)
+        if len(states) != ranks:
             announce(
                 self._trainer,
                 f"The resume is not exact: the run was saved on {len(states)} rank(s) and resumes "
                 f"on {ranks}. The replay is shared out anew, the envs start new episodes, and the "
                 "random streams differ.",
             )
-        self.recipe.parts.restore_transforms(states[rank % len(states)].get("transforms", {}))
-        (starved,) = sum_over_ranks(self._trainer, [len(self.replay.buffer) == 0])
+        (starved,) = sum_over_ranks(self._trainer, [self.feed.is_empty])
         has_learnt = bool(starved and self._data.env_steps)
-        self.pace.resume_full(pace, refill_steps=self.recipe.n_step if has_learnt else 0)
+        self.pace.resume_full(pace, refill_steps=self.feed.rows_for_a_batch if has_learnt else 0)
         restored = len(states) == ranks and self._restore_source(states[rank])
         if not restored:
-            self.replay.storage.steps.interrupt()
+            self.feed.interrupt()
         if rank < len(states):
             self.scoreboard.load_state_dict(states[rank]["scoreboard"], episodes_go_on=restored)
             self._final_info.load_state_dict(states[rank].get("final_info", {}))

@@ -1,38 +1,32 @@
 """The datamodule that learns by acting."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, cast
 
 from torchrl.collectors import BaseCollector
 from torchrl.data import ReplayBuffer
 from torchrl.data.replay_buffers import Sampler
 
-from lightning_rl._base import checkpoints, seams, trust
-from lightning_rl._base.exactness import say_inexact
+from lightning_rl._base import seams
 from lightning_rl._base.files import local_folder
-from lightning_rl._base.saved_arguments import saved_arguments
 from lightning_rl._base.seeds import Stream, derive_seed
 from lightning_rl._base.sizes import require_size
 from lightning_rl._base.specs import plain_or_named
-from lightning_rl._lightning.collectives import sum_over_ranks
-from lightning_rl._lightning.internals import is_fitting
 from lightning_rl._lightning.metrics import announce
 from lightning_rl._torchrl.actors import as_policy
 from lightning_rl._torchrl.parts import TorchRLParts
+from lightning_rl.data.acting import ActingDataModule
 from lightning_rl.data.counts import Counts
-from lightning_rl.data.evaluation.episodes import film_episode
 from lightning_rl.data.evaluation.evaluator import Evaluator
 from lightning_rl.data.evaluation.policy_values import horizon
 from lightning_rl.data.experience import Experience, Policies
 from lightning_rl.data.pace import Pace
 from lightning_rl.data.recipe import Recipe
-from lightning_rl.data.saved import rebuilt_arguments
+from lightning_rl.data.replay.batches import Replay
+from lightning_rl.data.replay_feed import ReplayFeed
 from lightning_rl.data.sources.fixed_policies import fixed_policy, uniform_policy
-from lightning_rl.data.stream import StreamDataModule
 from lightning_rl.envs.atari import AtariOptions
 from lightning_rl.envs.reading import Reading
 from lightning_rl.envs.source import EnvSource, Wrapper
@@ -43,11 +37,10 @@ from lightning_rl.errors import (
     require_between,
     require_count,
 )
-from lightning_rl.theory.truth import Solution
-from lightning_rl.types import Agent, Array, Episodes, KnownValues, Policy, Transition
+from lightning_rl.types import Agent, Policy, Transition
 
 
-class OnlineDataModule(StreamDataModule):
+class OnlineDataModule(ActingDataModule):
     """A TorchRL collector feeding a TorchRL replay buffer, until a budget of env steps is spent.
 
     Args:
@@ -152,10 +145,7 @@ class OnlineDataModule(StreamDataModule):
         counts: Counts | None = None,
         warmup_hold: int = 1,
     ) -> None:
-        super().__init__(total_env_steps, seed, counts)
-        if require_count("num_envs", num_envs) > self.total_env_steps:
-            raise ConfigurationError(f"num_envs={num_envs} is above total_env_steps. Lower it.")
-        self.num_envs = require_size("num_envs", num_envs)
+        super().__init__(total_env_steps, seed, counts, num_envs)
         self.env_steps_per_collect = require_size(
             "env_steps_per_collect", env_steps_per_collect, "total_env_steps"
         )
@@ -181,10 +171,12 @@ class OnlineDataModule(StreamDataModule):
             raise ConfigurationError("A fixed policy has no exploration to cut at. Remove either.")
         read = {"observations": observations, "action_masks": action_masks}
         reading = Reading.of({**read, "info_keys": info_keys, "policy": policy})
-        self._env = EnvSource(env, env_kwargs, wrappers, atari, reading)
-        self._place_envs(env_workers, single_instance, collector)
-        self.clip_rewards = self._env.is_atari if clip_rewards is None else clip_rewards
-        self.spaces, frame_stack = self._env.layout(self.num_envs)
+        if (env_workers or single_instance) and collector is not None:
+            raise ConfigurationError(
+                "env_workers and single_instance need the default collector. Remove collector."
+            )
+        source = EnvSource(env, env_kwargs, wrappers, atari, reading)
+        self._use_envs(source, env_workers, single_instance, clip_rewards)
         if policy is None and self.spaces.description["action"]["type"] != "Box":
             self.spaces.require_discrete_actions()
         names = (
@@ -200,13 +192,12 @@ class OnlineDataModule(StreamDataModule):
         self._recipe = Recipe(
             self._env,
             self.spaces,
-            frame_stack,
+            frame_stack=self._frame_stack,
             **sizes,
             parts=TorchRLParts(collector, sampler, replay_buffer, transform, bool(as_tensordict)),
             buffer_dir=None if buffer_dir is None else local_folder(buffer_dir, "buffer_dir"),
             buffer_on_device=buffer_on_device,
         )
-        self._run: Experience | None = None
         self._evaluator = Evaluator(
             self._env,
             self.clip_rewards,
@@ -232,26 +223,6 @@ class OnlineDataModule(StreamDataModule):
             single_instance=bool(single_instance),
         )
 
-    def _place_envs(self, workers: int, single_instance: bool, collector: Any) -> None:
-        workers = require_size("env_workers", workers, minimum=0)
-        if workers > self.num_envs:
-            raise ConfigurationError(
-                f"env_workers={workers} is above num_envs={self.num_envs}, so some workers would "
-                "have no env. Raise num_envs."
-            )
-        if (workers or single_instance) and collector is not None:
-            raise ConfigurationError(
-                "env_workers and single_instance need the default collector. Remove collector."
-            )
-        if single_instance and self.num_envs > 1:
-            raise ConfigurationError("single_instance allows one env. Set num_envs to 1.")
-        self._env.use_workers(workers, one_env_each=workers == self.num_envs)
-
-    @property
-    def observation_shape(self) -> Any:
-        """The shape of one encoded observation, or for a tree a dict of its leaves' shapes."""
-        return self.spaces.network_shape
-
     @property
     def num_actions(self) -> int:
         """The number of discrete actions. For a fixed policy with other actions it is `None`."""
@@ -260,19 +231,14 @@ class OnlineDataModule(StreamDataModule):
         return self.spaces.num_actions  # type: ignore[return-value]
 
     @property
-    def _experience(self) -> Experience:
-        if self._run is None:
-            raise NotYetError(
-                "The replay buffer, the collector and the scores are made by a fit, as they depend "
-                "on the module. Read them after `trainer.fit`, or in a callback."
-            )
-        return self._run
+    def _replay(self) -> Replay:
+        return cast(ReplayFeed, self._experience.feed).replay
 
     @property
     def replay_buffer(self) -> ReplayBuffer:
         """The buffer of the latest fit."""
         given = self._recipe.parts.replay_buffer
-        return self._experience.replay.buffer if given is None else given
+        return self._replay.buffer if given is None else given
 
     @property
     def collector(self) -> BaseCollector:
@@ -283,40 +249,15 @@ class OnlineDataModule(StreamDataModule):
             raise NotYetError("The collector is made for the first batch. Read it after that.")
         return self._experience.source.collector
 
-    @property
-    def policy_starts_at(self) -> int:
-        run = self._experience
-        return self.env_steps + run.pace.warmup_steps_left * run.env_steps_per_row
-
-    @property
-    def episode_scores(self) -> list[float]:
-        """The score of each training episode that this rank has finished."""
-        return self._experience.scoreboard.scores
-
-    def solution(self) -> Solution | None:
-        """The env's exact Q* under the module's γ, if the env has a transition table."""
-        return self._env.solution(self._gamma)
-
     def realised_returns(self, count: int = 256) -> Transition | None:
         """Recent steps whose `reward` is the whole discounted return that followed, if any."""
         steps = horizon(self._gamma, self._evaluator.max_eval_episode_steps)
-        return self._experience.replay.storage.steps.realised_returns(steps, count)
-
-    def film(self, policy: Policy, max_env_steps: int) -> list[Array]:
-        """A picture for each step of the first validation episode."""
-        seed = derive_seed(self.seed, Stream.VALIDATION, 0)
-        policy = as_policy(policy, self.spaces, explores=False)
-        self._keep_off_training_envs()
-        film = partial(film_episode, self._env, policy, seed, max_steps=max_env_steps)
-        is_alone = is_fitting(self.trainer) and self.trainer.world_size == 1
-        return self.supervisor.attempt(film) if is_alone else film()  # Only rank 0 films.
+        return self._replay.storage.steps.realised_returns(steps, count)
 
     # Setting up
 
-    def setup(self, stage: str) -> None:
-        spaces = self.spaces
-        self._gamma = self._meet_module(spaces.description)
-        greedy = None
+    def _choose_policies(self) -> Policies:
+        spaces, greedy = self.spaces, None
         if self._policy is None:
             mend = "To evaluate a fixed policy, give the datamodule policy=."
             agent = seams.require(self.trainer.lightning_module, Agent, "Acting", mend)
@@ -328,8 +269,8 @@ class OnlineDataModule(StreamDataModule):
         else:
             epsilon = self._policy_epsilon
             usual = warmup = fixed_policy(self._policy, epsilon, self._env, spaces, self._gamma)
-        self._policies = Policies(seams.require(usual, Policy, "Acting"), warmup, greedy)
-        super().setup(stage)
+        usual = seams.require(usual, Policy, "Acting")
+        return Policies(usual, warmup, greedy, are_fixed=self._policy is not None)
 
     def _start_run(self) -> None:
         budget, sharing = self.total_env_steps, self._sharing_ranks
@@ -338,9 +279,9 @@ class OnlineDataModule(StreamDataModule):
         if self._holds_one_collection:
             rows = -(-self.env_steps_per_collect // pace.width)
             recipe = dataclasses.replace(recipe, buffer_size=rows * recipe.num_envs)
-        self._run = Experience(self, recipe, pace, self._policies, self._gamma)
-        self._saved_pace: Any = None
-        """That of a resumed run, until its replay is back too."""
+        seed = derive_seed(self.rank_seed(), Stream.REPLAY)
+        feed = ReplayFeed(self.trainer, recipe, self._gamma, seed, self._policies.greedy)
+        self._run = Experience(self, recipe, pace, self._policies, feed)
         self._earlier_rows = len(self.replay_buffer)
         if self._batches_left() == 0:
             each = f" on each of {copies} ranks" if copies > 1 else ""
@@ -368,100 +309,15 @@ class OnlineDataModule(StreamDataModule):
         names, recipe = ("num_envs", "batch_size", "buffer_size"), self._experience.recipe
         return {name: count for name in names if (count := getattr(recipe, name))}
 
-    def _close(self) -> None:
-        if self._run is not None and self._run.source is not None:
-            self._run.source.shutdown()
-        self._evaluator.close()
-
-    # Training
-
-    def _batches_left(self) -> int:
-        return self._experience.pace.updates_left(self._experience.rows_left())
-
-    def _next_batch(self) -> Any:
-        return self._experience.next_batch()
-
-    def _scalars(self) -> dict[str, float]:
-        return self._experience.scalars()
-
-    # Evaluating
-
-    def _evaluation_batch(self) -> Episodes | KnownValues:
-        trainer, seed = self.trainer, self.seed
-        self._keep_off_training_envs()
-        if seams.fits(module := trainer.lightning_module, Agent):
-            greedy = as_policy(module.greedy_policy, self.spaces, explores=False)
-            return self._evaluator.play(trainer, greedy, seed)
-        return self._evaluator.values(trainer, self._policies.usual, seed, self._gamma)
-
-    def _keep_off_training_envs(self) -> None:
-        is_training = is_fitting(self.trainer) and self._experience.source is not None
-        if is_fitting(self.trainer) and self._evaluator.single_instance:
-            if is_training and self.trainer.sanity_checking:
-                say_inexact("the sanity check ends the episode. Set num_sanity_val_steps=0.")
-            self._experience.give_up_envs()
-        elif is_training and not self.budget_is_spent:
-            self._evaluator.require_envs_of_its_own()
-
-    def final_info_means(self, stage: str, episodes: float) -> dict[str, float]:
-        """Of the latest evaluation, for the module to log. Every rank must call this."""
-        info = self._evaluator.final_info
-        return info.means(sum_over_ranks(self.trainer, info.take_totals()), stage, episodes)
-
-    # Resuming
-
-    @classmethod
-    def load_from_checkpoint(
-        cls,
-        checkpoint_path: Any,
-        map_location: Any = None,
-        hparams_file: Any = None,
-        weights_only: bool | None = None,
-        **overrides: Any,
-    ) -> Self:
-        """One with the saved run's env and counts. Keywords replace saved arguments."""
-        saved = saved_arguments(cls, checkpoints.read_file(checkpoint_path), hparams_file)
-        with trust.no_imports_beside(checkpoint_path):
-            needed = {name: value for name, value in saved.items() if name not in overrides}
-            return cls(**rebuilt_arguments(needed), **overrides)
-
-    def state_dict(self) -> dict[str, Any]:
-        state = super().state_dict()
-        if self._run is not None:
-            state["pace"] = dataclasses.asdict(self._run.pace)
-        return state
-
-    def _restart_streams(self, saved: Mapping[str, Any]) -> None:
-        self._saved_pace = saved["pace"]
-        self._experience.pace.resume_empty(saved["pace"], self.n_step, self._experience.rows_left())
-
     def train_dataloader(self) -> Any:
-        if self._saved_pace is not None and self._batches_left():
-            announce(
-                self.trainer,
-                "The resume is not exact: it has no replay and no env state, so the policy first "
-                "refills the buffer. For an exact one, add the RunCheckpoints callback and use its "
-                "last.ckpt.",
-            )
-        elif self._earlier_rows and not self.trainer.ckpt_path:
+        if self._earlier_rows and not self.trainer.ckpt_path:
             announce(
                 self.trainer,
                 f"The replay_buffer already holds {self._earlier_rows:,} transitions, and this fit "
                 "trains on them too. To start afresh, call its empty() first.",
             )
-        self._saved_pace, self._earlier_rows = None, 0
+        self._earlier_rows = 0
         return super().train_dataloader()
-
-    def rank_state(self) -> dict[str, Any]:
-        """What `RunCheckpoints` keeps in this rank's side file."""
-        return self._experience.state_dict()
-
-    def load_rank_states(self, states: Sequence[dict[str, Any]]) -> None:
-        self._experience.restore(states, self._saved_pace)
-        self._saved_pace = None
-        if self.trainer.is_global_zero and self.trainer.enable_validation and self._policy is None:
-            with contextlib.suppress(Exception):  # A failure of the env shows once it is used.
-                self._evaluator.say_if_unrepeatable(uniform_policy(self.spaces))
 
     def users_parts(self) -> dict[str, object]:
         policy = {"policy": self._policy} if callable(self._policy) else {}

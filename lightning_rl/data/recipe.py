@@ -8,24 +8,18 @@ from typing import Any, Protocol, Self
 
 import torch
 from lightning.pytorch import Trainer
-from torchrl.collectors import BaseCollector
 
 from lightning_rl._base import seams
 from lightning_rl._base.sizes import require_size
-from lightning_rl._base.spaces import Spaces
-from lightning_rl._torchrl.parts import TorchRLParts
 from lightning_rl.data.batch_room import require_room_for_batch, require_room_for_update
-from lightning_rl.data.pace import Pace
+from lightning_rl.data.collecting import Collecting
 from lightning_rl.data.replay.batches import Replay, pinned, with_weights
 from lightning_rl.data.replay.one_hots import OneHots
 from lightning_rl.data.replay.priorities import PrioritySampler
 from lightning_rl.data.replay.step_buffer import StepBuffer
 from lightning_rl.data.replay.storage import StepStorage
 from lightning_rl.data.sources.collector import LeanCollector
-from lightning_rl.data.sources.late_restarts import LateRestartCollector
-from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigurationError
-from lightning_rl.types import Policy
 
 # One `sample` call serves several updates, but no more than stays in the processor's cache.
 _BYTES_PER_DRAW = 4_000_000
@@ -37,21 +31,16 @@ class GivesPriorities(Protocol):
     latest_priorities: torch.Tensor | None
 
 
-@dataclass(frozen=True)
-class Recipe:
+@dataclass(frozen=True, kw_only=True)
+class Recipe(Collecting):
     """The arguments of `OnlineDataModule` that say how experience is gathered and kept."""
 
-    env: EnvSource
-    spaces: Spaces
     frame_stack: int
-    num_envs: int
     batch_size: int | None
     buffer_size: int
     n_step: int
     clip_rewards: bool
     cut_at_exploration: bool
-    warmup_hold: int
-    parts: TorchRLParts
     buffer_dir: Path | None
     buffer_on_device: bool
 
@@ -66,23 +55,11 @@ class Recipe:
         require_size("batch_size", self.batch_size or 1)
 
     def shared_among(self, ranks: int) -> Self:
-        """One rank's share of each count, rounded up. Envs that come as a batch stay whole."""
-        envs_are_given = self.env.is_batch or isinstance(self.parts.collector, BaseCollector)
         return replace(
-            self,
-            num_envs=self.num_envs if envs_are_given else -(-self.num_envs // ranks),
+            super().shared_among(ranks),
             batch_size=self.batch_size and -(-self.batch_size // ranks),
             buffer_size=-(-self.buffer_size // ranks),
         )
-
-    def new_source(self, policies: list[Policy], seed: int, pace: Pace, rows_left: int) -> Any:
-        collector = LeanCollector if self.parts.collector is None else self.parts.collector
-        if isinstance(collector, type) and issubclass(collector, LeanCollector):
-            envs = self.env.make(self.num_envs)
-            steps = -(-pace.env_steps_per_collect // pace.sharing_ranks)
-            collector = LateRestartCollector if envs.restarts_late else collector
-            return collector(envs, policies[0], frames_per_batch=steps, seed=seed)
-        return self.parts.source(self.env, self.spaces, policies, seed, pace, rows_left)
 
     def new_replay(self, trainer: Trainer, gamma: float, seed: int) -> Replay:
         steps, shape = self._new_steps(trainer, gamma), self.spaces.observation_shape

@@ -1,4 +1,4 @@
-"""A Q-network from a torso and the parts that `DQN` is asked for."""
+"""A Q-network from a torso and the parts that a module is asked for."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -25,14 +25,15 @@ def build_q_network(
     network: Any,
     observation_shape: Any,
     num_actions: int,
-    dueling: bool,
-    noisy_std: float | None,
-    distribution: Any,
+    dueling: bool = False,
+    noisy_std: float | None = None,
+    distribution: Any = None,
     scale_observations: bool = False,
     scale_rewards: bool = False,
+    outputs: str = "actions",
 ) -> nn.Module:
     """A module from observations to Q-values. The parts ask `network` for more outputs."""
-    needed, reason = num_actions, f"there are {num_actions} actions"
+    needed, reason = num_actions, f"there are {num_actions} {outputs}"
     if dueling:
         needed, reason = needed + 1, f"{reason} and a dueling state value"
     if distribution is not None:

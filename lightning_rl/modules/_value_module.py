@@ -15,15 +15,14 @@ from lightning_rl._lightning.metrics import show_beside_hyperparameters
 from lightning_rl._lightning.update import LowOverheadModule
 from lightning_rl.errors import CheckpointError, require_between, require_count
 from lightning_rl.learning.batches import as_transition
-from lightning_rl.modules._following import FollowsNetwork
 from lightning_rl.modules._loading import load_module
 from lightning_rl.modules._loss_watch import LossWatch
 from lightning_rl.networks.trees import tell_tree
 from lightning_rl.types import Array, Transition
 
 
-class ValueModule(LowOverheadModule, FollowsNetwork):
-    """The base of `DQN` and `NeuralTD`. `if_diverged` is the advice for a loss that blows up."""
+class ValueModule(LowOverheadModule):
+    """The base of all the modules. `if_diverged` is the advice for a loss that blows up."""
 
     def __init__(self, observation_shape: Any, gamma: float, if_diverged: str) -> None:
         super().__init__()

@@ -22,7 +22,7 @@ class ValueWatch:
         self._has_warned = False
 
     def check(self, q: Tensor, gamma: float) -> None:
-        if self._has_warned or gamma == 1:
+        if self._has_warned or gamma == 1 or not self.rewards:
             return
         rewards = torch.cat([batch.reshape(-1) for batch in self.rewards])
         self.rewards.clear()

@@ -1,64 +1,45 @@
 """Deep Q-learning."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
 from functools import cache, partial
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
-import numpy as np
 import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_rl._base import seams, specs
-from lightning_rl._base.inputs import require_finite_rows
-from lightning_rl._base.sizes import require_size
-from lightning_rl._base.spaces import Description, Spaces
-from lightning_rl._lightning.adam import speed_up_adam
-from lightning_rl._lightning.collectives import gather_rows, sum_over_ranks
+from lightning_rl._lightning.collectives import gather_rows
 from lightning_rl._lightning.internals import record_hyperparameters
 from lightning_rl._lightning.metrics import (
-    announce,
-    datamodule_of,
     is_logging_update,
-    log_agreed,
-    log_scalars,
 )
-from lightning_rl._torchrl.layout import observations_of
 from lightning_rl.callbacks.target_update import require_target_update
-from lightning_rl.errors import ConfigurationError, require_between, require_choice
+from lightning_rl.errors import require_choice
 from lightning_rl.learning.distributions import ReturnDistribution
 from lightning_rl.learning.learner import learner_for
 from lightning_rl.learning.losses import Loss
 from lightning_rl.learning.munchausen import Munchausen
 from lightning_rl.learning.q_network import build_q_network, default_network, require_outputs
 from lightning_rl.learning.schedules import LinearDecay
-from lightning_rl.learning.targets import TargetRule, greedy_action
-from lightning_rl.modules._value_module import ValueModule
-from lightning_rl.modules._value_watch import ValueWatch
-from lightning_rl.networks.building import build
-from lightning_rl.networks.conv import warn_of_faint_pixels
-from lightning_rl.networks.inference import run_network
+from lightning_rl.learning.targets import TargetRule
+from lightning_rl.modules._following import FollowsNetwork
+from lightning_rl.modules._q_module import EPSILON_WITHOUT_SCHEDULE, QModule
 from lightning_rl.networks.noisy import Noise
 from lightning_rl.networks.scales import Scale, learn_scales
 from lightning_rl.networks.trees import tell_tree
 from lightning_rl.policies import EpsilonGreedy
-from lightning_rl.types import Array, Episodes, Transition
+from lightning_rl.types import Episodes, Transition
 
-_EPSILON_WITHOUT_SCHEDULE = 0.05
 _UPDATES_BETWEEN_SCALINGS = 16
 _UPDATES_BETWEEN_GATHERS = 64
 
 
-class ReadsFinalInfo(Protocol):
-    def final_info_means(self, stage: str, episodes: float) -> dict[str, float]: ...
-
-
-class DQN(ValueModule):
+class DQN(QModule, FollowsNetwork):
     """Q-learning against a frozen target network, with ε-greedy exploration.
 
     Args:
@@ -113,9 +94,7 @@ class DQN(ValueModule):
         scale_observations: bool = False,
         scale_rewards: bool = False,
     ) -> None:
-        advice = "Lower the optimiser's step size, or set the trainer's gradient_clip_val."
-        super().__init__(observation_shape, gamma, advice)
-        self.num_actions = require_size("num_actions", num_actions, "discrete_values")
+        super().__init__(observation_shape, num_actions, gamma)
         if isinstance(munchausen, Mapping):
             munchausen = Munchausen(**munchausen)
         if network is None:
@@ -126,8 +105,7 @@ class DQN(ValueModule):
             )
             optimizer = partial(torch.optim.Adam, lr=2.5e-4 if is_image else 2e-3)
             lr_scheduler = lr_scheduler or LinearDecay
-        self._make_optimizer = specs.factory_of(optimizer, Optimizer, "optimizer")
-        self._make_scheduler = specs.factory_of(lr_scheduler, LRScheduler, "lr_scheduler")
+        self._use_optimizer(optimizer, lr_scheduler)
 
         shape, actions = self.observation_shape, self.num_actions
         scales = {
@@ -144,13 +122,12 @@ class DQN(ValueModule):
         }
         self._act_with = require_choice("act_with", act_with, ("online", "target"))
         self.greedy_policy = EpsilonGreedy(self.network, actions)
-        self.behaviour_policy = EpsilonGreedy(self.network, actions, _EPSILON_WITHOUT_SCHEDULE)
+        self.behaviour_policy = EpsilonGreedy(self.network, actions, EPSILON_WITHOUT_SCHEDULE)
         self._policies = self.greedy_policy, self.behaviour_policy
         self._adopt_network()
         self.latest_priorities: Tensor | None = None
         """How wrong the network was on each sample of the latest batch that had weights."""
         self.compile_update = compile_update
-        self._value_watch = ValueWatch()
         record_hyperparameters(
             self,
             observation_shape=self.observation_shape,
@@ -185,67 +162,12 @@ class DQN(ValueModule):
         exploring.network = self.target_network if self._act_with == "target" else self.network
         if exploring.noisy != self._is_noisy:
             exploring.noisy = self._is_noisy
-            exploring.epsilon = 0.0 if self._is_noisy else _EPSILON_WITHOUT_SCHEDULE
+            exploring.epsilon = 0.0 if self._is_noisy else EPSILON_WITHOUT_SCHEDULE
 
     def _forget_factory(self) -> None:
         super()._forget_factory()
         self.hparams.update(dueling=False, noisy_std=None, distribution=None)  # It comes whole.
         self.hparams.update(scale_observations=False, scale_rewards=False)
-
-    # Using the network
-
-    def forward(self, observations: Tensor) -> Tensor:
-        """Q-values `(B, A)` for a batch of encoded observations."""
-        return run_network(self.network, observations, self.dtype)  # type: ignore[arg-type]
-
-    def act(self, observation: Any, *, action_mask: Any = None) -> Any:
-        """The env's greedy action for one observation, as the env returned it.
-
-        That is an `int`, or for MultiDiscrete and MultiBinary actions the env's own array.
-        """
-        (action,) = self.act_batch(
-            [observation], action_masks=None if action_mask is None else [action_mask]
-        )
-        return action if action.ndim else int(action)
-
-    def act_batch(self, observations: Any, *, action_masks: Any = None) -> Array:
-        """`act` for a list of observations, or for the batch of a vector env."""
-        rows = self._known_spaces.rows_of(observations)
-        if action_masks is not None and len(action_masks) != len(rows):
-            raise ConfigurationError(
-                f"There are {len(rows)} observations and {len(action_masks)} action_masks. Give "
-                "one mask for each observation."
-            )
-        encoded = np.concatenate([self.encode(row) for row in rows])
-        chosen = self.greedy_policy.greedy(encoded, self._masks(rows, action_masks))
-        return self._known_spaces.env_actions(chosen)
-
-    @property
-    def _known_spaces(self) -> Spaces:
-        if self.spaces is None and isinstance(self.observation_shape, Mapping):
-            raise ConfigurationError("The model has not met its env yet. Fit it first.")
-        return self.spaces or Spaces.of_floats(self.observation_shape, self.num_actions)
-
-    def _masks(self, observations: Iterable[Any], given: Any) -> Array | None:
-        spaces = self._known_spaces
-        if given is None and spaces.mask_key is None:
-            return None
-        rows = (row[spaces.mask_key] for row in observations) if given is None else given
-        masks = np.array([spaces.mask(row, "action_mask") for row in rows], bool)
-        if not masks.any(axis=1).all():
-            raise ConfigurationError("The action_mask allows no action. Leave one legal.")
-        return masks
-
-    @property
-    def epsilon(self) -> float:
-        """How often the behaviour policy explores."""
-        return self.behaviour_policy.epsilon
-
-    @epsilon.setter
-    def epsilon(self, value: float) -> None:
-        self.behaviour_policy.epsilon = require_between("epsilon", value, 0, 1)
-
-    # Learning
 
     def targets(self, batch: Transition) -> Tensor:
         """What the outputs for the actions taken are moved towards, one row a sample."""
@@ -274,96 +196,21 @@ class DQN(ValueModule):
             seen, gather = (batch.observation, batch.reward), partial(gather_rows, trainer)
             learn_scales(self.network, self.target_network, *seen, gather)
 
-    def _log_training(self, values: Tensor) -> None:
-        loss, q = self._loss_watch.take_mean(self, values.mean().item())
-        self._value_watch.check(values.detach(), self.gamma)
-        log_scalars(self.trainer, {"train/loss": loss, "train/q": q, "train/epsilon": self.epsilon})
-
     def configure_optimizers(self) -> OptimizerLRScheduler:
         self._follow_layers()  # `configure_model` runs after `setup`.
-        optimizer = build("optimizer", self._make_optimizer, self.network.parameters())
-        speed_up_adam(optimizer, self.device)
-        if self._make_scheduler is None:
-            return optimizer
-        scheduler = build("lr_scheduler", self._make_scheduler, optimizer)
-        schedule = {"scheduler": scheduler, "interval": "step"}
-        if isinstance(scheduler, ReduceLROnPlateau):
-            # A plateau is judged on fresh values only; the loss is fresh once a logging step.
-            # LightningCLI's scheduler has a monitor of its own.
-            schedule["monitor"] = getattr(scheduler, "monitor", "train/loss")
-            schedule["frequency"] = max(1, self.trainer.log_every_n_steps)  # type: ignore[attr-defined]
-        return {"optimizer": optimizer, "lr_scheduler": schedule}  # type: ignore[return-value]
+        return super().configure_optimizers()
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
         if stage == "fit":
             require_target_update(self.trainer)
 
-    def on_train_start(self) -> None:
-        super().on_train_start()
-        for config in self.trainer.lr_scheduler_configs:
-            if config.interval == "step" and str(config.monitor).startswith("val/"):
-                config.frequency = _batches_between_validations(self.trainer, config.monitor)
-            if isinstance(config.scheduler, LinearDecay):
-                updates = self.trainer.estimated_stepping_batches
-                if 0 < updates < math.inf:
-                    before = config.scheduler.updates
-                    config.scheduler.span(int(updates))
-                    if before not in (None, now := config.scheduler.updates):
-                        change = f"The step size now falls over {now:,} updates, not {before:,}."
-                        announce(self.trainer, f"{change} The new value holds from here.")
-
-    # Evaluating
-
     def _evaluate(self, stage: str, batch: Episodes | Transition) -> None:
         if isinstance(batch, Episodes):
-            local = [len(batch.score), batch.score.sum().item(), batch.length.sum().item()]
-            count, score, length = sum_over_ranks(self.trainer, local)
-            means = {f"{stage}/return": score / count, f"{stage}/episode_length": length / count}
-            if seams.fits(data := datamodule_of(self.trainer), ReadsFinalInfo):
-                means |= data.final_info_means(stage, count)
-            log_agreed(self, means)
+            self._log_episodes(stage, batch)
         else:
             update = self._learner(self.network, self.target_network, *self._transitions(batch))
             self.log(f"{stage}/loss", update.loss, batch_size=len(update.q), sync_dist=True)
-
-    def predict_step(self, batch: Tensor, batch_idx: int = 0) -> dict[str, Tensor]:
-        """Q-values and the env's greedy actions for a batch of encoded observations."""
-        observations, spaces = require_finite_rows(observations_of(batch)), self._known_spaces
-        q, masks = self(observations), None
-        if spaces.mask_key:
-            masks = torch.from_numpy(
-                self._masks(map(spaces.decode, observations.cpu().numpy()), None)
-            )
-        chosen = greedy_action(q.cpu(), masks).numpy()
-        return {"q_values": q, "actions": torch.from_numpy(spaces.env_actions(chosen)).to(q.device)}
-
-    def set_spaces(self, description: Description) -> None:
-        """Learn how to translate the env's observations and actions. The datamodule calls this."""
-        spaces = Spaces(description)
-        spaces.require_discrete_actions()
-        needed = (spaces.network_shape, spaces.num_actions)
-        if needed != (self.observation_shape, self.num_actions):
-            raise ConfigurationError(
-                f"The env has observations shaped {needed[0]} and {needed[1]} discrete actions, "
-                f"but the model was built for {self.observation_shape} and {self.num_actions}. "
-                "Build it as DQN(data.observation_shape, data.num_actions)."
-            )
-        self.spaces = spaces
-        warn_of_faint_pixels(self.network, description["observation"].get("high"))
-
-
-def _batches_between_validations(trainer: Any, monitor: str | None) -> int:
-    is_regular = trainer.val_dataloaders is not None and trainer.check_val_every_n_epoch in (
-        None,
-        1,
-    )
-    if not (is_regular and isinstance(trainer.val_check_batch, int)):
-        raise ConfigurationError(
-            f"The scheduler watches {monitor}, so it needs a validation every so many batches. Set "
-            "val_check_interval to a count or a share, or watch train/loss."
-        )
-    return trainer.val_check_batch
 
 
 @cache

@@ -17,6 +17,7 @@ from lightning_rl.learning.losses import squared_loss, weighted_mean
 from lightning_rl.learning.targets import bootstrap_discount
 from lightning_rl.learning.weights import drift, move_towards, project_each_unit, project_onto_ball
 from lightning_rl.modules._figures import log_value_figure
+from lightning_rl.modules._following import FollowsNetwork
 from lightning_rl.modules._sequential import run_single_sample_updates
 from lightning_rl.modules._value_module import ValueModule
 from lightning_rl.networks import TwoLayerReLU, UnitBall
@@ -29,7 +30,7 @@ _NORM_TOLERANCE = 1e-4
 _RUNAWAY_ERROR_PER_REWARD = 1e6
 
 
-class NeuralTD(ValueModule):
+class NeuralTD(ValueModule, FollowsNetwork):
     """Evaluates a policy by semi-gradient TD steps. Its output is the network at the mean weights.
 
     Args:

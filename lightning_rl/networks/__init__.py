@@ -6,6 +6,7 @@ from lightning_rl.networks.features import UnitBall
 from lightning_rl.networks.heads import Dueling, Expectation
 from lightning_rl.networks.mlp import MLP
 from lightning_rl.networks.noisy import Noise, NoisyLinear, add_noise
+from lightning_rl.networks.recurrent import Recurrent
 from lightning_rl.networks.state_action import StateActionNetwork
 from lightning_rl.networks.two_layer import TwoLayerReLU
 
@@ -17,6 +18,7 @@ __all__ = [
     "Expectation",
     "Noise",
     "NoisyLinear",
+    "Recurrent",
     "StateActionNetwork",
     "TwoLayerReLU",
     "UnitBall",

@@ -1,6 +1,8 @@
 """Running a network to act or to form a target, as opposed to training it."""
 
 import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +45,18 @@ def infer(network: nn.Module, observations: Tensor, dtype: torch.dtype | None = 
     try:
         with torch.no_grad():
             return run_network(network, observations, dtype or first_weight(network).dtype)
+    finally:
+        set_training(training, True)
+
+
+@contextmanager
+def evaluating(network: nn.Module) -> Iterator[None]:
+    """The modes of `infer`, for a network that takes more than observations."""
+    training = parts_in_training(network)
+    set_training(training, False)
+    try:
+        with torch.no_grad():
+            yield
     finally:
         set_training(training, True)
 

@@ -1,6 +1,6 @@
 """Keeping score: of the episodes met in training, and of those played to evaluate."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -11,11 +11,11 @@ import torch
 from lightning_rl._base.seeds import chance_of_its_own
 from lightning_rl._base.steps import Steps
 from lightning_rl.data.evaluation.final_info import FinalInfo
+from lightning_rl.data.sources.actors import actor_for
 from lightning_rl.envs import checks
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.vector import Envs
 from lightning_rl.errors import ConfigurationError, require_extra, warn
-from lightning_rl.policies import PolicyActor
 from lightning_rl.types import Array, Episodes, Policy
 
 
@@ -67,6 +67,7 @@ def play_episodes(
     max_steps: int,
     warn_if_cut: bool = True,
     final_info: FinalInfo | None = None,
+    before_step: Callable[[], None] = lambda: None,
 ) -> Episodes:
     """Play one whole episode from each seed.
 
@@ -77,11 +78,12 @@ def play_episodes(
     for first in range(0, len(seeds), envs.num_envs):
         wave = seeds[first : first + envs.num_envs]
         envs.reset({index: wave[index % len(wave)] for index in range(envs.num_envs)})
-        actor = PolicyActor(policy, np.random.default_rng(wave))
+        actor = actor_for(policy, np.random.default_rng(wave))
         playing = np.arange(envs.num_envs) < len(wave)
         score, length = np.zeros(envs.num_envs), np.zeros(envs.num_envs)
         checks.require_playable(envs.observation, envs.action_mask, score, 0)
         for step in range(1, max_steps + 1):
+            before_step()
             outcome = envs.step(actor.act(envs))
             score += np.where(playing, outcome.reward, 0)
             length += playing
@@ -106,7 +108,7 @@ def film_episode(source: EnvSource, policy: Policy, seed: int, *, max_steps: int
     """A picture for each step of one episode."""
     frames: list[Array] = []
 
-    def filmed(observations: Array, rng: np.random.Generator, action_mask: Any = None) -> Array:
+    def film() -> None:
         try:
             frame = envs.render()
         except gym.error.DependencyNotInstalled as error:
@@ -118,8 +120,9 @@ def film_episode(source: EnvSource, policy: Policy, seed: int, *, max_steps: int
                 "and return an image from render()."
             )
         frames.append(np.array(frame))
-        return policy(observations, rng, action_mask)
 
     with chance_of_its_own(seed), closing(source.make_filmed()) as envs:
-        play_episodes(envs, filmed, [seed], max_steps=max_steps, warn_if_cut=False)
+        play_episodes(
+            envs, policy, [seed], max_steps=max_steps, warn_if_cut=False, before_step=film
+        )
     return frames

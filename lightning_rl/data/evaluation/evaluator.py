@@ -1,4 +1,4 @@
-"""Validation and test of an `OnlineDataModule`, on envs and seeds of their own."""
+"""Validation and test of an acting module, on envs and seeds of their own."""
 
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -29,8 +29,8 @@ class Evaluator:
     val_episodes: int
     test_episodes: int
     max_eval_episode_steps: int
-    probe_states: int
-    rollouts_per_probe: int
+    probe_states: int = 1
+    rollouts_per_probe: int = 1
     single_instance: bool = False
     _envs: Envs | None = None
     _values: dict[Stream, KnownValues] = field(default_factory=dict)
