@@ -14,7 +14,7 @@ __all__ = ["EpsilonGreedy", "Uniform"]
 
 NEEDS_MEMORY = (
     "This model has memory, so one observation alone does not decide its action. Call "
-    "`action, memory = model.act_with_memory(observation, memory)`, with None at an episode's start."
+    "`action, memory = model.act_with_memory(observation, memory)`, with None at the first step."
 )
 
 

@@ -40,11 +40,11 @@ _BUILT: list[tuple[str, Any, str]] = [
 class TorchRLParts:
     """The fields are arguments of `OnlineDataModule`."""
 
-    collector: Any
-    sampler: Sampler | None
-    replay_buffer: ReplayBuffer | None
-    transform: Any
-    as_tensordict: bool
+    collector: Any = None
+    sampler: Sampler | None = None
+    replay_buffer: ReplayBuffer | None = None
+    transform: Any = None
+    as_tensordict: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.transform, Mapping):

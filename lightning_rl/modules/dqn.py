@@ -15,9 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from lightning_rl._base import seams, specs
 from lightning_rl._lightning.collectives import gather_rows
 from lightning_rl._lightning.internals import record_hyperparameters
-from lightning_rl._lightning.metrics import (
-    is_logging_update,
-)
+from lightning_rl._lightning.metrics import is_logging_update
 from lightning_rl.callbacks.target_update import require_target_update
 from lightning_rl.errors import require_choice
 from lightning_rl.learning.distributions import ReturnDistribution
@@ -108,7 +106,7 @@ class DQN(QModule, FollowsNetwork):
         self._use_optimizer(optimizer, lr_scheduler)
 
         shape, actions = self.observation_shape, self.num_actions
-        scales = {
+        scales: dict[str, Any] = {
             "scale_observations": bool(scale_observations),
             "scale_rewards": bool(scale_rewards),
         }

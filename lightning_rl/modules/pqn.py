@@ -69,7 +69,7 @@ class PQN(QModule):
         self.q_lambda = require_between("q_lambda", q_lambda, 0, 1)
         size = require_count("memory_size", memory_size, minimum=0)
         shape, actions = self.observation_shape, self.num_actions
-        scales = {
+        scales: dict[str, Any] = {
             "scale_observations": bool(scale_observations),
             "scale_rewards": bool(scale_rewards),
         }

@@ -10,8 +10,8 @@ import torch
 
 from lightning_rl._base.seeds import chance_of_its_own
 from lightning_rl._base.steps import Steps
+from lightning_rl.data.actors import actor_for
 from lightning_rl.data.evaluation.final_info import FinalInfo
-from lightning_rl.data.sources.actors import actor_for
 from lightning_rl.envs import checks
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.vector import Envs

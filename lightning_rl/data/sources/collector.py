@@ -8,7 +8,7 @@ import torch
 from lightning_rl._base.seeds import Stream, derive_seed
 from lightning_rl._base.steps import Steps
 from lightning_rl._torchrl.interfaces import CollectorInterface
-from lightning_rl.data.sources.actors import actor_for
+from lightning_rl.data.actors import actor_for
 from lightning_rl.envs.replayable import ReplayableEnvs
 from lightning_rl.envs.vector import Envs
 from lightning_rl.types import Policy
@@ -26,6 +26,8 @@ class LeanCollector(CollectorInterface):
         frames_per_batch: Env steps in each batch that iteration yields.
         seed: Seeds the envs and the policy's random choices.
     """
+
+    _memory: Any
 
     def __init__(self, envs: Envs, policy: Policy, *, frames_per_batch: int, seed: int) -> None:
         super().__init__(frames_per_batch)
@@ -56,7 +58,7 @@ class LeanCollector(CollectorInterface):
         """Restart the envs and the policy's random stream."""
         self._replayable = ReplayableEnvs(self.envs, seed)
         self._rng = np.random.default_rng(derive_seed(seed, Stream.POLICY, 0))
-        self._memory: Any = None
+        self._memory = None
         return seed
 
     def state_dict(self) -> dict[str, Any]:

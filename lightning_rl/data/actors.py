@@ -43,7 +43,8 @@ class RecurrentActor:
         self, policy: RecurrentEpsilonGreedy, rng: np.random.Generator, state: Any
     ) -> None:
         self._policy, self._rng = policy, rng
-        self._memory, self._has_ended = state or (None, False)
+        self._memory: Any = state[0] if state else None
+        self._has_ended: Any = state[1] if state else False
         self._earlier: list[Array] = []
 
     @property
