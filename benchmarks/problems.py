@@ -99,3 +99,26 @@ class TwoShops(gym.Env[Any, Any]):
         for day in reversed(range(cls.DAYS)):
             value = choose((reward + value[after @ [cls.ROOM + 1, 1]]) @ chances, stocks, day)
         return float(value[0])
+
+
+def cartpole_without_velocities() -> gym.Env[Any, Any]:
+    space = spaces.Box(-np.inf, np.inf, (2,))
+    return wrappers.TransformObservation(gym.make("CartPole-v1"), lambda x: x[::2], space)
+
+
+class Cue(gym.Env[Any, Any]):
+    """Shows one of two cues once. Naming it `delay` steps later pays 1."""
+
+    def __init__(self, delay: int = 20) -> None:
+        self.delay, self.action_space = delay, spaces.Discrete(2)
+        self.observation_space = spaces.Discrete(4)  # The two cues, a blank, and the question.
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        self.cue, self.steps = int(self.np_random.integers(2)), 0
+        return self.cue, {}
+
+    def step(self, action: Any) -> Any:
+        is_asked, self.steps = self.steps == self.delay, self.steps + 1
+        reward = float(is_asked and action == self.cue)
+        return 3 if self.steps == self.delay else 2, reward, is_asked, False, {}

@@ -7,7 +7,7 @@ from tests.helpers import ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", ["torchrl", "lightning"])
+@pytest.mark.parametrize("page", ["torchrl", "lightning", "pqn"])
 def test_the_examples_of_a_page_run_and_train(page, capsys):
     text, names = (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8"), {"__name__": page}
     for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):

@@ -1,4 +1,4 @@
-# The counts of Gallici et al., for a GPU and many cores. Another game is --data.env ALE/Breakout-v5.
+# The counts of Gallici et al., for a GPU and many cores. Name another game with --data.env.
 model:
   class_path: lightning_rl.PQN
   init_args:
@@ -18,6 +18,7 @@ data:
   class_path: lightning_rl.RolloutDataModule
   init_args:
     env: ALE/Pong-v5
+    atari: {max_noop_frames: 0, fire_on_reset: false} # Sticky actions, as in dqn/atari
     total_env_steps: 50_000_000
     num_envs: 128
     rollout_steps: 32
