@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+# Compiling every installed file takes minutes, so Python compiles and keeps those that it imports.
+PIP := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint benchmark check-devices
+.PHONY: install demo test test-all lint benchmark check-devices
 
 install: .venv/.installed
 
@@ -24,6 +26,9 @@ demo: .venv/.core
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-all: install
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --slow
 
 lint: install
 	$(BIN)/ruff check .

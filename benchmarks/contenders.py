@@ -46,7 +46,9 @@ def _network(work: Workload) -> Any:
     return partial(MLP, hidden_sizes=work.hidden_sizes, layer_norm=False)
 
 
-def lightning_rl(work: Workload, folder: Path, **trainer_options: Any) -> float:
+def lightning_rl(
+    work: Workload, folder: Path, compiled: bool = False, **trainer_options: Any
+) -> float:
     data = OnlineDataModule(
         work.env,
         total_env_steps=work.total_env_steps * trainer_options.get("devices", 1),
@@ -64,6 +66,7 @@ def lightning_rl(work: Workload, folder: Path, **trainer_options: Any) -> float:
         network=_network(work),
         target_rule="max",
         optimizer=partial(torch.optim.Adam, lr=work.step_size),
+        compile_update=compiled,
     )
     stopwatch = Stopwatch(work.untimed_env_steps * trainer_options.get("devices", 1))
     L.Trainer(

@@ -29,6 +29,12 @@ def isolated(tmp_path, monkeypatch):
 
 def pytest_addoption(parser):
     parser.addoption("--draws", type=int, default=8, help="Cases of each test that draws a set-up.")
+    parser.addoption("--slow", action="store_true", help="Also run the tests marked slow.")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("slow"):
+        pytest.skip("needs --slow")
 
 
 def pytest_collection_finish():

@@ -1,6 +1,7 @@
 """The GPU path. What can be checked without a GPU is checked on the `meta` device and the CPU."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -70,14 +71,15 @@ def sgd(parameters):
     return torch.optim.SGD(parameters, lr=0.01)
 
 
-def test_a_compiled_update_is_one_graph_and_gives_the_same_weights():
-    eager = DQN((4,), 2, optimizer=sgd)
-    compiled = copy.deepcopy(eager)
+@needs_gpu
+def test_a_cuda_graph_gives_the_weights_of_the_plain_update(capsys):
+    plain = DQN((4,), 2, optimizer=partial(torch.optim.Adam, eps=1e-4))
+    compiled, gpu = copy.deepcopy(plain), {"accelerator": "cuda", "devices": 1}
     compiled.compile_update = True
-    counters = torch._dynamo.utils.counters
-    counters.clear()
-    torch.testing.assert_close(trained(compiled), trained(eager))
-    assert (counters["stats"]["unique_graphs"], len(counters["graph_break"])) == (1, 0)
+    torch.testing.assert_close(
+        trained(compiled, **gpu), trained(plain, **gpu), atol=1e-4, rtol=1e-3
+    )
+    assert "compile_update" not in capsys.readouterr().out
 
 
 @needs_gpu

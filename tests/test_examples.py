@@ -1,5 +1,7 @@
 import itertools
 
+import pytest
+
 from examples import (
     custom_env,
     custom_network,
@@ -36,5 +38,6 @@ def test_torchrl_dqn_loss():
     assert torchrl_dqn_loss.main() > FOUR_TIMES_A_RANDOM_POLICY
 
 
+@pytest.mark.slow
 def test_torchrl_sac_loss():
     assert torchrl_sac_loss.main() > -500  # Acting at random scores about -1,200.

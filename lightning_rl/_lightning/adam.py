@@ -1,7 +1,8 @@
 """PyTorch's fused Adam, by a shorter route on a CPU. `python -m benchmarks shortcuts` times it."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
@@ -26,12 +27,37 @@ def speed_up_adam(optimizer: Optimizer, device: torch.device) -> None:
             vars(optimizer).setdefault(name, MethodType(route, optimizer))  # The user's own stays.
 
 
+def has_hooks(adam: Optimizer) -> bool:
+    return any((adam._optimizer_step_pre_hooks, adam._optimizer_step_post_hooks, *_GLOBAL_HOOKS))
+
+
+def has_own_methods(adam: Optimizer) -> bool:
+    """Whether the user has put a `step` or `zero_grad` on it. A scheduler's wrapper is no such."""
+    for name, route in SHORT_ROUTES.items():
+        method = vars(adam).get(name, route)
+        if hasattr(method, "_wrapped_by_lr_sched"):
+            method = method.__wrapped__
+        if getattr(method, "__func__", method) not in (route, getattr(type(adam), name)):
+            return True
+    return False
+
+
+@contextmanager
+def flushing_denormals() -> Iterator[None]:
+    """A dead unit's moments decay into denormal numbers, which slow a CPU and move no weight."""
+    was_flushing = sys.float_info.min / 2 == 0
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(was_flushing)
+
+
 def _step(adam: Adam, closure: Callable[[], Any] | None = None) -> Any:
     """`Adam.step` without its regrouping. It steps aside for any hook, profiler or other option."""
     group, *others = adam.param_groups
-    hooks = (adam._optimizer_step_pre_hooks, adam._optimizer_step_post_hooks, *_GLOBAL_HOOKS)
     is_plain = group["fused"] and not any(group[k] for k in ("amsgrad", "maximize", "weight_decay"))
-    if others or any(hooks) or not is_plain or torch.autograd._profiler_enabled():
+    if others or has_hooks(adam) or not is_plain or torch.autograd._profiler_enabled():
         return Adam.step(adam, closure)
     loss = None if closure is None else closure()
     weights = [weight for weight in group["params"] if weight.grad is not None]
@@ -42,15 +68,9 @@ def _step(adam: Adam, closure: Callable[[], Any] | None = None) -> Any:
     means, squares, steps = ([s[key] for s in states] for key in ("exp_avg", "exp_avg_sq", "step"))
     gradients, (beta1, beta2) = [weight.grad for weight in weights], map(float, group["betas"])
     options = {"lr": group["lr"], "beta1": beta1, "beta2": beta2, "eps": group["eps"], **_PLAIN}
-    # A dead unit's moments decay into denormal numbers, which slow a CPU and move no weight.
-    was_flushing = sys.float_info.min / 2 == 0
-    torch.set_flush_denormal(True)
-    try:
-        with torch.no_grad():
-            torch._foreach_add_(steps, 1)
-            torch._fused_adam_(weights, gradients, means, squares, [], steps, **options)
-    finally:
-        torch.set_flush_denormal(was_flushing)
+    with flushing_denormals(), torch.no_grad():
+        torch._foreach_add_(steps, 1)
+        torch._fused_adam_(weights, gradients, means, squares, [], steps, **options)
     return loss
 
 

@@ -35,12 +35,16 @@ def collate_with_gaps(named_tuple: type) -> None:
     default_collate_fn_map[named_tuple] = collated  # Its documented extension point
 
 
-def parts_in_training(network: nn.Module) -> list[nn.Module]:
+def all_parts(network: nn.Module) -> list[nn.Module]:
     """`modules()` builds every part's name on its way, which costs as much as a small layer."""
     parts: list[Any] = [network]
     for part in parts:
         parts += [child for child in part._modules.values() if child is not None]
-    return [part for part in parts if part.training]
+    return parts
+
+
+def parts_in_training(network: nn.Module) -> list[nn.Module]:
+    return [part for part in all_parts(network) if part.training]
 
 
 def set_training(parts: list[nn.Module], mode: bool) -> None:

@@ -111,12 +111,12 @@ class UsersCollector(_CollectorSource):
             done & ~terminated,
             None,
             observations.mask_of(after),
-            *(None, None),
         )
-        steps = Steps._make(
+        fields: list[Any] = [
             None if c is None else c.reshape(*batch.shape, *c.shape[1:]).swapaxes(0, 1).copy()
             for c in columns
-        )
+        ]
+        steps = Steps(*fields)
         self._require_consecutive(steps)
         for row, masks in enumerate(
             () if steps.next_action_mask is None else steps.next_action_mask

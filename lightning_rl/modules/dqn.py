@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
-from functools import cache, partial
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_rl._base import seams, specs
 from lightning_rl._lightning.collectives import gather_rows
+from lightning_rl._lightning.compiled_update import CompiledUpdate, learn
 from lightning_rl._lightning.internals import record_hyperparameters
 from lightning_rl._lightning.metrics import is_logging_update
 from lightning_rl.callbacks.target_update import require_target_update
@@ -62,7 +63,8 @@ class DQN(QModule, FollowsNetwork):
         distribution: Learn the return's distribution: `lightning_rl.distributions.Categorical`,
             `Quantiles`, or your own; ready, or as a factory.
         munchausen: If given, the settings of Munchausen targets.
-        compile_update: Whether to compute the loss through `torch.compile`.
+        compile_update: Whether to compile the loss, its gradient, the clipping and Adam's step
+            into one graph. What would skip a hook is left out, with a line that says why.
         scale_observations: Whether to learn each observed number's centre and spread, and give the
             network their scaled form. The default network is then `Encoders`.
         scale_rewards: Whether to learn the size of the rewards, and train in that unit. Q-values
@@ -172,13 +174,12 @@ class DQN(QModule, FollowsNetwork):
         return self._learner.targets(self.network, self.target_network, *self._transitions(batch))
 
     def training_step(self, batch: Transition, batch_idx: int) -> Tensor:
-        learn = partial(_compiled_call(), self._learner) if self.compile_update else self._learner
         networks = self.network, self.target_network
         batch, dtype = self._transitions(batch)
         if self._has_scales:
             self._learn_scales(batch)
         with Noise(*networks)() if self._is_noisy else nullcontext():
-            update = learn(*networks, batch, dtype)
+            update = learn(self.trainer, self._learner, *networks, batch, dtype)
         self._loss_watch.add(update.loss, self)
         self._value_watch.rewards.append(batch.reward)
         if update.priority is not None:
@@ -202,6 +203,8 @@ class DQN(QModule, FollowsNetwork):
         super().setup(stage)
         if stage == "fit":
             require_target_update(self.trainer)
+            if self.compile_update:
+                CompiledUpdate(self, DQN.training_step)
 
     def _evaluate(self, stage: str, batch: Episodes | Transition) -> None:
         if isinstance(batch, Episodes):
@@ -209,9 +212,3 @@ class DQN(QModule, FollowsNetwork):
         else:
             update = self._learner(self.network, self.target_network, *self._transitions(batch))
             self.log(f"{stage}/loss", update.loss, batch_size=len(update.q), sync_dist=True)
-
-
-@cache
-def _compiled_call() -> Callable[..., seams.Update]:
-    """Kept outside the module, which so stays fit to copy and pickle."""
-    return torch.compile(lambda learner, *inputs: learner(*inputs))

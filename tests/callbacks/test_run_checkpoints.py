@@ -93,6 +93,7 @@ def test_a_stopped_run_ends_bit_identical(settings, moments, monkeypatch, capsys
         assert read_scalars(resumed)[name] == read_scalars(straight)[name]
 
 
+@pytest.mark.slow
 def test_killed_runs_resume_to_the_same_result():
     assert "4 of 4" in run_python("-m", "tests.kill_and_resume", 4, 1).stdout
 

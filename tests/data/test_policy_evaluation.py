@@ -38,6 +38,7 @@ def predicted(config, observations):
     return np.load("predictions.npz")["values"]
 
 
+@pytest.mark.slow
 def test_frozenlake_start_value_under_the_optimal_policy():
     assert predicted("frozenlake", [0]) == pytest.approx([0.5420], abs=0.02)
 

@@ -58,7 +58,7 @@ def joined(*batches):
     )
 
 
-def test_two_ranks_on_one_machine_and_as_two_torchrun_nodes():
+def test_two_ranks_on_one_machine_learn_as_one_on_both_batches():
     run_python("-m", "tests.ranks.two_ranks", 1)
     ranks = [torch.load(f"rank{rank}.pt") for rank in range(2)]
     first, second = (rank["cartpole"] for rank in ranks)
@@ -84,6 +84,11 @@ def test_two_ranks_on_one_machine_and_as_two_torchrun_nodes():
     assert_same(*(rank["td"]["weights"] for rank in ranks))
     torch.testing.assert_close(td.state_dict(), ranks[0]["td"]["weights"])
 
+
+@pytest.mark.slow
+def test_two_torchrun_nodes_do_what_two_ranks_on_one_machine_do():
+    run_python("-m", "tests.ranks.two_ranks", 1)
+    ranks = [torch.load(f"rank{rank}.pt") for rank in range(2)]
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     for rank in range(2):
@@ -102,6 +107,7 @@ def test_two_ranks_on_one_machine_and_as_two_torchrun_nodes():
     assert_same([torch.load(f"rank{rank}.pt") for rank in range(2)], ranks)
 
 
+@pytest.mark.slow
 def test_sigterm_to_lightnings_launcher_stops_its_other_rank_too():
     process = fit_on_two("--data.total_env_steps=1e6", "--trainer.val_check_interval=100")
     wait_for("runs/*/best.ckpt", process)
@@ -115,6 +121,7 @@ def breaks_on_rank_1():
     return BreaksAt(450 if os.environ.get("LOCAL_RANK") == "1" else -1, "raise")
 
 
+@pytest.mark.slow
 def test_a_rank_that_raises_ends_the_job_with_its_error():
     process = fit_on_two(f"--data.env={__name__}.breaks_on_rank_1")
     assert "the simulator lost its licence" in finish(process, status=None)
@@ -122,6 +129,7 @@ def test_a_rank_that_raises_ends_the_job_with_its_error():
 
 
 @pytest.mark.parametrize("victim", ["worker", "trainer"])
+@pytest.mark.slow
 def test_a_killed_process_leaves_none_behind(victim):
     workers = [
         "--data.collector=torchrl.collectors.MultiSyncCollector",
@@ -142,6 +150,7 @@ def test_a_killed_process_leaves_none_behind(victim):
             assert child.status() == psutil.STATUS_ZOMBIE
 
 
+@pytest.mark.slow
 def test_after_ddp_spawn_the_module_acts_in_the_envs_own_terms():
     script = """
 import functools

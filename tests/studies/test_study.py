@@ -48,6 +48,7 @@ def rows(path="out/results.csv"):
     return list(csv.DictReader(Path(path).read_text().splitlines()))
 
 
+@pytest.mark.slow
 def test_a_killed_study_and_a_sharded_one_end_with_the_same_tables():
     study("--shard=1/2", out="shards")
     assert [row["status"] for row in rows("shards/results.csv")].count("unfinished") == 4
@@ -151,7 +152,9 @@ def test_every_shipped_study_names_real_settings():
     assert all(len(each.points) * len(each.seeds) >= 3 for each in studies)
 
 
-@pytest.mark.parametrize("name", ON_ATARI)
+@pytest.mark.parametrize(
+    "name", [*ON_ATARI[:1], *(pytest.param(name, marks=pytest.mark.slow) for name in ON_ATARI[1:])]
+)
 def test_the_atari_studies_run_at_a_tiny_budget(name):
     tiny = {"total_env_steps": 48, "warmup_env_steps": 32, "env_steps_per_collect": 8}
     tiny |= {"num_envs": 1, "val_episodes": 1, "test_episodes": 1, "max_eval_episode_steps": 3}

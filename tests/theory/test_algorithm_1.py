@@ -165,6 +165,7 @@ def test_the_error_contracts_at_about_gamma(gamma):
     assert scalars["outer_loop/contraction"] == pytest.approx([gamma], abs=0.05)
 
 
+@pytest.mark.slow
 def test_decaying_epsilon_solves_the_chain_where_none_does_not():
     decaying, _ = run("chain")
     greedy, _ = run("chain", "--epsilon.start=0", "--epsilon.end=0")
@@ -172,6 +173,7 @@ def test_decaying_epsilon_solves_the_chain_where_none_does_not():
     assert greedy["outer_loop/suboptimal_share"][-1] > 0
 
 
+@pytest.mark.slow
 def test_frozenlake_reaches_a_near_optimal_policy():
     _, folder = run("frozenlake")
     mdp, model = (

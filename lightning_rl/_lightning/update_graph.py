@@ -1,0 +1,133 @@
+"""A learner's loss, its gradient, the clipping and Adam's step, as one compiled graph."""
+
+import sys
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.optim.adam import adam
+
+from lightning_rl._base.seams import Update
+from lightning_rl._lightning.adam import flushing_denormals
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+_FIXED_OPTIONS = ("eps", "weight_decay", "maximize", "decoupled_weight_decay")
+
+
+def compile_afresh(function: Any, *, fullgraph: bool = False, **options: Any) -> Any:
+    """PyTorch keeps eight graphs for a function's code, so each fit compiles a copy of it."""
+    copy = FunctionType(function.__code__.replace(), function.__globals__)
+    options["fallback_random"] = True  # Noise and dropout draw what they draw without a graph.
+    return torch.compile(copy, fullgraph=fullgraph, dynamic=False, options=options)
+
+
+def compilers_errors() -> tuple[type[Exception], ...]:
+    """These come before any of a graph has run."""
+    errors = sys.modules["torch._dynamo.exc"]
+    return errors.TorchDynamoException, errors.FailOnRecompileLimitHit
+
+
+class AdamUpdate:
+    """Called with a learner and its inputs. It leaves the weights as Lightning's update would."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, device = trainer, trainer.strategy.root_device
+        self._on_cuda = device.type == "cuda"
+        options = {"triton.cudagraphs": True} if self._on_cuda else {"cpp_wrapper": True}
+        self._graph = compile_afresh(_update, fullgraph=True, size_asserts=False, **options)
+        # A scheduler may change these two, and a plain number would be a constant of the graph.
+        self._scheduled = torch.zeros(2, dtype=torch.float64, device=device)
+        self._is_new = True
+
+    def __call__(self, learner: Callable[..., Update], *inputs: Any) -> Update:
+        trainer = self._trainer
+        optimizer = trainer.optimizers[0]
+        (group,) = optimizer.param_groups
+        weights = [weight for weight in group["params"] if weight.requires_grad]
+        states = [optimizer.state[weight] or _start(optimizer, weight) for weight in weights]
+        self._scheduled[0], self._scheduled[1] = group["lr"], group["betas"][0]
+        options = {name: group[name] for name in _FIXED_OPTIONS} | {"beta2": group["betas"][1]}
+        clipping = trainer.gradient_clip_algorithm == "value", trainer.gradient_clip_val
+        is_mixed = trainer.precision == "bf16-mixed"
+        if self._on_cuda:
+            self._prepare_cuda_graph(states)
+        with flushing_denormals(), torch._dynamo.config.patch(trace_autograd_ops=True):
+            update, gradients = self._graph(
+                learner, inputs, weights, states, self._scheduled, options, clipping, is_mixed
+            )
+        for weight, gradient in zip(weights, gradients, strict=True):
+            weight.grad = gradient
+        if self._on_cuda:  # The next replay of the graph overwrites its outputs.
+            return update._make(None if part is None else part.clone() for part in update)
+        return update
+
+    def _prepare_cuda_graph(self, states: list[dict[str, Tensor]]) -> None:
+        if self._is_new:
+            self._is_new = False
+            for tensor in (tensor for state in states for tensor in state.values()):
+                torch._dynamo.mark_static_address(tensor)
+        torch.compiler.cudagraph_mark_step_begin()
+
+
+def _start(optimizer: Any, weight: Tensor) -> dict[str, Tensor]:
+    state = optimizer.state[weight]
+    state["step"] = torch.zeros((), dtype=torch.float32, device=weight.device)
+    state.update({name: torch.zeros_like(weight) for name in _MOMENTS})
+    return state
+
+
+def _update(
+    learner: Callable[..., Update],
+    inputs: tuple[Any, ...],
+    weights: list[Tensor],
+    states: list[dict[str, Tensor]],
+    scheduled: Tensor,
+    options: dict[str, Any],
+    clipping: tuple[bool, float | None],
+    is_mixed: bool,
+) -> tuple[Update, list[Tensor | None]]:
+    with torch.autocast(scheduled.device.type, torch.bfloat16, enabled=is_mixed):
+        loss, q, priority = learner(*inputs)
+    found = torch.autograd.grad(loss, weights, allow_unused=True)
+    with torch.no_grad():
+        used = [index for index, gradient in enumerate(found) if gradient is not None]
+        clipped = _clip([found[index] for index in used], *clipping)
+        gradients: list[Tensor | None] = [None] * len(weights)
+        for index, gradient in zip(used, clipped, strict=True):
+            gradients[index] = gradient
+            _step(weights[index], gradient, states[index], scheduled, options, loss.isfinite())
+    return Update(
+        loss.detach(), q.detach(), None if priority is None else priority.detach()
+    ), gradients
+
+
+def _clip(gradients: list[Tensor], by_value: bool, limit: float | None) -> list[Tensor]:
+    if not limit or limit < 0:
+        return gradients
+    if by_value:
+        return [gradient.clamp(-limit, limit) for gradient in gradients]
+    norm = torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
+    factor = (limit / (norm + 1e-6)).clamp(max=1)
+    return [gradient * factor for gradient in gradients]
+
+
+def _step(
+    weight: Tensor,
+    gradient: Tensor,
+    state: dict[str, Tensor],
+    scheduled: Tensor,
+    options: dict[str, Any],
+    is_sound: Tensor,
+) -> None:
+    """It works on copies, so that a loss that is not finite changes nothing."""
+    before = [weight, *(state[name] for name in _MOMENTS), state["step"]]
+    after = [*(tensor.clone() for tensor in before[:3]), before[3].double()]
+    moved, mean, square, step = ([tensor] for tensor in after)
+    fixed = {"foreach": False, "fused": False, "amsgrad": False, **options}
+    fixed["capturable"] = torch.compiler.is_compiling()  # TORCH_COMPILE_DISABLE may be set.
+    adam(moved, [gradient], mean, square, [], step, lr=scheduled[0], beta1=scheduled[1], **fixed)
+    for old, new in zip(before, after, strict=True):
+        old.copy_(new.where(is_sound, old))

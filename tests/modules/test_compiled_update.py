@@ -1,0 +1,197 @@
+"""`compile_update` against the plain update."""
+
+from functools import partial
+
+import lightning as L
+import pytest
+import torch
+from torch import nn
+from torch.optim import SGD, Adam, AdamW
+from torch.optim.lr_scheduler import OneCycleLR
+
+from lightning_rl import DQN, EpsilonDecay, OnlineDataModule, RunCheckpoints, TargetUpdate
+from lightning_rl.data import PrioritySampler
+from lightning_rl.distributions import Categorical, Quantiles
+from lightning_rl.errors import NonFiniteError
+from lightning_rl.learning.munchausen import Munchausen
+from lightning_rl.networks import MLP
+from lightning_rl.schedules import LinearDecay
+from tests.helpers import AfterUpdate, assert_same, make_trainer
+from tests.jobs import Job
+
+# With the default eps, Adam makes a whole step of a gradient that is only rounding.
+ADAM = partial(Adam, lr=1e-3, eps=1e-4)
+SMALL = partial(MLP, hidden_sizes=[16])
+RAINBOW = {"dueling": True, "noisy_std": 0.5, "distribution": Categorical, "priorities": True}
+RAINBOW |= {"scale_observations": True, "scale_rewards": True}
+PARTS = {
+    "max": {"target_rule": "max", "loss": "squared"},
+    "double": {},
+    "dueling": {"dueling": True},
+    "noisy": {"noisy_std": 0.5},
+    "priorities": {"priorities": True},
+    "categorical": {"distribution": Categorical},
+    "quantiles": {"distribution": Quantiles},
+    "munchausen": {"munchausen": Munchausen()},
+}
+
+
+def run(compiled, *callbacks, updates=100, kind=DQN, priorities=False, trainer=(), **options):
+    L.seed_everything(0, verbose=False)
+    data = OnlineDataModule(
+        "CartPole-v1",
+        total_env_steps=64 + updates,
+        warmup_env_steps=64,
+        env_steps_per_collect=1,
+        updates_per_collect=1,
+        batch_size=16,
+        sampler=PrioritySampler() if priorities else None,
+    )
+    options = {"network": SMALL, "optimizer": ADAM, "lr_scheduler": LinearDecay, **options}
+    model = kind((4,), 2, compile_update=compiled, **options)
+    settings = {"gradient_clip_val": 0.5, **dict(trainer)}
+    checkpoint = settings.pop("ckpt_path", None)
+    callbacks = TargetUpdate(10), EpsilonDecay(1.0, 1.0), *callbacks
+    make_trainer(*callbacks, **settings).fit(model, data, ckpt_path=checkpoint)
+    return model
+
+
+def outcome(model):
+    trainer = model.trainer
+    gradients = [weight.grad for weight in model.network.parameters()]
+    moments = trainer.optimizers[0].state_dict()["state"]
+    progress = trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.state_dict()
+    return model.state_dict(), gradients, moments, progress, model.unlogged_losses
+
+
+def assert_alike(compiled, plain):
+    torch.testing.assert_close(outcome(compiled), outcome(plain), rtol=1e-4, atol=1e-5)
+
+
+def notices(capsys):
+    return [line for line in capsys.readouterr().out.splitlines() if "compile_update" in line]
+
+
+@pytest.fixture
+def traced_only(monkeypatch):
+    """The graphs are traced and run as they are, which saves the minute of building code."""
+    real = partial(torch.compile, backend="eager")
+    monkeypatch.setattr(torch, "compile", lambda code, options, **rest: real(code, **rest))
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [pytest.param(RAINBOW, id="combined")]
+    + [pytest.param(parts, id=name, marks=pytest.mark.slow) for name, parts in PARTS.items()],
+)
+def test_a_hundred_compiled_updates_are_one_graph_and_give_the_plain_weights(parts, capsys):
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    assert_alike(run(True, **parts), run(False, **parts))
+    assert (counters["stats"]["unique_graphs"], notices(capsys)) == (1, [])
+
+
+@pytest.mark.usefixtures("traced_only")
+def test_the_graph_follows_a_scheduler_of_momentum_and_clips_by_value(capsys):
+    options = {
+        "updates": 12,
+        "optimizer": partial(AdamW, eps=1e-4, weight_decay=0.5),
+        "lr_scheduler": partial(OneCycleLR, max_lr=0.01, total_steps=13),
+        "trainer": {"gradient_clip_val": 0.01, "gradient_clip_algorithm": "value"},
+    }
+    assert_alike(run(True, **options), run(False, **options))
+    assert notices(capsys) == []
+
+
+@pytest.mark.usefixtures("traced_only")
+def test_a_compiled_run_resumes_to_the_bit():
+    compiled = partial(run, True, updates=12, lr_scheduler=partial(LinearDecay, updates=12))
+    compiled(RunCheckpoints("run"), trainer={"max_steps": 5})
+    resumed = compiled(RunCheckpoints("run"), trainer={"ckpt_path": "run/last.ckpt"})
+    assert_same(resumed.state_dict(), compiled().state_dict())
+
+
+def on_two_ranks():
+    ddp = {"strategy": "ddp", "devices": 2}
+    assert_alike(*(run(on, updates=40, trainer=ddp, **RAINBOW) for on in (True, False)))
+
+
+@pytest.mark.slow
+def test_on_two_ranks_the_loss_is_compiled_and_ddp_keeps_the_gradients():
+    assert Job(2, work=on_two_ranks).output().count("only the loss and its gradient, as DDP") == 1
+
+
+@pytest.mark.usefixtures("traced_only")
+def test_a_loss_that_is_not_finite_does_not_reach_the_weights():
+    class Spoil(L.Callback):
+        def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+            self.model = pl_module
+            self.weights = [weight.clone() for weight in pl_module.parameters()]
+            if batch_idx == 3:
+                batch.reward[0] = torch.nan
+
+    with pytest.raises(NonFiniteError, match="at update 4"):
+        run(True, spoil := Spoil())
+    assert_same([*spoil.model.parameters()], spoil.weights)
+
+
+class Halves(L.Callback):
+    def on_after_backward(self, trainer, pl_module):
+        for weight in pl_module.network.parameters():
+            weight.grad /= 2
+
+
+class Doubled(DQN):
+    def training_step(self, batch, batch_idx):
+        return 2 * super().training_step(batch, batch_idx)
+
+
+class Branching(nn.Linear):
+    def forward(self, observations):
+        return super().forward(observations if observations.sum() > 0 else -observations)
+
+
+def after_two(add_hook):
+    return [AfterUpdate(lambda trainer, model, _: trainer.global_step == 2 and add_hook(model))]
+
+
+def hook_a_layer(model):
+    model.network.register_forward_hook(lambda _, __, output: 2 * output)
+
+
+def hook_a_weight(model):
+    next(model.network.parameters()).register_hook(torch.neg)
+
+
+def hook_the_optimizer(model):
+    def shrink(*_):
+        next(model.network.parameters()).detach().mul_(0.9)
+
+    model.trainer.optimizers[0].register_step_post_hook(shrink)
+
+
+@pytest.mark.usefixtures("traced_only")
+@pytest.mark.parametrize(
+    ("callbacks", "options", "reason"),
+    [
+        ([Halves()], {}, "Halves has its own on_after_backward"),
+        ([], {"kind": Doubled}, "Doubled has its own training_step"),
+        ([], {"optimizer": partial(SGD, lr=0.1)}, "the optimiser is SGD"),
+        ([], {"trainer": {"accumulate_grad_batches": 2}}, "gradients are accumulated"),
+        ([], {"network": lambda _, outputs: Branching(4, outputs)}, "torch.compile failed"),
+        (after_two(hook_a_layer), {}, "nothing, as a layer has a hook"),
+        (after_two(hook_a_weight), {}, "a weight has a hook"),
+        (after_two(hook_the_optimizer), {}, "the optimiser has a hook"),
+    ],
+)
+def test_it_steps_aside_for_what_it_would_skip_and_says_why(callbacks, options, reason, capsys):
+    assert_alike(*(run(on, *callbacks, updates=6, **options) for on in (True, False)))
+    (line,) = notices(capsys)
+    assert reason in line
+
+
+def test_it_steps_aside_where_there_is_no_compiler(capsys):
+    with torch._inductor.config.patch({"cpp.cxx": (None, "no-such-compiler")}):
+        assert_same(run(True, updates=4).state_dict(), run(False, updates=4).state_dict())
+    (line,) = notices(capsys)
+    assert "no C++ compiler" in line
