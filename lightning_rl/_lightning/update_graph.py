@@ -40,7 +40,8 @@ class AdamUpdate:
         self._graph = compile_afresh(_update, fullgraph=True, size_asserts=False, **options)
         # A scheduler may change these two, and a plain number would be a constant of the graph.
         self._scheduled = torch.zeros(2, dtype=torch.float64, device=device)
-        self._is_new = True
+        self._latest: tuple[float, float] | None = None
+        self._tracing_gradients = torch._dynamo.config.patch(trace_autograd_ops=True)
 
     def __call__(self, learner: Callable[..., Update], *inputs: Any) -> Update:
         trainer = self._trainer
@@ -48,13 +49,15 @@ class AdamUpdate:
         (group,) = optimizer.param_groups
         weights = [weight for weight in group["params"] if weight.requires_grad]
         states = [optimizer.state[weight] or _start(optimizer, weight) for weight in weights]
-        self._scheduled[0], self._scheduled[1] = group["lr"], group["betas"][0]
+        if self._on_cuda:
+            self._prepare_cuda_graph(states)
+        if (scheduled := (float(group["lr"]), float(group["betas"][0]))) != self._latest:
+            self._latest = scheduled
+            self._scheduled.copy_(torch.tensor(scheduled, dtype=torch.float64), non_blocking=True)
         options = {name: group[name] for name in _FIXED_OPTIONS} | {"beta2": group["betas"][1]}
         clipping = trainer.gradient_clip_algorithm == "value", trainer.gradient_clip_val
         is_mixed = trainer.precision == "bf16-mixed"
-        if self._on_cuda:
-            self._prepare_cuda_graph(states)
-        with flushing_denormals(), torch._dynamo.config.patch(trace_autograd_ops=True):
+        with flushing_denormals(), self._tracing_gradients:
             update, gradients = self._graph(
                 learner, inputs, weights, states, self._scheduled, options, clipping, is_mixed
             )
@@ -65,8 +68,7 @@ class AdamUpdate:
         return update
 
     def _prepare_cuda_graph(self, states: list[dict[str, Tensor]]) -> None:
-        if self._is_new:
-            self._is_new = False
+        if self._latest is None:
             for tensor in (tensor for state in states for tensor in state.values()):
                 torch._dynamo.mark_static_address(tensor)
         torch.compiler.cudagraph_mark_step_begin()

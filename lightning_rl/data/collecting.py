@@ -30,7 +30,7 @@ class Collecting:
     def new_source(self, policies: list[Policy], seed: int, pace: Pace, rows_left: int) -> Any:
         collector = LeanCollector if self.parts.collector is None else self.parts.collector
         if isinstance(collector, type) and issubclass(collector, LeanCollector):
-            envs = self.env.make(self.num_envs)
+            envs = self.env.make_for_training(self.num_envs)
             steps = -(-pace.env_steps_per_collect // pace.sharing_ranks)
             collector = LateRestartCollector if envs.restarts_late else collector
             return collector(envs, policies[0], frames_per_batch=steps, seed=seed)

@@ -97,12 +97,14 @@ class OnlineDataModule(ActingDataModule):
             `per_rank` each has them whole. That is the default, which warns of the lost updates.
         warmup_hold: Env steps for which each random action of the warm-up is repeated. Held
             actions reach states that dithering does not.
+        native_vector: Whether to train on the vector version that the env's id has registered.
     """
 
     _fixed_on_resume = (
         *("env", "env_kwargs", "wrappers", "atari", "clip_rewards", "policy", "policy_epsilon"),
         *("num_envs", "n_step", "warmup_env_steps", "sampler", "replay_buffer", "as_tensordict"),
         *("cut_at_exploration", "observations", "action_masks", "single_instance", "warmup_hold"),
+        "native_vector",
     )
 
     def __init__(
@@ -144,6 +146,7 @@ class OnlineDataModule(ActingDataModule):
         single_instance: bool = False,
         counts: Counts | None = None,
         warmup_hold: int = 1,
+        native_vector: bool = False,
     ) -> None:
         super().__init__(total_env_steps, seed, counts, num_envs)
         self.env_steps_per_collect = require_size(
@@ -171,12 +174,15 @@ class OnlineDataModule(ActingDataModule):
             raise ConfigurationError("A fixed policy has no exploration to cut at. Remove either.")
         read = {"observations": observations, "action_masks": action_masks}
         reading = Reading.of({**read, "info_keys": info_keys, "policy": policy})
-        if (env_workers or single_instance) and collector is not None:
+        if (env_workers or single_instance or native_vector) and collector is not None:
             raise ConfigurationError(
-                "env_workers and single_instance need the default collector. Remove collector."
+                "env_workers, single_instance and native_vector need the default collector. "
+                "Remove collector."
             )
         source = EnvSource(env, env_kwargs, wrappers, atari, reading)
         self._use_envs(source, env_workers, single_instance, clip_rewards)
+        if native_vector:
+            source.use_native_vector()
         if policy is None and self.spaces.description["action"]["type"] != "Box":
             self.spaces.require_discrete_actions()
         names = (
@@ -221,6 +227,7 @@ class OnlineDataModule(ActingDataModule):
             **read,
             info_keys=list(reading.info_keys),
             single_instance=bool(single_instance),
+            native_vector=bool(native_vector),
         )
 
     @property

@@ -52,11 +52,13 @@ class RolloutDataModule(ActingDataModule):
         info_keys: Numbers to log from the `info` of each episode's last step.
         env_workers: Processes that share the envs. By default they run in the training process.
         counts: With `total` the ranks share `num_envs`, and with `per_rank` each has so many.
+        native_vector: Whether to train on the vector version that the env's id has registered.
     """
 
     _fixed_on_resume = (
         *("env", "env_kwargs", "wrappers", "atari", "clip_rewards", "num_envs"),
         *("rollout_steps", "minibatches", "epochs", "observations", "action_masks"),
+        "native_vector",
     )
 
     def __init__(
@@ -81,6 +83,7 @@ class RolloutDataModule(ActingDataModule):
         info_keys: Sequence[str] = (),
         env_workers: int = 0,
         counts: Counts = "total",
+        native_vector: bool = False,
     ) -> None:
         super().__init__(total_env_steps, seed, counts, num_envs)
         self.rollout_steps = require_size("rollout_steps", rollout_steps, "total_env_steps")
@@ -93,6 +96,8 @@ class RolloutDataModule(ActingDataModule):
         reading = Reading.of({**read, "info_keys": info_keys})
         source = EnvSource(env, env_kwargs, wrappers, atari, reading)
         self._use_envs(source, env_workers, False, clip_rewards)
+        if native_vector:
+            source.use_native_vector()
         self.spaces.require_discrete_actions()
         self._evaluator = Evaluator(
             source, self.clip_rewards, val_episodes, test_episodes, max_eval_episode_steps
@@ -104,6 +109,7 @@ class RolloutDataModule(ActingDataModule):
             **source.settings,
             **read,
             info_keys=list(reading.info_keys),
+            native_vector=bool(native_vector),
         )
 
     def _choose_policies(self) -> Policies:

@@ -60,6 +60,7 @@ class EnvSource:
         self._game = registered_game(env, self._atari) if isinstance(env, str) else None
         self.reading = reading or Reading()
         self.workers, self._one_a_worker = 0, False
+        self._trains_natively = False
         self._made: set[int] = set()
         self.repeats_an_env = False
         """Whether the factory has returned one object more than once."""
@@ -116,6 +117,33 @@ class EnvSource:
             return self._make_here(num_envs)
         workers = num_envs if self._one_a_worker else min(self.workers, num_envs)
         return WorkerEnvs(self._make_here, num_envs, workers)
+
+    def make_for_training(self, num_envs: int) -> Envs:
+        """An evaluation keeps to `make`, as it seeds each episode by itself."""
+        if not self._trains_natively:
+            return self.make(num_envs)
+        env_id = str(self.env).rpartition(":")[2]
+        try:
+            vector = gym.make_vec(env_id, num_envs, "vector_entry_point", **self._kwargs)
+        except TypeError as error:
+            raise ConfigurationError(
+                f"The vector version of {self.name} cannot be built with env_kwargs={self._kwargs} "
+                f"({error}). Remove native_vector."
+            ) from error
+        return UsersVectorEnv(vector, self.reading)
+
+    def use_native_vector(self) -> None:
+        """Call this once an env has been made, which registers its id."""
+        if self.is_atari:  # It is native already.
+            return
+        spec = gym.registry.get(self.env.rpartition(":")[2]) if isinstance(self.env, str) else None
+        if spec is None or spec.vector_entry_point is None:
+            raise ConfigurationError(
+                f"{self.name} is no id with a vector_entry_point. Remove native_vector."
+            )
+        if self._wrappers or self.workers:
+            raise ConfigurationError("native_vector takes no wrappers or env_workers. Remove either.")
+        self._trains_natively = True
 
     def most_envs(self, wanted: int) -> int:
         """For an evaluation, which starts no more processes than the training has."""

@@ -118,6 +118,8 @@ class FrameRing:
 
     def observations(self, steps: Array, last_steps: Array) -> tuple[Tensor, Tensor]:
         """The observations before `steps`, and those after `last_steps`."""
+        if self._stack == 1 and self._is_on_cpu:
+            return self._single_frames(steps % self._size, last_steps % self._size)
         count = len(steps)
         place = np.concatenate([steps, last_steps]) % self._size
         age = self._age[place]
@@ -136,6 +138,16 @@ class FrameRing:
             frames[self._on_device(early)] = self._take(planes, slots * self._stack + depth[early])
         frames = frames.reshape(2, count, *self._shape)
         return torch.as_tensor(frames[0]), torch.as_tensor(frames[1])
+
+    def _single_frames(self, steps: Array, last_steps: Array) -> tuple[Tensor, Tensor]:
+        """The same without stacks, in a third of the time."""
+        before = self._frames.take(steps - self._num_envs, 0)
+        (opens,) = (self._age[steps] == 0).nonzero()
+        if len(opens):
+            slots = self._opening[steps[opens]] % len(self._openings)
+            before[opens] = self._openings[slots, 0]
+        shape, after = (len(steps), *self._shape), self._frames.take(last_steps, 0)
+        return torch.from_numpy(before.reshape(shape)), torch.from_numpy(after.reshape(shape))
 
     def _take(self, rows: Any, indices: Array) -> Any:
         return rows.take(indices, 0) if self._is_on_cpu else rows[self._on_device(indices)]
