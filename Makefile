@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-all lint benchmark check-devices
+.PHONY: install demo test test-all lint benchmark benchmark-rejax check-devices
 
 install: .venv/.installed
 
@@ -38,6 +38,14 @@ lint: install
 
 benchmark: install
 	$(BIN)/python -m benchmarks
+
+.venv-rejax/.installed:
+	$(PYTHON) -m venv .venv-rejax
+	.venv-rejax/bin/pip install --quiet rejax==0.1.3 gymnax==0.0.9 jax==0.10.2
+	touch $@
+
+benchmark-rejax: install .venv-rejax/.installed
+	$(BIN)/python -m benchmarks cartpole-small
 
 check-devices: .venv/.peers
 	$(BIN)/python -m benchmarks.check_devices

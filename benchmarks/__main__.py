@@ -22,27 +22,11 @@ os.environ["OMP_NUM_THREADS"] = "1"  # Read when PyTorch and NumPy load.
 import lightning as L
 
 from benchmarks import contenders
+from benchmarks.races import race, whole_run
 from benchmarks.workloads import WORKLOADS
 from lightning_rl._lightning import adam
 from lightning_rl._lightning.update import LowOverheadModule
 from lightning_rl.modules._following import FollowsNetwork
-
-
-def race(name: str, repeats: int) -> str:
-    """The contenders take turns, so that a busy moment spoils one ratio and not one contender."""
-    runs = []
-    for seed in range(repeats):
-        L.seed_everything(seed)
-        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-            entrants = (contenders.lightning_rl, contenders.stable_baselines3, contenders.bare_loop)
-            runs.append([entrant(WORKLOADS[name], Path(folder)) for entrant in entrants])
-    ours, theirs, bare = map(median, zip(*runs, strict=True))
-    ratios = sorted(run[0] / run[1] for run in runs)
-    return (
-        f"{median(ratios):.2f} × SB3 ({ratios[0]:.2f} to {ratios[-1]:.2f}); bare loop "
-        f"{median(run[2] / run[1] for run in runs):.2f} ×; "
-        f"env steps/s: ours {ours:,.0f}, SB3 {theirs:,.0f}, bare loop {bare:,.0f}"
-    )
 
 
 def shortcuts(repeats: int) -> str:
@@ -123,7 +107,7 @@ def start_up(repeats: int) -> str:
 def main() -> None:
     benchmarks = {name: partial(race, name) for name in WORKLOADS}
     costs = (memory, saving, big_replay, priorities, two_ranks, neural_td, workers, start_up)
-    for benchmark in (*costs, shortcuts):
+    for benchmark in (whole_run, *costs, shortcuts):
         benchmarks[benchmark.__name__.replace("_", "-")] = partial(benchmark)
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(benchmarks)}; by default all")

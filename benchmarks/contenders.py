@@ -1,6 +1,9 @@
-"""Three ways to do a workload. Each returns env steps a second, set-up and warm-up left out."""
+"""Four ways to do a workload. Each returns env steps a second, set-up and warm-up left out."""
 
 import copy
+import dataclasses
+import json
+import subprocess
 import time
 from contextlib import closing
 from functools import partial
@@ -151,3 +154,20 @@ def bare_loop(work: Workload, folder: Path) -> float:
                 torch.nn.utils.clip_grad_norm_(online.parameters(), work.max_gradient_norm)
                 optimizer.step()
         return work.timed_env_steps / (time.perf_counter() - start)
+
+
+class Rejax:
+    """DQN in JAX, with the env compiled too. `make benchmark-rejax` builds its venv."""
+
+    _python = Path(__file__).parent.with_name(".venv-rejax") / "bin" / "python"
+    seconds_to_compile = 0.0
+
+    def takes(self, work: Workload) -> bool:
+        return self._python.exists() and not work.is_atari
+
+    def __call__(self, work: Workload, folder: Path) -> float:
+        script, settings = Path(__file__).with_name("rejax_dqn.py"), dataclasses.asdict(work)
+        command = [str(self._python), str(script), json.dumps(settings)]
+        output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+        speed, self.seconds_to_compile = map(float, output.split()[-2:])
+        return speed

@@ -142,7 +142,9 @@ class EnvSource:
                 f"{self.name} is no id with a vector_entry_point. Remove native_vector."
             )
         if self._wrappers or self.workers:
-            raise ConfigurationError("native_vector takes no wrappers or env_workers. Remove either.")
+            raise ConfigurationError(
+                "native_vector takes no wrappers or env_workers. Remove either."
+            )
         self._trains_natively = True
 
     def most_envs(self, wanted: int) -> int:

@@ -35,7 +35,9 @@ def test_it_resumes_to_the_bit():
         torch.manual_seed(0)
         return fit(native(), *callbacks, **options).state_dict()
 
-    stop = AfterUpdate(lambda trainer, *_: setattr(trainer, "should_stop", trainer.global_step == 20))
+    stop = AfterUpdate(
+        lambda trainer, *_: setattr(trainer, "should_stop", trainer.global_step == 20)
+    )
     run(stop, RunCheckpoints("run"))
     assert_same(run(RunCheckpoints("run"), ckpt_path="run/last.ckpt"), run())
 
