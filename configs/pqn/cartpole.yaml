@@ -1,4 +1,4 @@
-# Solves CartPole in a few seconds on one core.
+# Solves CartPole in seconds on one core.
 threads: 1
 model:
   class_path: lightning_rl.PQN
@@ -7,7 +7,7 @@ model:
       class_path: lightning_rl.networks.Encoders
       init_args: {hidden_sizes: [128, 128]}
     gamma: 0.99
-    q_lambda: 0.9
+    q_lambda: 0.95
     optimizer:
       class_path: torch.optim.Adam
       init_args: {lr: 2.0e-3}
@@ -17,7 +17,7 @@ data:
   class_path: lightning_rl.RolloutDataModule
   init_args:
     env: CartPole-v1
-    total_env_steps: 80_000
+    total_env_steps: 100_000
     num_envs: 32
     rollout_steps: 32
     minibatches: 4
@@ -29,4 +29,4 @@ epsilon:
 trainer:
   gradient_clip_val: 10
   accelerator: cpu
-  val_check_interval: 0.25
+  val_check_interval: 0.125

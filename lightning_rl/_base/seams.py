@@ -93,7 +93,7 @@ class Feed(Protocol):
     """Takes a rank's steps and gives its batches: a storage with a view, or the latest rollout."""
 
     rows_for_a_batch: int
-    """The vector steps that an empty feed needs."""
+    """The vector steps that an empty feed needs, or 0 if each round has only its own."""
 
     @property
     def is_empty(self) -> bool:

@@ -16,10 +16,10 @@ Learn = Callable[..., Update]
 def learn(trainer: Trainer, learner: Learn, *inputs: Any) -> Update:
     """`learner(*inputs)`, by the route chosen for this update. It may step the optimiser too."""
     update = trainer.fit_loop.epoch_loop.automatic_optimization.run
-    return (update.route if isinstance(update, CompiledUpdate) else _plainly)(learner, *inputs)
+    return (update.route if isinstance(update, CompiledUpdate) else _call)(learner, *inputs)
 
 
-def _plainly(learner: Learn, *inputs: Any) -> Update:
+def _call(learner: Learn, *inputs: Any) -> Update:
     return learner(*inputs)
 
 
@@ -36,26 +36,29 @@ class CompiledUpdate:
         self._loop, loop.run = loop, self
         self._obstacles = Obstacles(module, training_step)
         self._whole = AdamUpdate(self._trainer)
-        self._compiled_loss = compile_afresh(_plainly)
+        self._compiled_loss = compile_afresh(_call)
         self._said: set[str] = set()
-        self.route: Learn = _plainly
+        self.route: Learn = _call
 
     def __call__(self, optimizer: Any, batch_idx: int, step_arguments: Any) -> Any:
-        self.route = self._choose_route(optimizer)
-        if self.route is self._whole:
-            try:
-                return self._update(optimizer, step_arguments)
-            except compilers_errors() as error:
-                self._obstacles.rule_out_the_whole_update(_summary(error))
-                self.route = self._choose_route(optimizer)
-        return type(self._loop).run(self._loop, optimizer, batch_idx, step_arguments)
+        try:
+            self.route = self._choose_route(optimizer)
+            if self.route is self._whole:
+                try:
+                    return self._update(optimizer, step_arguments)
+                except compilers_errors() as error:
+                    self._obstacles.rule_out_the_whole_update(_summary(error))
+                    self.route = self._choose_route(optimizer)
+            return type(self._loop).run(self._loop, optimizer, batch_idx, step_arguments)
+        finally:
+            self.route = _call  # A callback may call `training_step` just to see the loss.
 
     def _choose_route(self, optimizer: Any) -> Learn:
         if self._trainer.lightning_module is not self._module or not self._module.compile_update:
-            return _plainly
+            return _call
         if reason := self._obstacles.to_any_graph():
             self._say(f"compile_update compiles nothing, as {reason}.")
-            return _plainly
+            return _call
         if reason := self._obstacles.to_the_whole_update(optimizer):
             self._say(f"compile_update compiles only the loss and its gradient, as {reason}.")
             return self._loss_alone

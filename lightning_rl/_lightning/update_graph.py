@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import cached_property
 from types import FunctionType
 from typing import Any
 
@@ -14,6 +15,8 @@ from lightning_rl._base.seams import Update
 from lightning_rl._lightning.adam import flushing_denormals
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+# In a graph Adam divides by the step size, which for a unit with no gradient would be 0 / 0.
+_NO_STEP = 1e-30
 _FIXED_OPTIONS = ("eps", "weight_decay", "maximize", "decoupled_weight_decay")
 
 
@@ -37,20 +40,24 @@ class AdamUpdate:
         self._trainer, device = trainer, trainer.strategy.root_device
         self._on_cuda = device.type == "cuda"
         options = {"triton.cudagraphs": True} if self._on_cuda else {"cpp_wrapper": True}
-        self._graph = compile_afresh(_update, fullgraph=True, size_asserts=False, **options)
-        # A scheduler may change these two, and a plain number would be a constant of the graph.
-        self._scheduled = torch.zeros(2, dtype=torch.float64, device=device)
+        self._graph = compile_afresh(_whole_update, fullgraph=True, size_asserts=False, **options)
+        self._states: dict[Tensor, dict[str, Tensor]] = {}
         self._latest: tuple[float, float] | None = None
         self._tracing_gradients = torch._dynamo.config.patch(trace_autograd_ops=True)
+
+    @cached_property
+    def _scheduled(self) -> Tensor:
+        """The step size and β₁. As plain numbers they would be constants of the graph."""
+        return torch.zeros(2, dtype=torch.float64, device=self._trainer.strategy.root_device)
 
     def __call__(self, learner: Callable[..., Update], *inputs: Any) -> Update:
         trainer = self._trainer
         optimizer = trainer.optimizers[0]
         (group,) = optimizer.param_groups
         weights = [weight for weight in group["params"] if weight.requires_grad]
-        states = [optimizer.state[weight] or _start(optimizer, weight) for weight in weights]
+        states = [self._state_of(weight, optimizer.state[weight]) for weight in weights]
         if self._on_cuda:
-            self._prepare_cuda_graph(states)
+            torch.compiler.cudagraph_mark_step_begin()
         if (scheduled := (float(group["lr"]), float(group["betas"][0]))) != self._latest:
             self._latest = scheduled
             self._scheduled.copy_(torch.tensor(scheduled, dtype=torch.float64), non_blocking=True)
@@ -67,21 +74,20 @@ class AdamUpdate:
             return update._make(None if part is None else part.clone() for part in update)
         return update
 
-    def _prepare_cuda_graph(self, states: list[dict[str, Tensor]]) -> None:
-        if self._latest is None:
-            for tensor in (tensor for state in states for tensor in state.values()):
+    def _state_of(self, weight: Tensor, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Adam's state, kept in the same tensors: a CUDA graph is recorded anew for any other."""
+        if (kept := self._states.get(weight)) is None:
+            kept = self._states[weight] = {name: torch.zeros_like(weight) for name in _MOMENTS}
+            kept["step"] = weight.new_zeros((), dtype=torch.float32)
+            for tensor in kept.values() if self._on_cuda else ():
                 torch._dynamo.mark_static_address(tensor)
-        torch.compiler.cudagraph_mark_step_begin()
+        for name, tensor in kept.items():
+            if (given := state.get(name)) is not tensor:  # It is new, reset or loaded.
+                state[name] = tensor.zero_() if given is None else tensor.copy_(given)
+        return kept
 
 
-def _start(optimizer: Any, weight: Tensor) -> dict[str, Tensor]:
-    state = optimizer.state[weight]
-    state["step"] = torch.zeros((), dtype=torch.float32, device=weight.device)
-    state.update({name: torch.zeros_like(weight) for name in _MOMENTS})
-    return state
-
-
-def _update(
+def _whole_update(
     learner: Callable[..., Update],
     inputs: tuple[Any, ...],
     weights: list[Tensor],
@@ -131,5 +137,6 @@ def _step(
     fixed = {"foreach": False, "fused": False, "amsgrad": False, **options}
     fixed["capturable"] = torch.compiler.is_compiling()  # TORCH_COMPILE_DISABLE may be set.
     adam(moved, [gradient], mean, square, [], step, lr=scheduled[0], beta1=scheduled[1], **fixed)
+    after[0] = after[0].where(scheduled[0] > _NO_STEP, weight)
     for old, new in zip(before, after, strict=True):
         old.copy_(new.where(is_sound, old))

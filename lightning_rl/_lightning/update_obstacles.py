@@ -57,7 +57,9 @@ class Obstacles:
 
     def to_the_whole_update(self, optimizer: Any) -> str | None:
         callbacks = self._trainer.callbacks  # type: ignore[attr-defined]
-        if callbacks != self._callbacks:
+        owners, names = (self._module, *callbacks), self._own_methods.keys()
+        is_patched = not all(names.isdisjoint(vars(owner).keys()) for owner in owners)
+        if is_patched or callbacks != self._callbacks:
             self._callbacks = list(callbacks)
             self._to_the_whole = self._to_the_whole or self._in_lightning()
         if self._trainer.accumulate_grad_batches > 1:

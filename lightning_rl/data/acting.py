@@ -181,14 +181,18 @@ class ActingDataModule(StreamDataModule):
     def _restart_streams(self, saved: Mapping[str, Any]) -> None:
         self._saved_pace, run = saved["pace"], self._experience
         run.pace.resume_empty(saved["pace"], run.feed.rows_for_a_batch, run.rows_left())
+        if not run.feed.rows_for_a_batch:
+            run.pace.drop_round()
 
     def train_dataloader(self) -> Any:
         if self._saved_pace is not None and self._batches_left():
+            loss = "no replay and no env state, so the policy first refills the buffer"
+            if not self._experience.feed.rows_for_a_batch:
+                loss = "no rollout and no env state, so it goes on with the next rollout"
             announce(
                 self.trainer,
-                "The resume is not exact: it has no replay and no env state, so the policy first "
-                "refills the buffer. For an exact one, add the RunCheckpoints callback and use its "
-                "last.ckpt.",
+                f"The resume is not exact: it has {loss}. For an exact one, add the RunCheckpoints "
+                "callback and use its last.ckpt.",
             )
         self._saved_pace = None
         return super().train_dataloader()

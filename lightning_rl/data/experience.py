@@ -166,12 +166,14 @@ class Experience:
             announce(
                 self._trainer,
                 f"The resume is not exact: the run was saved on {len(states)} rank(s) and resumes "
-                f"on {ranks}. The replay is shared out anew, the envs start new episodes, and the "
+                f"on {ranks}. Any replay is shared out anew, the envs start new episodes, and the "
                 "random streams differ.",
             )
         (starved,) = sum_over_ranks(self._trainer, [self.feed.is_empty])
         has_learnt = bool(starved and self._data.env_steps)
         self.pace.resume_full(pace, refill_steps=self.feed.rows_for_a_batch if has_learnt else 0)
+        if starved and not self.feed.rows_for_a_batch:
+            self.pace.drop_round()
         restored = len(states) == ranks and self._restore_source(states[rank])
         if not restored:
             self.feed.interrupt()

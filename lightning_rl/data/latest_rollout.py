@@ -26,9 +26,9 @@ class LatestRollout:
     module: LearnsFromRollouts
     minibatches: int
     clip_rewards: bool
-    rows_for_a_batch: int
     rng: np.random.Generator
     updates: int
+    rows_for_a_batch: int = 0
     _pieces: list[Steps] = field(default_factory=list)
     _samples: Targets | None = None
     _to_come: list[Tensor] = field(default_factory=list)

@@ -127,7 +127,7 @@ class RolloutDataModule(ActingDataModule):
         rows, updates = self.rollout_steps, self.updates_per_collect
         pace = Pace(recipe.num_envs, rows * recipe.num_envs * ranks, updates, ranks)
         rng = np.random.default_rng(derive_seed(self.rank_seed(), Stream.REPLAY))
-        feed = LatestRollout(module, self.minibatches, self.clip_rewards, rows, rng, updates)
+        feed = LatestRollout(module, self.minibatches, self.clip_rewards, rng, updates)
         self._run = Experience(self, recipe, pace, self._policies, feed)
 
     def _require_room(self, num_envs: int) -> None:

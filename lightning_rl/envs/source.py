@@ -18,7 +18,7 @@ from torchrl.envs import EnvBase, TransformedEnv
 from lightning_rl._base.spaces import Spaces
 from lightning_rl._base.specs import describe, import_object, plain_or_named
 from lightning_rl._torchrl.their_envs import TorchRLEnvs
-from lightning_rl.envs import pitfalls
+from lightning_rl.envs import native, pitfalls
 from lightning_rl.envs.arguments import as_declared
 from lightning_rl.envs.atari import AtariEnvs, AtariOptions, FilmedAtariEnv, registered_game
 from lightning_rl.envs.checks import old_api_error
@@ -120,32 +120,20 @@ class EnvSource:
 
     def make_for_training(self, num_envs: int) -> Envs:
         """An evaluation keeps to `make`, as it seeds each episode by itself."""
-        if not self._trains_natively:
-            return self.make(num_envs)
-        env_id = str(self.env).rpartition(":")[2]
-        try:
-            vector = gym.make_vec(env_id, num_envs, "vector_entry_point", **self._kwargs)
-        except TypeError as error:
-            raise ConfigurationError(
-                f"The vector version of {self.name} cannot be built with env_kwargs={self._kwargs} "
-                f"({error}). Remove native_vector."
-            ) from error
-        return UsersVectorEnv(vector, self.reading)
+        if self._trains_natively:
+            return native.make(self.env, num_envs, self._kwargs, self.reading)
+        return self.make(num_envs)
 
     def use_native_vector(self) -> None:
-        """Call this once an env has been made, which registers its id."""
         if self.is_atari:  # It is native already.
             return
-        spec = gym.registry.get(self.env.rpartition(":")[2]) if isinstance(self.env, str) else None
-        if spec is None or spec.vector_entry_point is None:
-            raise ConfigurationError(
-                f"{self.name} is no id with a vector_entry_point. Remove native_vector."
-            )
         if self._wrappers or self.workers:
             raise ConfigurationError(
-                "native_vector takes no wrappers or env_workers. Remove either."
+                "native_vector takes no wrappers and no env_workers. Remove it, or those."
             )
         self._trains_natively = True
+        with closing(self.make(1)) as plain, closing(self.make_for_training(1)) as vector:
+            native.require_alike(self.name, plain, vector)
 
     def most_envs(self, wanted: int) -> int:
         """For an evaluation, which starts no more processes than the training has."""

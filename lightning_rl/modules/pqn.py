@@ -6,13 +6,14 @@ from typing import Any, cast
 
 import numpy as np
 import torch
+from lightning.pytorch.trainer.states import TrainerStatus
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_rl._base import specs
 from lightning_rl._lightning.collectives import gather_rows
-from lightning_rl._lightning.internals import record_hyperparameters
+from lightning_rl._lightning.internals import has_trainer, record_hyperparameters
 from lightning_rl._lightning.metrics import is_logging_update
 from lightning_rl.errors import ConfigurationError, require_between, require_count
 from lightning_rl.learning import rollouts
@@ -121,6 +122,10 @@ class PQN(QModule):
         tell_tree(self, self.spaces.tree if self.spaces else None)
         if type(getattr(self, "greedy_policy", None)) is kind:  # A datamodule may hold them.
             self.greedy_policy.network = self.behaviour_policy.network = network
+        elif has_trainer(self) and self.trainer.state.status == TrainerStatus.RUNNING:
+            raise ConfigurationError(
+                "A network cannot gain or lose its memory once a fit has begun. Replace it before."
+            )
         else:
             self.greedy_policy = kind(network, actions)
             self.behaviour_policy = kind(network, actions, EPSILON_WITHOUT_SCHEDULE)

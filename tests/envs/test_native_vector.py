@@ -4,7 +4,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
+from gymnasium.envs.classic_control.cartpole import CartPoleEnv, CartPoleVectorEnv
+from gymnasium.envs.registration import EnvSpec
 
 from lightning_rl import OnlineDataModule, RunCheckpoints
 from lightning_rl.errors import ConfigurationError
@@ -52,3 +53,14 @@ def test_it_resumes_to_the_bit():
 def test_what_has_no_vector_version_is_refused(options, message):
     with pytest.raises(ConfigurationError, match=message):
         native(**options)
+
+
+def test_a_mask_that_the_vector_version_lacks_is_refused(monkeypatch):
+    class Masked(CartPoleEnv):
+        def action_masks(self):
+            return [True, False]
+
+    spec = EnvSpec("Masked-v0", Masked, vector_entry_point=CartPoleVectorEnv)
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    with pytest.raises(ConfigurationError, match="gives an action mask"):
+        native(spec.id, action_masks="any")

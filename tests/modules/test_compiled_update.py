@@ -104,6 +104,18 @@ def test_the_graph_follows_a_scheduler_of_momentum_and_clips_by_value(capsys):
 
 
 @pytest.mark.usefixtures("traced_only")
+def test_a_step_size_of_zero_a_reset_and_a_look_at_the_loss_do_what_they_do_plainly(capsys):
+    def meddle(trainer, model, batch):
+        model.training_step(batch, 0)
+        if trainer.global_step == 3:
+            trainer.optimizers[0].state.clear()
+
+    options = {"updates": 8, "network": MLP, "lr_scheduler": partial(LinearDecay, updates=5)}
+    assert_alike(*(run(on, AfterUpdate(meddle), **options) for on in (True, False)))
+    assert notices(capsys) == []
+
+
+@pytest.mark.usefixtures("traced_only")
 def test_a_compiled_run_resumes_to_the_bit():
     compiled = partial(run, True, updates=12, lr_scheduler=partial(LinearDecay, updates=12))
     compiled(RunCheckpoints("run"), trainer={"max_steps": 5})
@@ -163,6 +175,10 @@ def hook_a_weight(model):
     next(model.network.parameters()).register_hook(torch.neg)
 
 
+def hook_the_module(model):
+    model.on_after_backward = partial(Halves().on_after_backward, None, model)
+
+
 def hook_the_optimizer(model):
     def shrink(*_):
         next(model.network.parameters()).detach().mul_(0.9)
@@ -181,6 +197,7 @@ def hook_the_optimizer(model):
         ([], {"network": lambda _, outputs: Branching(4, outputs)}, "torch.compile failed"),
         (after_two(hook_a_layer), {}, "nothing, as a layer has a hook"),
         (after_two(hook_a_weight), {}, "a weight has a hook"),
+        (after_two(hook_the_module), {}, "DQN has its own on_after_backward"),
         (after_two(hook_the_optimizer), {}, "the optimiser has a hook"),
     ],
 )

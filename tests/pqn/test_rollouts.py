@@ -11,7 +11,15 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_rl import DQN, PQN, EpsilonDecay, OnlineDataModule, RolloutDataModule, TargetUpdate
+from lightning_rl import (
+    DQN,
+    PQN,
+    EpsilonDecay,
+    OnlineDataModule,
+    RolloutDataModule,
+    RunCheckpoints,
+    TargetUpdate,
+)
 from lightning_rl._base.config_files import shipped_configs
 from lightning_rl.cli import main
 from lightning_rl.errors import ConfigurationError
@@ -154,3 +162,24 @@ def test_a_run_saved_within_a_rollouts_epochs_goes_on_with_more_ranks():
     main([*fit, "--trainer.max_steps=11"])
     assert "not exact" in Job(2, *fit, "--trainer.max_steps=-1").output()
     assert torch.load("run/last.ckpt")["RolloutDataModule"]["env_steps"] == 128
+
+
+def three_rollouts(*callbacks, **options):
+    """Of 12 env steps and four updates each."""
+    torch.manual_seed(0)
+    data = RolloutDataModule("CartPole-v1", total_env_steps=36, **SMALL)
+    trainer = make_trainer(*callbacks)
+    trainer.fit(model := PQN((4,), 2), data, **options)
+    return trainer.global_step, data.env_steps, model.state_dict()
+
+
+@pytest.mark.parametrize(("saved_at", "updates"), [(4, 12), (6, 10), (8, 12), (9, 9)])
+def test_a_resume_without_the_rollout_drops_only_the_rest_of_its_updates(saved_at, updates):
+    three_rollouts(AfterUpdate(lambda t, *_: t.global_step == saved_at and t.save_checkpoint("a")))
+    assert three_rollouts(ckpt_path="a")[:2] == (updates, 36)
+
+
+def test_a_run_stopped_within_its_last_rollout_resumes_to_the_bit():
+    stop = AfterUpdate(lambda t, *_: setattr(t, "should_stop", t.global_step == 9))
+    three_rollouts(stop, RunCheckpoints("run"))
+    assert_same(three_rollouts(RunCheckpoints("run"), ckpt_path="run/last.ckpt"), three_rollouts())
