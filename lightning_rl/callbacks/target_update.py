@@ -45,7 +45,7 @@ class TargetUpdate(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
-            seams.require(pl_module, HasTargetNetwork, "TargetUpdate")
+            seams.require(pl_module, HasTargetNetwork, "TargetUpdate", "Remove TargetUpdate.")
             self._extra_loops = 0
 
     def on_save_checkpoint(
@@ -79,6 +79,12 @@ class TargetUpdate(Callback):
 def require_target_update(trainer: Trainer) -> TargetUpdate:
     """The trainer's `TargetUpdate`, which is the clock of the outer loops."""
     found = [callback for callback in trainer.callbacks if isinstance(callback, TargetUpdate)]  # type: ignore[attr-defined]
+    module = trainer.lightning_module
+    if not found and module is not None and not seams.fits(module, HasTargetNetwork):
+        raise ConfigurationError(
+            f"{type(module).__name__} has no target network, and so no outer loops. Remove the "
+            "setting or the callback that counts them."
+        )
     if not found:
         raise ConfigurationError(
             "There is no TargetUpdate callback, so the target network would never move. Add "

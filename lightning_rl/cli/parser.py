@@ -49,9 +49,13 @@ class Parser(FaithfulParser):
             word = next((word for word in words if word not in known), words[-1])
             mend = suggestion(word, known - {word}) or " See --help."
             if word in known:
-                mend = " Check its place; for a part such as the optimiser, name the class first."
+                mend = (
+                    " Check its place, and that the class chosen there has it. Name the class, or "
+                    "a --config that does, before its settings."
+                )
             if meant := _OFTEN_MEANT.get(unknown[1]):
                 mend = f" Did you mean --{meant}?"
+                mend += " It must come after any --config." if meant == "data.env" else ""
             raise ConfigurationError(f"There is no setting {unknown[1]!r}.{mend}") from None
         if re.search(r"required.*\benv\b|\benv\b.*required", message):
             raise ConfigurationError(

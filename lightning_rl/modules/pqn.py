@@ -15,7 +15,7 @@ from lightning_rl._base import specs
 from lightning_rl._lightning.collectives import gather_rows
 from lightning_rl._lightning.internals import has_trainer, record_hyperparameters
 from lightning_rl._lightning.metrics import is_logging_update
-from lightning_rl.errors import ConfigurationError, require_between, require_count
+from lightning_rl.errors import ConfigurationError, require_between, require_count, warn
 from lightning_rl.learning import rollouts
 from lightning_rl.learning.q_network import build_q_network, default_network, require_outputs
 from lightning_rl.learning.returns import q_lambda_returns
@@ -104,6 +104,8 @@ class PQN(QModule):
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_replaced = name == "network" and getattr(self, name, value) is not value
+        if is_replaced and self.has_memory and not isinstance(value, Recurrent):
+            warn("The new network has no memory. To keep it, build PQN with network= instead.")
         super().__setattr__(name, value)
         if name == "network":
             self._adopt_network()
@@ -149,9 +151,11 @@ class PQN(QModule):
         """
         if not isinstance(network := self.network, Recurrent):
             return self.act(observation, action_mask=action_mask), None
-        if memory is not None and np.shape(memory) != (network.size + network.num_actions,):
+        size = network.size + network.num_actions
+        if memory is not None and not _is_finite_vector(memory, size):
             raise ConfigurationError(
-                f"memory is shaped {np.shape(memory)}. Pass what the call before returned, or None."
+                f"memory must be {size} finite numbers. Pass the second value that the call before "
+                "returned, or None."
             )
         seen, mask = self._encoded([observation], None if action_mask is None else [action_mask])
         before = None if memory is None else np.asarray(memory)[None]
@@ -194,3 +198,8 @@ class PQN(QModule):
 
     def _evaluate(self, stage: str, batch: Episodes) -> None:
         self._log_episodes(stage, batch)
+
+
+def _is_finite_vector(value: Any, size: int) -> bool:
+    is_sized = not isinstance(value, tuple) and np.shape(value) == (size,)
+    return is_sized and bool(np.isfinite(value).all())

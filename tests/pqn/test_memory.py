@@ -101,3 +101,12 @@ def test_an_exported_policy_carries_its_memory(checkpoint, name):
                 *map(torch.as_tensor, (seen, memory))
             )
     assert actions.tolist() == [0, 1]
+
+
+def test_losing_or_spoiling_the_memory_is_not_silent():
+    model = PQN((4,), 2, memory_size=8)
+    for wrong in (model.act_with_memory([0.0] * 4), np.full(10, np.nan)):
+        with pytest.raises(ConfigurationError, match="10 finite numbers"):
+            model.act_with_memory([0.0] * 4, wrong)
+    with pytest.warns(UserWarning, match="has no memory"):
+        model.network = torch.nn.Linear(4, 2)

@@ -183,3 +183,8 @@ def test_a_run_stopped_within_its_last_rollout_resumes_to_the_bit():
     stop = AfterUpdate(lambda t, *_: setattr(t, "should_stop", t.global_step == 9))
     three_rollouts(stop, RunCheckpoints("run"))
     assert_same(three_rollouts(RunCheckpoints("run"), ckpt_path="run/last.ckpt"), three_rollouts())
+
+
+def test_outer_loops_are_refused_with_the_right_mend():
+    with pytest.raises(ConfigurationError, match="PQN has no target network"):
+        three_rollouts(EpsilonDecay(outer_loops=3))
