@@ -21,6 +21,7 @@ def test_custom_env():
         assert model.act({"floor": floor, "call": call}, action_mask=mask) == (call > floor) * 2 - 1
 
 
+@pytest.mark.slow
 def test_custom_network():
     assert custom_network.main() > FOUR_TIMES_A_RANDOM_POLICY
 
@@ -29,6 +30,7 @@ def test_own_module():
     assert own_module.main() > FOUR_TIMES_A_RANDOM_POLICY
 
 
+@pytest.mark.slow
 def test_evaluate_policy():
     upright, falling = evaluate_policy.main()
     assert falling < 5 < 12 < upright < 20  # At γ = .95, never failing is worth 20.

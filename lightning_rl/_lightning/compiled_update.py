@@ -5,21 +5,18 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_rl._base.seams import Update
 from lightning_rl._lightning.metrics import announce
-from lightning_rl._lightning.update_graph import AdamUpdate, compile_afresh, compilers_errors
+from lightning_rl._lightning.update_graph import AdamUpdate, Learn, compile_afresh, compilers_errors
 from lightning_rl._lightning.update_obstacles import Obstacles
 
-Learn = Callable[..., Update]
 
-
-def learn(trainer: Trainer, learner: Learn, *inputs: Any) -> Update:
+def learn(trainer: Trainer, learner: Learn, *inputs: Any) -> Any:
     """`learner(*inputs)`, by the route chosen for this update. It may step the optimiser too."""
     update = trainer.fit_loop.epoch_loop.automatic_optimization.run
     return (update.route if isinstance(update, CompiledUpdate) else _call)(learner, *inputs)
 
 
-def _call(learner: Learn, *inputs: Any) -> Update:
+def _call(learner: Learn, *inputs: Any) -> Any:
     return learner(*inputs)
 
 
@@ -75,7 +72,7 @@ class CompiledUpdate:
         progress.step.increment_completed()
         return {"loss": loss}
 
-    def _loss_alone(self, learner: Learn, *inputs: Any) -> Update:
+    def _loss_alone(self, learner: Learn, *inputs: Any) -> Any:
         try:
             return self._compiled_loss(learner, *inputs)
         except compilers_errors() as error:

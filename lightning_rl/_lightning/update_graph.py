@@ -11,8 +11,10 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim.adam import adam
 
-from lightning_rl._base.seams import Update
 from lightning_rl._lightning.adam import flushing_denormals
+
+Learn = Callable[..., Any]
+"""Gives a named tuple of tensors, of which the first is the loss."""
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 # In a graph Adam divides by the step size, which for a unit with no gradient would be 0 / 0.
@@ -50,7 +52,7 @@ class AdamUpdate:
         """The step size and β₁. As plain numbers they would be constants of the graph."""
         return torch.zeros(2, dtype=torch.float64, device=self._trainer.strategy.root_device)
 
-    def __call__(self, learner: Callable[..., Update], *inputs: Any) -> Update:
+    def __call__(self, learner: Learn, *inputs: Any) -> Any:
         trainer = self._trainer
         optimizer = trainer.optimizers[0]
         (group,) = optimizer.param_groups
@@ -88,7 +90,7 @@ class AdamUpdate:
 
 
 def _whole_update(
-    learner: Callable[..., Update],
+    learner: Learn,
     inputs: tuple[Any, ...],
     weights: list[Tensor],
     states: list[dict[str, Tensor]],
@@ -96,9 +98,10 @@ def _whole_update(
     options: dict[str, Any],
     clipping: tuple[bool, float | None],
     is_mixed: bool,
-) -> tuple[Update, list[Tensor | None]]:
+) -> tuple[Any, list[Tensor | None]]:
     with torch.autocast(scheduled.device.type, torch.bfloat16, enabled=is_mixed):
-        loss, q, priority = learner(*inputs)
+        update = learner(*inputs)
+    loss = update[0]
     found = torch.autograd.grad(loss, weights, allow_unused=True)
     with torch.no_grad():
         used = [index for index, gradient in enumerate(found) if gradient is not None]
@@ -107,9 +110,7 @@ def _whole_update(
         for index, gradient in zip(used, clipped, strict=True):
             gradients[index] = gradient
             _step(weights[index], gradient, states[index], scheduled, options, loss.isfinite())
-    return Update(
-        loss.detach(), q.detach(), None if priority is None else priority.detach()
-    ), gradients
+    return type(update)(*[None if part is None else part.detach() for part in update]), gradients
 
 
 def _clip(gradients: list[Tensor], by_value: bool, limit: float | None) -> list[Tensor]:

@@ -154,8 +154,8 @@ class PQN(QModule):
         size = network.size + network.num_actions
         if memory is not None and not _is_finite_vector(memory, size):
             raise ConfigurationError(
-                f"memory must be {size} finite numbers. Pass the second value that the call before "
-                "returned, or None."
+                f"memory must be {size} finite numbers. Pass what the call before returned "
+                "beside the action, or None."
             )
         seen, mask = self._encoded([observation], None if action_mask is None else [action_mask])
         before = None if memory is None else np.asarray(memory)[None]

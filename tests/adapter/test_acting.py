@@ -121,6 +121,7 @@ def test_a_users_collector_fills_the_replay_with_its_own_steps(frames_per_batch)
     assert next(iter(collector)).numel() == frames_per_batch  # It is still its owner's to use.
 
 
+@pytest.mark.slow
 def test_a_users_workers_get_the_new_weights():
     model = DQN((2,), 2, network=torch.nn.Linear(2, 2), optimizer=partial(torch.optim.SGD, lr=0))
     model.network.weight.data.zero_()

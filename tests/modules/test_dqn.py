@@ -24,6 +24,7 @@ def cartpole(total_env_steps=900, **options):
     )
 
 
+@pytest.mark.slow
 def test_the_defaults_learn_cartpole_on_a_stock_trainer():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default")

@@ -58,6 +58,7 @@ def joined(*batches):
     )
 
 
+@pytest.mark.slow
 def test_two_ranks_on_one_machine_learn_as_one_on_both_batches():
     run_python("-m", "tests.ranks.two_ranks", 1)
     ranks = [torch.load(f"rank{rank}.pt") for rank in range(2)]

@@ -146,6 +146,7 @@ def collective_calls():
     return counts.calls[1005] - counts.calls[5]
 
 
+@pytest.mark.slow
 def test_a_thousand_updates_make_few_collective_calls_beside_their_gradients():
     calls, _ = on_two_ranks(collective_calls)
     assert 1000 <= calls < 1100

@@ -152,9 +152,8 @@ def test_every_shipped_study_names_real_settings():
     assert all(len(each.points) * len(each.seeds) >= 3 for each in studies)
 
 
-@pytest.mark.parametrize(
-    "name", [*ON_ATARI[:1], *(pytest.param(name, marks=pytest.mark.slow) for name in ON_ATARI[1:])]
-)
+@pytest.mark.parametrize("name", ON_ATARI)
+@pytest.mark.slow
 def test_the_atari_studies_run_at_a_tiny_budget(name):
     tiny = {"total_env_steps": 48, "warmup_env_steps": 32, "env_steps_per_collect": 8}
     tiny |= {"num_envs": 1, "val_episodes": 1, "test_episodes": 1, "max_eval_episode_steps": 3}
