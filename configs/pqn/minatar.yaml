@@ -25,7 +25,7 @@ data:
   class_path: lightning_rl.RolloutDataModule
   init_args:
     env: MinAtar/Breakout-v1
-    total_env_steps: 1_700_000
+    total_env_steps: 2_000_000
     num_envs: 64
     rollout_steps: 32
     minibatches: 16
