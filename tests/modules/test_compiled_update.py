@@ -45,6 +45,7 @@ def run(compiled, *callbacks, updates=100, kind=DQN, priorities=False, trainer=(
         env_steps_per_collect=1,
         updates_per_collect=1,
         batch_size=16,
+        counts="total",
         sampler=PrioritySampler() if priorities else None,
     )
     options = {"network": SMALL, "optimizer": ADAM, "lr_scheduler": LinearDecay, **options}
