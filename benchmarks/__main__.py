@@ -45,7 +45,7 @@ def shortcuts(repeats: int) -> str:
 
     removals = {
         name: mock.patch.object(LowOverheadModule, name, getattr(FollowsNetwork, name))
-        for name in ("__setattr__", "_call_batch_hook", "clip_gradients")
+        for name in ("__setattr__", "clip_gradients")
     }
     removals["Adam"] = mock.patch.dict(adam.SHORT_ROUTES, clear=True)
     gains = {k: median(gain(each) for _ in range(5 * repeats)) for k, each in removals.items()}

@@ -79,7 +79,7 @@ def test_the_shortcuts_change_no_bit(clipping, monkeypatch):
         return fit(cartpole(70), **clipping).state_dict()
 
     with_shortcuts = weights()
-    for name in ("__setattr__", "_call_batch_hook", "clip_gradients"):
+    for name in ("__setattr__", "clip_gradients"):
         monkeypatch.delattr(LowOverheadModule, name)
     monkeypatch.setattr(adam, "SHORT_ROUTES", {})
     assert_same(with_shortcuts, weights())

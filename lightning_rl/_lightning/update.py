@@ -5,9 +5,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.core.hooks import DataHooks
 from lightning.pytorch.plugins import Precision
-from lightning.pytorch.profilers import PassThroughProfiler
 from torch.optim import Optimizer
 
 # Far more than the rounding by which two ways to sum a norm can differ.
@@ -23,19 +21,6 @@ class LowOverheadModule(LightningModule):
             self.__dict__[name] = value
         else:
             super().__setattr__(name, value)
-
-    def _call_batch_hook(self, hook_name: str, batch: Any, *args: Any) -> Any:
-        """Lightning inspects two objects three times a batch, to call hooks that change nothing."""
-        trainer: Any = self._trainer
-        if trainer is None or type(trainer.profiler) is not PassThroughProfiler:
-            return super()._call_batch_hook(hook_name, batch, *args)
-        stock = getattr(DataHooks, hook_name)
-        for owner in (self, self if trainer.datamodule is None else trainer.datamodule):
-            if getattr(getattr(owner, hook_name), "__func__", None) is not stock:
-                return super()._call_batch_hook(hook_name, batch, *args)
-        if hook_name == "transfer_batch_to_device" and not _stays_on_the_cpu(batch, args[0]):
-            return stock(self, batch, *args)
-        return batch
 
     def clip_gradients(
         self,
@@ -64,9 +49,3 @@ class LowOverheadModule(LightningModule):
                 flat = gradient if gradient.ndim == 1 else gradient.reshape(-1)
                 squares += torch.dot(flat, flat).item()
         return math.sqrt(squares) + 1e-6 < _SAFELY_BELOW * limit
-
-
-def _stays_on_the_cpu(batch: Any, device: torch.device) -> bool:
-    if device.type != "cpu" or not isinstance(batch, tuple):
-        return False
-    return all(part is None or (type(part) is torch.Tensor and part.is_cpu) for part in batch)
