@@ -140,7 +140,7 @@ class FrameRing:
         return torch.as_tensor(frames[0]), torch.as_tensor(frames[1])
 
     def _single_frames(self, steps: Array, last_steps: Array) -> tuple[Tensor, Tensor]:
-        """The same without stacks, in a third of the time."""
+        """The same without stacks, in fewer NumPy calls."""
         before = self._frames.take(steps - self._num_envs, 0)
         (opens,) = (self._age[steps] == 0).nonzero()
         if len(opens):
