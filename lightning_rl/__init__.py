@@ -12,11 +12,17 @@ if TYPE_CHECKING:
         EpisodeLimit,
         EpsilonDecay,
         OuterLoopDiagnostics,
+        PenaltyDecay,
         RunCheckpoints,
         TargetUpdate,
         TheoremEpsilon,
     )
-    from lightning_rl.data import OnlineDataModule, ProcessDataModule, RolloutDataModule
+    from lightning_rl.data import (
+        OfflineDataModule,
+        OnlineDataModule,
+        ProcessDataModule,
+        RolloutDataModule,
+    )
     from lightning_rl.modules import DQN, PQN, NeuralTD
     from lightning_rl.types import Transition
 
@@ -28,8 +34,10 @@ __all__ = [
     "EpisodeLimit",
     "EpsilonDecay",
     "NeuralTD",
+    "OfflineDataModule",
     "OnlineDataModule",
     "OuterLoopDiagnostics",
+    "PenaltyDecay",
     "ProcessDataModule",
     "RolloutDataModule",
     "RunCheckpoints",
@@ -44,7 +52,7 @@ moved.keep_importable()
 _HOMES = {
     **dict.fromkeys(__all__, "callbacks"),
     **dict.fromkeys(["DQN", "NeuralTD", "PQN"], "modules"),
-    **dict.fromkeys(["OnlineDataModule", "ProcessDataModule", "RolloutDataModule"], "data"),
+    **{name: "data" for name in __all__ if name.endswith("DataModule")},
     "Transition": "types",
 }
 

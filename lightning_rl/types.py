@@ -55,6 +55,21 @@ class Transition(NamedTuple):
 collate_with_gaps(Transition)
 
 
+class MaskedTransition(NamedTuple):
+    """A `Transition` from a log that also knows which actions were legal at `observation`."""
+
+    observation: Tensor
+    action: Tensor
+    reward: Tensor
+    next_observation: Tensor
+    terminated: Tensor
+    discount: Tensor | None
+    next_action_mask: Tensor | None
+    weight: Tensor | None
+    index: Tensor | None  # type: ignore[assignment]
+    action_mask: Tensor
+
+
 class Rollout(NamedTuple):
     """Consecutive steps of several envs. Each tensor is shaped `(steps, envs, ...)`."""
 
@@ -85,6 +100,14 @@ class Episodes(NamedTuple):
     score: Tensor
     """The sum of the env's own rewards: no clipping, no discount."""
     length: Tensor
+
+
+class HeldOut(NamedTuple):
+    """What the held-out episodes of a log say of the greedy policy."""
+
+    estimate: float
+    margin: float
+    risk: float
 
 
 class KnownValues(NamedTuple):

@@ -1,20 +1,16 @@
 """Finding and reading config files."""
 
 import contextlib
-import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
-from bs4 import UnicodeDammit
 
 from lightning_rl._base import files, yaml_text
 from lightning_rl.errors import ConfigurationError, suggestion
 
 _PACKAGE = Path(__file__).parents[1]
-# It takes a file with no text for one that it could not decode.
-logging.getLogger("bs4.dammit").setLevel(logging.ERROR)
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -42,10 +38,9 @@ def find_config(name: str | Path, beside: Path | None = None, *, what: str = "co
 
 
 def read_config(path: Path, load: Callable[[str], Any] = yaml_text.load) -> dict[str, Any]:
-    """The settings in a YAML file, in whichever encoding an editor saved it."""
+    """The settings in a YAML file."""
     with reading(path):
-        text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup
-        settings = load(text or "")
+        settings = load(files.read_text(path))
     if settings is not None and not isinstance(settings, dict):
         raise ConfigurationError(f"{path} must hold `key: value` lines, as dqn/cartpole does.")
     return settings or {}

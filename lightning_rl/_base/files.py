@@ -1,12 +1,14 @@
 """Paths as users write them, and the one way in which a file is written."""
 
 import contextlib
+import logging
 import os
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
+from bs4 import UnicodeDammit
 from filelock import BaseFileLock, FileLock, Timeout
 
 from lightning_rl.errors import CheckpointError, ConfigurationError
@@ -15,6 +17,8 @@ PathLike = str | os.PathLike[str]
 DRAFTS = ".*.partial"
 # A `Path` has only one slash left, and a single letter is a Windows drive.
 _URL = re.compile(r"(\w+::)*(?!file:)[a-z][a-z0-9+]+:/", re.IGNORECASE)
+# It takes a file with no text for one that it could not decode.
+logging.getLogger("bs4.dammit").setLevel(logging.ERROR)
 
 
 def is_url(path: PathLike) -> bool:
@@ -68,6 +72,11 @@ def claim(folder: Path) -> BaseFileLock:
             "or use another folder."
         ) from error
     return lock
+
+
+def read_text(path: Path) -> str:
+    """In whichever encoding an editor or a spreadsheet saved it."""
+    return UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
 
 
 def write_text(text: str, path: Path) -> None:

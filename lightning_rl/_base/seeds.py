@@ -21,6 +21,7 @@ class Stream(IntEnum):
     RANK = 5
     SAMPLES = 6
     GLOBAL = 7
+    RECORDING = 8
 
 
 def derive_seed(seed: int, stream: Stream, *place: int) -> int:

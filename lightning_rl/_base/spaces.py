@@ -10,6 +10,7 @@ import torch
 from lightning_rl._base.inputs import as_mask
 from lightning_rl._base.joint_actions import JointActions
 from lightning_rl._base.sizes import LIMITS
+from lightning_rl._base.table_terms import TableTerms
 from lightning_rl._base.trees import Tree
 from lightning_rl.errors import ConfigurationError, LightningRLError
 from lightning_rl.types import Array
@@ -48,6 +49,7 @@ class Spaces:
         self.action_start: int = action.get("start", 0)
         self.action_shape = tuple(action.get("shape", ()))
         self.joint_actions = JointActions(action) if "sizes" in action else None
+        self.table = TableTerms(description["table"]) if "table" in description else None
 
     @classmethod
     def of_floats(cls, shape: Sequence[int], num_actions: int | None = None) -> Self:
@@ -67,6 +69,8 @@ class Spaces:
 
     def encode(self, observation: Any) -> Array:
         """The network's input for one raw observation. It may share memory with the original."""
+        if self.table and self._is_row(observation):
+            return self.from_flat(self.table.flat_row(observation))[0]
         try:
             return (
                 self.tree.pack(observation)
@@ -82,12 +86,27 @@ class Spaces:
                 "one such observation at a time."
             ) from error
 
+    def _is_row(self, observation: Any) -> bool:
+        """Where a table was read for an env, the model takes the observations of both."""
+        if not isinstance(observation, Mapping):
+            return self._observation.get("is_row", False)
+        keys = [key for key, _ in self._observation.get("parts", ())]
+        return self._observation.get("is_row") or not keys or not observation.keys() >= set(keys)
+
+    def from_flat(self, flat: Array) -> Array:
+        """Encoded observations, from rows of all their numbers and one-hot codes."""
+        if self.tree:
+            return np.stack([self.tree.pack(_decode(self._observation, row)) for row in flat])
+        return flat.reshape(-1, *self.observation_shape).astype(self.observation_dtype, copy=False)
+
+    def to_flat(self, encoded: Array) -> Array:
+        """The inverse of `from_flat`."""
+        leaves = self.tree.unpack(torch.tensor(encoded)).values() if self.tree else [encoded]
+        return np.hstack([np.asarray(leaf).reshape(len(encoded), -1) for leaf in leaves])
+
     def decode(self, code: Array) -> Any:
         """The env's observation for one encoded observation."""
-        if self.tree is None:
-            return _decode(self._observation, code)
-        leaves = self.tree.unpack(torch.tensor(code)).values()
-        return _decode(self._observation, np.concatenate([np.ravel(each) for each in leaves]))
+        return _decode(self._observation, self.to_flat(code[None])[0] if self.tree else code)
 
     def rows_of(self, observations: Any) -> Sequence[Any]:
         """Single observations, from a list of them or from a vector env's batch."""

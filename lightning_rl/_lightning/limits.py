@@ -6,6 +6,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Timer
 
+from lightning_rl._lightning.metrics import clock_unit
 from lightning_rl.errors import warn
 
 
@@ -38,7 +39,7 @@ class Limits:
             if least and least > most:
                 warn(
                     f"{name} is {least:,}, but the budget ends the run after {most:,}. Raise "
-                    "data.total_env_steps to train for longer."
+                    f"data.total_{clock_unit(self._trainer)} to train for longer."
                 )
 
     def _epochs_in(self, batches: int) -> int:

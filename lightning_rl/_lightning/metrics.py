@@ -30,6 +30,11 @@ def datamodule_of(trainer: Trainer) -> Any:
     return getattr(trainer, "datamodule", None)
 
 
+def clock_unit(trainer: Trainer) -> str:
+    """What `current_step` counts."""
+    return getattr(datamodule_of(trainer), "clock_unit", "env_steps")
+
+
 def current_step(trainer: Trainer) -> int:
     """The env steps so far, or the updates where the data counts none."""
     return getattr(datamodule_of(trainer), "env_steps", trainer.global_step)
@@ -42,7 +47,8 @@ def tensorboards(trainer: Trainer) -> list[TensorBoardLogger]:
 def show_beside_hyperparameters(trainer: Trainer, stage: str) -> None:
     """TensorBoard's HParams table shows the latest `hp_metric`, which Lightning starts at −1."""
     logged = trainer.callback_metrics
-    if (score := logged.get(f"{stage}/return", logged.get(f"{stage}/error"))) is not None:
+    scores = (logged.get(f"{stage}/{name}") for name in ("return", "error", "estimate"))
+    if (score := next((each for each in scores if each is not None), None)) is not None:
         for board in tensorboards(trainer):
             board.log_metrics({"hp_metric": float(score)}, step=current_step(trainer))
 

@@ -8,9 +8,9 @@ from lightning.pytorch.callbacks import ProgressBar
 from tqdm.auto import tqdm
 
 from lightning_rl._base import seams
-from lightning_rl._lightning.metrics import datamodule_of
+from lightning_rl._lightning.metrics import clock_unit, datamodule_of
 
-_SHOWN = ("train/return", "val/return", "val/error")
+_SHOWN = ("train/return", "val/return", "val/error", "val/estimate")
 _SECONDS_BETWEEN_LINES_IN_A_FILE = 30
 
 
@@ -35,8 +35,8 @@ class EnvStepProgressBar(ProgressBar):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._enabled and seams.fits(clock := datamodule_of(trainer), HasBudget):
-            self._clock = clock
-            self._bar = progress_bar(clock.env_steps, clock.total_env_steps, "env steps")
+            self._clock, unit = clock, clock_unit(trainer).replace("_", " ")
+            self._bar = progress_bar(clock.env_steps, clock.total_env_steps, unit)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if self._bar is not None and self._bar.update(self._clock.env_steps - self._bar.n):

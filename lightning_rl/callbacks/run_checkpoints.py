@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_rl._base import checkpoints, files
-from lightning_rl._lightning.metrics import announce, datamodule_of
+from lightning_rl._lightning.metrics import announce, clock_unit, datamodule_of
 from lightning_rl._lightning.resuming import FoundByName
 from lightning_rl.callbacks._saving.resumable import ResumableRun
 from lightning_rl.callbacks._saving.run_files import BEST, LAST, RunFiles
@@ -33,7 +33,7 @@ class RunCheckpoints(FoundByName):
         every_n_seconds: Seconds between two writes of `last.ckpt`.
         every_n_updates: If given, `last.ckpt` is also written after each so many updates.
         monitor: The validation metric that picks `best.ckpt`. By default `val/return`, or else
-            `val/error`. Of equal scores the latest wins.
+            `val/error` or `val/estimate`. Of equal scores the latest wins.
         mode: Whether `monitor` is better at its `max` or its `min`.
     """
 
@@ -56,9 +56,8 @@ class RunCheckpoints(FoundByName):
         self.every_n_seconds = require_positive("every_n_seconds", every_n_seconds)
         self.every_n_updates = optional_count("every_n_updates", every_n_updates)
         require_choice("mode", mode, ("max", "min"))
-        self._scores = (
-            {"val/return": mode, "val/error": "min"} if monitor is None else {monitor: mode}
-        )
+        usual = {"val/return": mode, "val/error": "min", "val/estimate": mode}
+        self._scores = usual if monitor is None else {monitor: mode}
         self._needs_score = monitor is not None
         self._run: ResumableRun | None = None
         self.best: dict[str, Any] | None = None
@@ -179,7 +178,7 @@ class RunCheckpoints(FoundByName):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._fit.say_why_stopped()
         if self.best is not None:
-            clock = "updates" if self.best["env_steps"] is None else "env_steps"
+            clock = "updates" if self.best["env_steps"] is None else clock_unit(trainer)
             announce(
                 trainer,
                 f"Best {self.best['monitor']}: {self.best['score']:.4g}, after "

@@ -9,7 +9,14 @@ from pathlib import Path
 from lightning_rl._base import trust
 
 CONFIG_FLAGS = ("--config", "-c")
-_PATH_FLAGS = ("--ckpt_path", "--run_folder", "--observations", "--output", "--initial_weights")
+_PATH_FLAGS = (
+    "--ckpt_path",
+    "--run_folder",
+    "--observations",
+    "--output",
+    "--initial_weights",
+    "--source",
+)
 _PACKAGE_OF_A_PATH = re.compile(r"(?<![\w./])([A-Za-z_]\w*)[.:][A-Za-z_]")
 
 

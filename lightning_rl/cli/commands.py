@@ -6,10 +6,12 @@ TRAINER_COMMANDS = {
     "fit": "Train an agent, or resume a run.",
     "validate": "Score a checkpoint on the validation episodes.",
     "test": "Score a checkpoint on episodes of its own.",
-    "predict": "Write a checkpoint's outputs for saved observations.",
+    "predict": "Write a checkpoint's outputs for saved observations, or for a table.",
 }
 OWN_COMMANDS = {
     "play": "Print a checkpoint's scores, and film an episode.",
+    "record": "Write a checkpoint's episodes as a table or a Minari dataset.",
+    "estimate": "Judge from a log what a checkpoint's policy is worth.",
     "export": "Write the policy as a file that needs no lightning_rl.",
     "study": "Run a sweep over settings and seeds, with tables and a figure.",
     "bounds": "Compute what the papers' theorems ask for and promise.",
@@ -23,6 +25,8 @@ def overview() -> str:
             "usage: lightning-rl COMMAND [OPTIONS]\n",
             "Value-based reinforcement learning. To learn any Gymnasium env:\n",
             "  lightning-rl fit --data.env CartPole-v1\n",
+            "To learn from a table of past decisions:\n",
+            "  lightning-rl fit --config offline/cql --data.source log.csv\n",
             "commands:",
             *rows,
             "\nEach command has a --help of its own.",

@@ -19,6 +19,7 @@ from torchrl.data import ReplayBuffer, Storage, Writer
 from torchrl.data.replay_buffers import Sampler
 
 from lightning_rl._base import specs
+from lightning_rl.data import TableOptions
 from lightning_rl.data.sources.fixed_policies import require_harmless
 from lightning_rl.envs import AtariOptions, Process
 from lightning_rl.envs.saved import require_only_envs
@@ -31,7 +32,7 @@ _PARTS = (
     *(Callback, LightningDataModule, Logger, Profiler, Strategy, Accelerator),
     *(plugins.Precision, plugins.ClusterEnvironment, plugins.CheckpointIO, plugins.LayerSync),
     *(gym.Env, gym.Space, BaseCollector, ReplayBuffer, Sampler, Storage, Writer),
-    *(AtariOptions, Process, ReturnDistribution, Munchausen, torch.Tensor),
+    *(AtariOptions, TableOptions, Process, ReturnDistribution, Munchausen, torch.Tensor),
 )
 
 

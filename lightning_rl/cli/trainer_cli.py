@@ -21,13 +21,14 @@ from lightning_rl.callbacks import (
     EnvStepProgressBar,
     EpsilonDecay,
     EpsilonSchedule,
+    PenaltyDecay,
     RunCheckpoints,
     TargetUpdate,
 )
 from lightning_rl.cli import default_recipe, placement, run_folder
 from lightning_rl.cli.arguments import CONFIG_FLAGS, typed_settings, values_of
 from lightning_rl.cli.parser import ConfigAction, Parser
-from lightning_rl.cli.predict import write_predictions
+from lightning_rl.cli.predict import OUTPUT, write_predictions
 from lightning_rl.cli.saved_config import require_only_parts
 from lightning_rl.errors import CheckpointError, ConfigurationError, require_count
 from lightning_rl.modules import load_any_module
@@ -41,9 +42,11 @@ _TRAINER_DEFAULTS = {
 }
 _DESCRIPTION = (
     "Value-based reinforcement learning. Beside the commands below there are `study` (a sweep), "
-    "`bounds` (the papers' theorems), `play` and `export`, each with a --help of its own."
+    "`bounds` (the papers' theorems), `play`, `record`, `estimate` and `export`, each with a "
+    "--help of its own."
 )
-_ENV_FLAGS = ("--data.env", "--data.init_args.env")
+_SCHEDULES = ("target_update", "epsilon", "penalty_decay")
+_ENV_FLAGS = ("--data.env", "--data.init_args.env", "--data.source")
 _SECONDS_BETWEEN_EVENT_FLUSHES = 10
 
 
@@ -111,6 +114,11 @@ class TrainerCLI(OpenCLI):
             type=EpsilonDecay | EpsilonSchedule | None,
             help="The ε schedule, such as {start: 1, end: 0.05, env_steps: 10000}.",
         )
+        parser.add_argument(
+            "--penalty_decay",
+            type=PenaltyDecay | None,
+            help="The schedule of CQL's penalty, such as {end_factor: 0.01}.",
+        )
         parser.add_class_arguments(
             RunCheckpoints, "checkpoints", skip={"folder"}, instantiate=False
         )
@@ -133,10 +141,14 @@ class TrainerCLI(OpenCLI):
         if subcommand == "predict":
             parser.add_argument(
                 "--observations",
+                "--source",
                 required=True,
-                help="A .npy file with an observation in each row, or a .npz file of their parts.",
+                help="A table, a .npy file with an observation in each row, or a .npz of parts.",
             )
-            parser.add_argument("--output", default="predictions.npz", help="The file to write.")
+            parser.add_argument("--output", default=OUTPUT, help="For a table, predictions.csv.")
+            parser.add_argument(
+                "--decimal", choices=("point", "comma"), help="The decimal mark of a table."
+            )
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         is_told_all = values_of((*CONFIG_FLAGS, "--run_folder"), args)
@@ -254,7 +266,7 @@ class TrainerCLI(OpenCLI):
         options = {**built.trainer, **kwargs}
         given = options["callbacks"] or []
         callbacks: list[Callback] = given if isinstance(given, list) else [given]
-        callbacks += [built[key] for key in ("target_update", "epsilon") if built[key] is not None]
+        callbacks += [built[key] for key in _SCHEDULES if built[key] is not None]
         if options["enable_progress_bar"] is not False and not any(
             isinstance(callback, ProgressBar) for callback in callbacks
         ):
@@ -319,7 +331,9 @@ class TrainerCLI(OpenCLI):
 
     def predict(self, **_: Any) -> None:
         settings = self.settings
-        write_predictions(self.trainer, self.model, settings.observations, settings.output)
+        write_predictions(
+            self.trainer, self.model, settings.observations, settings.output, settings.decimal
+        )
 
 
 def parse_fit_arguments(argument_lists: Sequence[list[str]]) -> list[Namespace]:

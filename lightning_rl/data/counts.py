@@ -11,7 +11,9 @@ from lightning_rl.errors import warn
 Counts = Literal["total", "per_rank"]
 
 
-def say_totals(trainer: Trainer, given: Mapping[str, Any], on_a_rank: Mapping[str, int]) -> None:
+def say_totals(
+    trainer: Trainer, given: Mapping[str, Any], on_a_rank: Mapping[str, int], unit: str
+) -> None:
     """`given` are the datamodule's hyperparameters."""
     totals = {name: count * trainer.world_size for name, count in on_a_rank.items()}
     is_shared = given["counts"] == "total"
@@ -23,7 +25,7 @@ def say_totals(trainer: Trainer, given: Mapping[str, Any], on_a_rank: Mapping[st
     announce(
         trainer,
         f"Totals over {trainer.world_size} ranks: {listed}. They share the budget of "
-        f"{given['total_env_steps']:,} env steps.",
+        f"{given[f'total_{unit}']:,} {unit.replace('_', ' ')}.",
     )
 
 

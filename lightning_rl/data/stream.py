@@ -38,6 +38,8 @@ class Discounts(Protocol):
 class StreamDataModule(LightningDataModule):
     """Yields training batches until a budget of env steps is spent, and then stops the trainer."""
 
+    clock_unit = "env_steps"
+    """What `env_steps` counts. The budget's argument is `total_` and this."""
     _fixed_on_resume: Sequence[str] = ()
     """The hyperparameters on which the saved state depends."""
 
@@ -94,8 +96,12 @@ class StreamDataModule(LightningDataModule):
         """Let go of envs and processes."""
 
     def _record_hyperparameters(self, **plain_values: Any) -> None:
-        plain_values |= {"total_env_steps": self.total_env_steps, "seed": self.seed}
+        plain_values |= {self.budget_name: self.total_env_steps, "seed": self.seed}
         record_hyperparameters(self, **plain_values, counts=self.counts)
+
+    @property
+    def budget_name(self) -> str:
+        return f"total_{self.clock_unit}"
 
     @property
     def _sharing_ranks(self) -> int:
@@ -176,7 +182,7 @@ class StreamDataModule(LightningDataModule):
 
     def _tell_counts(self) -> None:
         trainer, self._has_told_counts = self.trainer, True
-        say_totals(trainer, self.hparams, self._counts_on_a_rank())
+        say_totals(trainer, self.hparams, self._counts_on_a_rank(), self.clock_unit)
         if not self._counts_are_chosen and self.counts == "per_rank":
             warn_of_lost_updates(trainer, *map(self._batches_in_a_run, (trainer.world_size, 1)))
 
@@ -192,7 +198,7 @@ class StreamDataModule(LightningDataModule):
                 now, scalars = time.perf_counter(), self._scalars()
                 if self.env_steps > env_steps_then:
                     speed = (self.env_steps - env_steps_then) / (now - then)
-                    scalars["train/env_steps_per_second"] = speed
+                    scalars[f"train/{self.clock_unit}_per_second"] = speed
                     then, env_steps_then = now, self.env_steps
                 log_scalars(trainer, {**scalars, "train/updates": trainer.global_step + 1})
                 trainer.progress_bar_metrics["env_steps"] = self.env_steps
@@ -253,10 +259,10 @@ class StreamDataModule(LightningDataModule):
     def _compare_settings(self, saved: Mapping[str, Any]) -> None:
         if not self._seed_is_chosen:
             self.seed = self.hparams["seed"] = saved["seed"]
-        if self.total_env_steps < min(self.env_steps, saved["total_env_steps"]):
+        if self.total_env_steps < min(self.env_steps, saved[self.budget_name]):
             raise CheckpointError(
-                f"data.total_env_steps is {self.total_env_steps:,}, but the saved run has already "
-                f"taken {self.env_steps:,}. Raise it."
+                f"data.{self.budget_name} is {self.total_env_steps:,}, but the saved run has "
+                f"already taken {self.env_steps:,}. Raise it."
             )
         for name, value in self.hparams.items():
             if specs.alike(value, saved.get(name, value)):
@@ -264,7 +270,7 @@ class StreamDataModule(LightningDataModule):
             change = f"data.{name} is {value!r}, but the saved run has {saved[name]!r}."
             if name in (*self._fixed_on_resume, "seed"):
                 raise CheckpointError(f"{change} Set it back, or start a new run.")
-            follows = " Schedules tied to it are recomputed." if name == "total_env_steps" else ""
+            follows = " Schedules tied to it are recomputed." if name == self.budget_name else ""
             announce(self.trainer, f"{change} The new value holds from here.{follows}")
 
 

@@ -15,11 +15,12 @@ from lightning_rl.learning.distributions import ReturnDistribution
 from lightning_rl.learning.heads import DistributionHead, ScalarHead
 from lightning_rl.learning.losses import LOSSES, Loss
 from lightning_rl.learning.munchausen import Munchausen, soft_next_policy
+from lightning_rl.learning.penalties import cql_penalty
 from lightning_rl.learning.targets import RULES, TargetRule, bootstrap_discount
 from lightning_rl.networks.heads import Expectation
 from lightning_rl.networks.inference import first_weight, infer, run_network
 from lightning_rl.networks.scales import ScaledValues
-from lightning_rl.types import Transition
+from lightning_rl.types import MaskedTransition, Transition
 
 
 class QLearner:
@@ -32,7 +33,9 @@ class QLearner:
         target_rule: str | TargetRule,
         loss: str | Loss,
         munchausen: Munchausen | None,
+        cql_weight: Tensor | None = None,
     ) -> None:
+        self._cql_weight = cql_weight
         self.head = seams.require(_head(network, loss), Head, "The learner")
         self.target_rule, self.gamma = _target_rule(target_rule, self.head, munchausen), gamma
 
@@ -43,7 +46,11 @@ class QLearner:
 
     def update(self, online: nn.Module, batch: Transition, target: Tensor, dtype: Any) -> Update:
         outputs = run_network(self.head.body(online), batch.observation, dtype)
-        each, q, error = self.head.loss(outputs, batch.action.reshape(-1).long(), target)
+        action = batch.action.reshape(-1).long()
+        each, q, error = self.head.loss(outputs, action, target)
+        if self._cql_weight is not None:
+            legal = batch.action_mask if isinstance(batch, MaskedTransition) else None
+            each = each + self._cql_weight * cql_penalty(self.head.q_values(outputs), action, legal)
         priority = None if batch.weight is None else error.abs()
         return Update(losses.weighted_mean(each, batch.weight), q, priority)
 

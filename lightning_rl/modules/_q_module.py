@@ -62,17 +62,21 @@ class QModule(ValueModule):
     def act(self, observation: Any, *, action_mask: Any = None) -> Any:
         """The env's greedy action for one observation, as the env returned it.
 
-        That is an `int`, or for MultiDiscrete and MultiBinary actions the env's own array.
+        That is an `int`, or for MultiDiscrete and MultiBinary actions the env's own array. A model
+        that learnt from a table takes a mapping of its columns, and returns one of its labels.
         """
         (action,) = self.act_batch(
             [observation], action_masks=None if action_mask is None else [action_mask]
         )
-        return action if action.ndim else int(action)
+        return action if action.ndim else action.item()
 
     def act_batch(self, observations: Any, *, action_masks: Any = None) -> Array:
         """`act` for a list of observations, or for the batch of a vector env."""
         chosen = self.greedy_policy.greedy(*self._encoded(observations, action_masks))
-        return self._known_spaces.env_actions(chosen)
+        spaces = self._known_spaces
+        if spaces.table and not spaces.joint_actions:
+            return np.array(spaces.table.actions.labels)[chosen]
+        return spaces.env_actions(chosen)
 
     def _encoded(self, observations: Any, action_masks: Any) -> tuple[Array, Array | None]:
         rows = self._known_spaces.rows_of(observations)
@@ -176,6 +180,7 @@ class QModule(ValueModule):
                 f"but the model was built for {self.observation_shape} and {self.num_actions}. "
                 f"Build it as {type(self).__name__}(data.observation_shape, data.num_actions)."
             )
+        self._require_same_terms(spaces)
         self.spaces = spaces
         warn_of_faint_pixels(self.network, description["observation"].get("high"))
 

@@ -13,7 +13,7 @@ from lightning_rl._base.spaces import Spaces
 from lightning_rl._lightning import internals, pitfalls
 from lightning_rl._lightning.metrics import show_beside_hyperparameters
 from lightning_rl._lightning.update import LowOverheadModule
-from lightning_rl.errors import CheckpointError, require_between, require_count
+from lightning_rl.errors import CheckpointError, ConfigurationError, require_between, require_count
 from lightning_rl.learning.batches import as_transition
 from lightning_rl.modules._loading import load_module
 from lightning_rl.modules._loss_watch import LossWatch
@@ -43,6 +43,15 @@ class ValueModule(LowOverheadModule):
     def spaces(self, spaces: Spaces | None) -> None:
         self._spaces = spaces
         tell_tree(self, spaces.tree if spaces else None)
+
+    def _require_same_terms(self, other: Spaces) -> None:
+        """Two tables can give the same shapes, and mean other things by them."""
+        own = self.spaces.table if self.spaces else None
+        if own and other.table and (difference := own.difference(other.table)):
+            raise ConfigurationError(
+                f"The weights were learnt from a table with other {difference}. Train anew on "
+                "this table, or judge the policy on it with `estimate`."
+            )
 
     def encode(self, observation: Any) -> Array:
         """One observation, as the env returned it, as a batch of one for the network."""
@@ -117,8 +126,9 @@ class ValueModule(LowOverheadModule):
             self.double()  # Lightning would round the saved weights to float32 on their way in.
         if self.strict_loading:
             checkpoints.require_fitting_weights(self, checkpoint)
-        if self.spaces is None and description is not None:
-            self.spaces = Spaces(description)
+        if description is not None:
+            self._require_same_terms(saved_spaces := Spaces(description))
+            self.spaces = self.spaces or saved_spaces
         if is_fitting:
             self.unlogged_losses = checkpoint[checkpoints.SECTION]["unlogged_losses"]
 

@@ -16,9 +16,9 @@ from lightning_rl._base import seams, specs
 from lightning_rl._lightning.collectives import gather_rows
 from lightning_rl._lightning.compiled_update import CompiledUpdate, learn
 from lightning_rl._lightning.internals import record_hyperparameters
-from lightning_rl._lightning.metrics import is_logging_update
+from lightning_rl._lightning.metrics import is_logging_update, log_agreed
 from lightning_rl.callbacks.target_update import require_target_update
-from lightning_rl.errors import require_choice
+from lightning_rl.errors import require_between, require_choice
 from lightning_rl.learning.distributions import ReturnDistribution
 from lightning_rl.learning.learner import learner_for
 from lightning_rl.learning.losses import Loss
@@ -32,7 +32,7 @@ from lightning_rl.networks.noisy import Noise
 from lightning_rl.networks.scales import Scale, learn_scales
 from lightning_rl.networks.trees import tell_tree
 from lightning_rl.policies import EpsilonGreedy
-from lightning_rl.types import Episodes, Transition
+from lightning_rl.types import Episodes, HeldOut, Transition
 
 _UPDATES_BETWEEN_SCALINGS = 16
 _UPDATES_BETWEEN_GATHERS = 64
@@ -69,6 +69,8 @@ class DQN(QModule, FollowsNetwork):
             network their scaled form. The default network is then `Encoders`.
         scale_rewards: Whether to learn the size of the rewards, and train in that unit. Q-values
             stay in the env's units; a distribution's range and the loss are in the learnt one.
+        cql_alpha: The weight of conservative Q-learning's penalty, which lowers the values of
+            actions that the data does not hold. It is for learning from a log.
     """
 
     target_network: nn.Module
@@ -93,6 +95,7 @@ class DQN(QModule, FollowsNetwork):
         compile_update: bool = False,
         scale_observations: bool = False,
         scale_rewards: bool = False,
+        cql_alpha: float = 0.0,
     ) -> None:
         super().__init__(observation_shape, num_actions, gamma)
         if isinstance(munchausen, Mapping):
@@ -120,6 +123,9 @@ class DQN(QModule, FollowsNetwork):
             "loss": specs.factory_of(loss, Tensor, "loss"),
             "munchausen": munchausen,
         }
+        self.cql_alpha = require_between("cql_alpha", cql_alpha, 0)
+        # A tensor, as a number would be a constant of a compiled update.
+        self._cql_weight = torch.tensor(self.cql_alpha)
         self._act_with = require_choice("act_with", act_with, ("online", "target"))
         self.greedy_policy = EpsilonGreedy(self.network, actions)
         self.behaviour_policy = EpsilonGreedy(self.network, actions, EPSILON_WITHOUT_SCHEDULE)
@@ -143,8 +149,13 @@ class DQN(QModule, FollowsNetwork):
             munchausen=munchausen and asdict(munchausen),
             optimizer=specs.describe(optimizer, Optimizer),
             lr_scheduler=specs.describe(lr_scheduler, LRScheduler),
+            cql_alpha=self.cql_alpha,
             **scales,
         )
+
+    def scale_penalty(self, factor: float) -> None:
+        """Weigh the penalty by this share of `cql_alpha` from now on."""
+        self._cql_weight.fill_(self.cql_alpha * factor)
 
     def _adopt_network(self) -> None:
         shape, actions = self.observation_shape, self.num_actions
@@ -152,7 +163,8 @@ class DQN(QModule, FollowsNetwork):
         super()._adopt_network()
 
     def _on_new_copy(self) -> None:
-        learner = learner_for(self.network, gamma=self.gamma, **self._rules)
+        weight = self._cql_weight if self.cql_alpha else None
+        learner = learner_for(self.network, gamma=self.gamma, cql_weight=weight, **self._rules)
         self._learner = seams.require(learner, seams.Learner, "DQN")
         self._has_scales = any(isinstance(part, Scale) for part in self.network.modules())
         tell_tree(self, self.spaces.tree if self.spaces else None)
@@ -206,9 +218,11 @@ class DQN(QModule, FollowsNetwork):
             if self.compile_update:
                 CompiledUpdate(self, DQN.training_step)
 
-    def _evaluate(self, stage: str, batch: Episodes | Transition) -> None:
+    def _evaluate(self, stage: str, batch: Episodes | HeldOut | Transition) -> None:
         if isinstance(batch, Episodes):
             self._log_episodes(stage, batch)
+        elif isinstance(batch, HeldOut):
+            log_agreed(self, {f"{stage}/{name}": value for name, value in batch._asdict().items()})
         else:
             update = self._learner(self.network, self.target_network, *self._transitions(batch))
             self.log(f"{stage}/loss", update.loss, batch_size=len(update.q), sync_dist=True)

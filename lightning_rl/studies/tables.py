@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from lightning_rl._base import files
+from lightning_rl._base.spreadsheets import as_cell
 from lightning_rl.studies import statistics
-from lightning_rl.studies.labels import Label, is_number, one_line
+from lightning_rl.studies.labels import Label, one_line
 from lightning_rl.studies.results import Results
 
 _ESTIMATES = [f"{name}{end}" for name in ("mean", "iqm") for end in ("", "_low", "_high")]
@@ -43,12 +44,9 @@ def write_tables(results: Results, out: Path) -> str:
 
 
 def _cell(content: Any) -> Any:
-    """A spreadsheet shows a cell that starts with an apostrophe, and does not compute it."""
     if not isinstance(content, str | Label):
         return "" if content != content else content
-    text = one_line(str(content))
-    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not is_number(text)
-    return f"'{text}" if is_formula else text
+    return as_cell(one_line(str(content)))
 
 
 def _text(content: object) -> str:

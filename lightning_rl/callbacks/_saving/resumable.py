@@ -10,7 +10,7 @@ from lightning_rl._base import checkpoints, exactness, seams
 from lightning_rl._base.supervision import Supervised
 from lightning_rl._lightning import resuming
 from lightning_rl._lightning.internals import is_accumulating, validation_is_due
-from lightning_rl._lightning.metrics import announce, datamodule_of
+from lightning_rl._lightning.metrics import announce, clock_unit, datamodule_of
 from lightning_rl.callbacks._saving import rank_state
 from lightning_rl.callbacks._saving.early_stops import EarlyStops, reached_limit
 from lightning_rl.callbacks._saving.lost_state import LostState
@@ -211,7 +211,7 @@ class ResumableRun:
     def say_why_stopped(self) -> None:
         trainer = self._trainer
         is_spent = self.is_supervised and self._data.budget_is_spent
-        limit = "data.total_env_steps" if is_spent else reached_limit(trainer)
+        limit = f"data.total_{clock_unit(trainer)}" if is_spent else reached_limit(trainer)
         if limit and self._resumed_at == trainer.global_step:
             finished = "is finished, and " * is_spent
             news = f"The run {finished}stays stopped, at its {limit}. To go on, raise that."

@@ -1,0 +1,150 @@
+"""A table's own names for what a model sees and does, kept as plain data in its checkpoint."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lightning_rl.errors import ConfigurationError, suggestion
+from lightning_rl.types import Array
+
+Label = str | int | float
+FLAG_WORDS = {
+    **dict.fromkeys(("1", "true", "t", "yes", "y", "wahr", "vrai"), 1.0),
+    **dict.fromkeys(("0", "false", "f", "no", "n", "falsch", "faux"), 0.0),
+}
+_MOST_LISTED = 12
+
+
+def key_of(name: object) -> str:
+    """What is left of a column's name without its letter case, spaces and punctuation."""
+    return re.sub(r"[\W_]+", "", str(name)).casefold() or str(name)
+
+
+def listed(labels: Iterable[object]) -> str:
+    words = [str(label) for label in labels]
+    more = len(words) - _MOST_LISTED
+    return ", ".join(words[:_MOST_LISTED]) + (f" and {more:,} more" if more > 0 else "")
+
+
+class Labels:
+    """The values of a column of categories or of actions, each with its index."""
+
+    def __init__(self, column: str, labels: Sequence[Label]) -> None:
+        self.column, self.labels = column, list(labels)
+        self._indices = {_spelling(label): index for index, label in enumerate(labels)}
+        self._indices |= {label: index for index, label in enumerate(labels)}
+
+    def find(self, value: Any) -> int | None:
+        return self._indices.get(value, self._indices.get(_spelling(value)))
+
+    def complaint(self, value: Any) -> str:
+        return (
+            f"The model has not seen {value!r} in the column {self.column!r}."
+            f"{suggestion(str(value), map(str, self.labels))} It knows {listed(self.labels)}."
+        )
+
+
+def _spelling(value: Any) -> Any:
+    """`TRUE`, `yes` and 1 are one label, as are `Low` and `low`, and 5 and `5.0`."""
+    text = str(value).strip().casefold()
+    try:
+        return FLAG_WORDS[text] if text in FLAG_WORDS else float(text)
+    except ValueError:
+        return text
+
+
+class TableTerms:
+    """Turns rows into flat observations: a number stays one, and a category becomes one-hot.
+
+    Args:
+        description: `columns`, as pairs of a name and its labels, which are `None` for a number;
+            the labels of the `actions`; and the column that had each of the `roles`.
+    """
+
+    def __init__(self, description: Mapping[str, Any]) -> None:
+        self.description = description
+        self.columns = {
+            name: None if labels is None else Labels(name, labels)
+            for name, labels in description["columns"]
+        }
+        self.roles: Mapping[str, str] = description.get("roles", {})
+        self.actions = Labels(self.roles.get("action", "action"), description["actions"])
+        widths = [1 if each is None else len(each.labels) for each in self.columns.values()]
+        *self._firsts, self.width = np.cumsum([0, *widths]).tolist()
+
+    def spaces(self) -> dict[str, Any]:
+        """The description of the spaces, where there is no env to give one."""
+        number = {"type": "Box", "shape": [], "stored_as": "float32"}
+        parts = [
+            [name, number if each is None else _discrete(each)]
+            for name, each in self.columns.items()
+        ]
+        observation = {"type": "Dict", "parts": parts, "is_row": True}
+        return {"observation": observation, "action": _discrete(self.actions)}
+
+    def difference(self, other: "TableTerms") -> str | None:
+        if list(map(key_of, self.columns)) != list(map(key_of, other.columns)):
+            return "columns"
+        names = [*self.columns, self.actions.column]
+        pairs = zip(names, self.spellings(), other.spellings(), strict=True)
+        return next((f"values in {name!r}" for name, own, theirs in pairs if own != theirs), None)
+
+    def spellings(self) -> list[Any]:
+        parts = (*self.columns.values(), self.actions)
+        return [each and list(map(_spelling, each.labels)) for each in parts]
+
+    def flat(self, columns: Sequence[Array]) -> Array:
+        """From an array for each column, in which a category is its index."""
+        flat = np.zeros((len(columns[0]), self.width), np.float32)
+        for values, labels, first in zip(columns, self.columns.values(), self._firsts, strict=True):
+            if labels is None:
+                flat[:, first] = values
+            else:
+                flat[np.arange(len(flat)), first + values] = 1
+        return flat
+
+    def values(self, flat: Array) -> dict[str, Array]:
+        """The inverse of `flat`, with each category as its label."""
+        values = {}
+        for (name, each), first in zip(self.columns.items(), self._firsts, strict=True):
+            if each is None:
+                values[name] = flat[:, first]
+            else:
+                indices = flat[:, first : first + len(each.labels)].argmax(1)
+                values[name] = np.array(each.labels)[indices]
+        return values
+
+    def flat_row(self, row: Any) -> Array:
+        """A batch of one, from a mapping of column names. Other columns are passed over."""
+        if not isinstance(row, Mapping):
+            raise ConfigurationError(
+                f"The model learnt from a table, so give it a dict of {listed(self.columns)}, and "
+                f"not a {type(row).__name__}."
+            )
+        given = {key_of(name): value for name, value in row.items()}
+        entries = []
+        for name, labels in self.columns.items():
+            if (value := row.get(name, given.get(key_of(name)))) is None:
+                raise ConfigurationError(
+                    f"There is no value for the column {name!r}. The model needs "
+                    f"{listed(self.columns)}."
+                )
+            entry = _number(name, value) if labels is None else labels.find(value)
+            if labels is not None and entry is None:
+                raise ConfigurationError(labels.complaint(value))
+            entries.append(np.array([entry]))
+        return self.flat(entries)
+
+
+def _discrete(labels: Labels) -> dict[str, Any]:
+    return {"type": "Discrete", "n": len(labels.labels), "start": 0}
+
+
+def _number(column: str, value: Any) -> float:
+    number = _spelling(value)
+    if not (isinstance(number, float) and math.isfinite(number)):
+        raise ConfigurationError(f"The column {column!r} needs a number, but has {value!r}.")
+    return number

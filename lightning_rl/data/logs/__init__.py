@@ -1,0 +1,1 @@
+"""Steps that were logged earlier: in a table, in a Minari dataset, or in the replay of a run."""

@@ -1,0 +1,1 @@
+"""Tables as people keep them. All but `options` need the offline extra."""
