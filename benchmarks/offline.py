@@ -42,8 +42,8 @@ def train(source: Path, folder: Path, seed: int, *flags: str) -> DQN:
 def gain(name: str, seed: int, folder: Path, *flags: str) -> str:
     problem, log = PROBLEMS[name], folder / "log.csv"
     problem.write(log, seed=seed)
-    watch = f"--trainer.callbacks+={{class_path: {__name__}.TrueValues, init_args: {{problem: {name}}}}}"
-    model = train(log, folder / "run", seed, watch, *flags)
+    watch = f"--trainer.callbacks+={__name__}.TrueValues", f"--trainer.callbacks.problem={name}"
+    model = train(log, folder / "run", seed, *watch, *flags)
     logged, best, truth = (
         problem.value(problem.habits),
         problem.best_value(),
@@ -53,7 +53,7 @@ def gain(name: str, seed: int, folder: Path, *flags: str) -> str:
     found = OfflineDataModule(log, seed=seed).estimate(model)
     return (
         f"gains {(truth - logged) / (best - logged):.1%} (logged {logged:.4g}, best {best:.4g}); "
-        f"estimate {found.value / truth - 1:+.1%} [{found.low:.4g}, {found.high:.4g}] of {truth:.4g}"
+        f"estimate {found.value / truth - 1:+.1%} ± {(found.high - found.value) / abs(truth):.1%}"
         f", logged {found.logged_value / logged - 1:+.1%}, {len(found.warnings)} warning(s)\n"
         f"  validations' gains, estimated: {estimates.round(2)}\n"
         f"  validations' gains, true:      {truths.round(2)}"

@@ -12,7 +12,7 @@ model:
     dueling: true
     scale_observations: true
     scale_rewards: true
-    cql_alpha: 0.3
+    cql_alpha: 0.5
     optimizer:
       class_path: torch.optim.Adam
       init_args: {lr: 1.0e-3}
@@ -21,11 +21,11 @@ model:
 data:
   class_path: lightning_rl.OfflineDataModule
   init_args:
-    total_updates: 10_000
+    total_updates: 6_000
     batch_size: 256
 target_update:
   every_n_updates: 25
 penalty_decay:
-  end_factor: 0.01
+  end_factor: 0.02
 trainer:
   val_check_interval: 0.1

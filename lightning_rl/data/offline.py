@@ -15,8 +15,9 @@ from lightning_rl._base.sizes import require_size
 from lightning_rl._lightning.metrics import announce
 from lightning_rl._torchrl.actors import as_policy
 from lightning_rl.data.batch_room import require_room_for_batch, require_room_for_update
-from lightning_rl.data.evaluation.estimates import UPDATES, Estimate, Judge, estimate_on
+from lightning_rl.data.evaluation.estimates import UPDATES, Estimate, estimate_on
 from lightning_rl.data.evaluation.evaluator import Evaluator
+from lightning_rl.data.evaluation.judge import Judge
 from lightning_rl.data.logs.sources import read_log
 from lightning_rl.data.logs.tables.options import TableOptions
 from lightning_rl.data.saved import rebuilt_arguments
@@ -70,7 +71,7 @@ class OfflineDataModule(StreamDataModule):
         total_updates: int = 10_000,
         batch_size: int = 256,
         held_out: float = 0.2,
-        estimate_updates: int = 200,
+        estimate_updates: int = 300,
         env: str | Callable[..., Any] | None = None,
         env_kwargs: dict[str, Any] | None = None,
         wrappers: Sequence[Wrapper] = (),
@@ -192,7 +193,7 @@ class OfflineDataModule(StreamDataModule):
             return self._evaluator.play(self.trainer, greedy, self.seed)
         assert self._judge is not None
         found = self._judge(greedy)
-        return HeldOut(found.cautious_value, found.margin, found.risk)
+        return HeldOut(self._judge.cautious_value(found), found.margin, found.risk)
 
     # Resuming
 

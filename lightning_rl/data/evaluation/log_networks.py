@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_rl._lightning.adam import speed_up_adam
+from lightning_rl.data.evaluation.backups import Backups
 from lightning_rl.data.logs.log import Log, pieces
 from lightning_rl.learning.losses import squared_loss
 from lightning_rl.learning.q_network import build_q_network
@@ -30,10 +31,11 @@ _MOST_LAST_WEIGHTS = 2048
 
 
 class LogNetwork(nn.Module):
-    """Linear in its `features`, so that its last layer can be solved for."""
+    """Linear in its `features`, so that its last layer can be solved for. It counts in `unit`s."""
 
-    def __init__(self, log: Log, outputs: int) -> None:
+    def __init__(self, log: Log, outputs: int, unit: float = 1.0) -> None:
         super().__init__()
+        self.unit = unit
         width = int(np.clip(_MOST_LAST_WEIGHTS // outputs, *_WIDTHS))
         encoders = partial(Encoders, hidden_sizes=(_WIDTHS[1],))
         self.body = build_q_network(
@@ -55,31 +57,23 @@ class LogNetwork(nn.Module):
         return self.last(self.features(observations))
 
 
-class Backups(NamedTuple):
-    """For the steps at `rows`, Q(s, `taken`) is to equal r/`unit` + γ·Q(s′, `chosen`)."""
-
-    log: Log
-    rows: Array
-    taken: Array
-    chosen: Array
-    gamma: float
-    unit: float
-
-
 def fit_values(network: LogNetwork, backups: Backups, updates: int) -> None:
     """Fitted Q evaluation (Le et al. 2019): each outer loop regresses on targets that are fixed."""
 
     def lesson(drawn: Array) -> tuple[Tensor, ...]:
-        batch = backups.log.transitions(backups.rows[drawn])
-        chosen = torch.from_numpy(backups.chosen[drawn])
-        following = action_value(network(batch.next_observation), chosen)
-        target = batch.reward / backups.unit + backups.gamma * ~batch.terminated * following
-        return batch.observation, torch.from_numpy(backups.taken[drawn]), target
+        before, after = backups.observations(drawn)
+        columns = backups.taken, backups.reward, backups.discount, backups.chosen
+        taken, reward, discount, chosen = (torch.from_numpy(each[drawn]) for each in columns)
+        return (
+            before,
+            taken,
+            reward / network.unit + discount * action_value(network(after), chosen),
+        )
 
     def loss(q: Tensor, action: Tensor, target: Tensor) -> Tensor:
         return squared_loss(action_value(q, action), target).mean()
 
-    _fit(network, len(backups.rows), updates, lesson, loss)
+    _fit(network, len(backups.first), updates, lesson, loss)
 
 
 def fit_habits(log: Log, updates: int) -> LogNetwork:

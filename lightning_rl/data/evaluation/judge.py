@@ -1,0 +1,129 @@
+"""Valuing a policy on some of a log's episodes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy import stats
+
+from lightning_rl._base.seeds import Stream, chance_of_its_own, derive_seed
+from lightning_rl.data.evaluation.backups import Backups
+from lightning_rl.data.evaluation.least_squares import Question, solve
+from lightning_rl.data.evaluation.log_networks import LogNetwork, fit_habits, fit_values
+from lightning_rl.data.logs.log import Log, pieces
+from lightning_rl.errors import ConfigurationError
+from lightning_rl.types import Array, Policy
+
+_SELDOM, _SELDOM_OF_UNIFORM = 0.02, 0.1
+_MOST_STEPS_IN_A_BACKUP = 16
+
+
+class Judgement(NamedTuple):
+    value: float
+    margin: float
+    """Half the width of the 95% interval."""
+    risk: float
+    """How many times, discounted, the policy takes an action that the log seldom took there."""
+    deciding_episodes: float
+    """How many episodes of equal weight would give an estimate as steady."""
+
+
+class Judge:
+    """Fitted Q evaluation on `episodes`, with `updates` for each network that it fits."""
+
+    def __init__(self, log: Log, episodes: Array, gamma: float, seed: int, updates: int) -> None:
+        if len(episodes) < 2:
+            raise ConfigurationError("An estimate needs at least two episodes. Use a longer log.")
+        if gamma == 1 and log.is_cut.all():
+            raise ConfigurationError(
+                "With gamma=1 the values are not finite, as no episode terminates. Lower gamma."
+            )
+        self._log, self._gamma, self._seed, self._updates = log, gamma, seed, updates
+        self._episodes, self._rows = episodes, log.steps_of(episodes)
+        self._firsts, self._lengths = log.bounds[episodes], np.diff(log.bounds)[episodes]
+        returns = log.returns_to_go(gamma)
+        self._seen_value, returns = returns[self._firsts].mean(), returns[self._rows]
+        self.worst, self.best = float(returns.min()), float(returns.max())
+        self._unit = float(np.sqrt(np.mean(returns**2))) or 1.0
+
+    def __call__(self, greedy: Policy) -> Judgement:
+        log, rows = self._log, self._rows
+        first, first_is_rare = self._choices(greedy, self._firsts, is_after=False)
+        chosen, is_rare = self._choices(greedy, rows, is_after=True)
+        backups = partial(Backups.of, log, rows, log.column("action")[rows], chosen, self._gamma)
+        long = backups(_MOST_STEPS_IN_A_BACKUP)
+        network = self._fitted(long, log.spaces.require_discrete_actions())
+        question = Question(self._firsts, first, np.ones(len(first)), is_after=False)
+        # One step makes the most of a log if the features tell all states apart. If they do not,
+        # its errors pile up over the horizon, and longer backups are the steadier.
+        found = (self._solved(network, each, question, is_rare) for each in (backups(1), long))
+        steadier = min(found, key=lambda judgement: judgement.margin)
+        return steadier._replace(risk=steadier.risk + float(first_is_rare.mean()))
+
+    def cautious_value(self, found: Judgement) -> float:
+        """Less its variance, and as if each venture beyond the log ended like the worst in it."""
+        value = found.value - min(found.risk, 1) * max(found.value - self.worst, 0)
+        return value - found.margin**2 / self._unit
+
+    def logged_value(self) -> float:
+        """With what would have followed each episode that merely stops, as a policy's value has."""
+        if not (is_cut := self._log.is_cut[self._episodes]).any():
+            return float(self._seen_value)
+        same = np.zeros_like(self._rows)  # One action: to do as the log does.
+        backups = Backups.of(
+            self._log, self._rows, same, same, self._gamma, _MOST_STEPS_IN_A_BACKUP
+        )
+        lasts, weights = self._firsts + self._lengths - 1, self._gamma**self._lengths * is_cut
+        question = Question(lasts, np.zeros_like(lasts), weights, is_after=True)
+        tails = solve(self._fitted(backups, 1), backups, question).answers
+        return float(self._seen_value + tails.mean())
+
+    def _fitted(self, backups: Backups, actions: int) -> LogNetwork:
+        with self._learning():
+            fit_values(
+                network := LogNetwork(self._log, actions, self._unit), backups, self._updates
+            )
+        return network
+
+    def _solved(
+        self, network: LogNetwork, backups: Backups, question: Question, is_rare: Array
+    ) -> Judgement:
+        """The interval comes from how far each episode, taken whole, moves the estimate."""
+        answers, weight, error = solve(network, backups, question)
+        count, starts = len(answers), self._lengths.cumsum() - self._lengths
+        influence = np.add.reduceat(weight * error, starts) + (answers - answers.mean()) / count
+        margin = stats.t.ppf(0.975, count - 1) * influence.std(ddof=1) * np.sqrt(count)
+        risk = weight @ (backups.discount * is_rare[np.searchsorted(self._rows, backups.last)])
+        shares = np.add.reduceat(weight, starts)
+        deciding = shares.sum() ** 2 / max(shares @ shares, np.finfo(float).tiny)
+        return Judgement(*map(float, (answers.mean(), margin, max(risk, 0), deciding)))
+
+    def _choices(self, greedy: Policy, rows: Array, *, is_after: bool) -> tuple[Array, Array]:
+        """The policy's action in each state, and whether the log seldom took it there."""
+        log, rng, actions, chances = self._log, np.random.default_rng(self._seed), [], []
+        for piece in pieces(len(rows), log.spaces):
+            batch = log.transitions(rows[piece])
+            seen = batch.next_observation if is_after else batch.observation
+            mask = None if log.action_masks is None else log.action_masks[rows[piece]]
+            if is_after and batch.next_action_mask is not None:
+                mask = batch.next_action_mask.numpy()
+            actions.append(greedy(seen.numpy(), rng, mask))
+            habits = self._habits(seen).softmax(-1).numpy()
+            chances.append(habits[np.arange(len(seen)), actions[-1]])
+        seldom = min(_SELDOM, _SELDOM_OF_UNIFORM / log.spaces.require_discrete_actions())
+        return np.concatenate(actions), np.concatenate(chances) < seldom
+
+    @cached_property
+    def _habits(self) -> LogNetwork:
+        with self._learning():
+            return fit_habits(self._log, self._updates)
+
+    @contextmanager
+    def _learning(self) -> Iterator[None]:
+        """A validation runs without gradients, and must leave the training's chance alone."""
+        seed = derive_seed(self._seed, Stream.VALIDATION)
+        with chance_of_its_own(seed), torch.inference_mode(False), torch.enable_grad():
+            yield
