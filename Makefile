@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-all lint benchmark benchmark-rejax check-devices
+.PHONY: install demo test test-all lint benchmark benchmark-rejax benchmark-d3rlpy check-devices
 
 install: .venv/.installed
 
@@ -46,6 +46,14 @@ benchmark: install
 
 benchmark-rejax: install .venv-rejax/.installed
 	$(BIN)/python -m benchmarks cartpole-small
+
+.venv-d3rlpy/.installed:
+	$(PYTHON) -m venv .venv-d3rlpy
+	.venv-d3rlpy/bin/pip install --quiet --no-compile d3rlpy==2.8.1 $$(grep '^torch==' constraints.txt)
+	touch $@
+
+benchmark-d3rlpy: install .venv-d3rlpy/.installed
+	$(BIN)/python -m benchmarks.offline cartpole
 
 check-devices: .venv/.peers
 	$(BIN)/python -m benchmarks.check_devices

@@ -54,4 +54,42 @@ def _lake() -> KnownProblem:
     return lake
 
 
-PROBLEMS = {"maintenance": MAINTENANCE, "pricing": PRICING, "lake": _lake()}
+_PULLS = {"wait": (0, 0), "tablets": (0.15, 2), "infusion": (0.4, 9), "rest": (-0.1, 1)}
+
+
+def _visit(state: tuple[int, int, bool], treatment: str) -> Outcomes:
+    """Rewards are costs. A drug heals, and strains; the strained and the frail gain less by it."""
+    illness, strain, is_frail = state
+    pull, price = _PULLS[treatment]
+    heals = max(0.02, 0.2 + pull * (1 - 0.3 * strain) * (0.5 if is_frail and pull > 0.2 else 1))
+    worsens = 0.2 if is_frail else 0.12
+    strains = {"wait": -0.2, "tablets": 0.1, "infusion": 0.5, "rest": -0.9}[treatment]
+    changed = int(np.clip(strain + np.sign(strains), 0, 3))
+    cost = price + 2 * illness + 1.5 * strain
+    for chance, move in (heals, -1), (worsens, 1), (1 - heals - worsens, 0):
+        for share, later in (abs(strains), changed), (1 - abs(strains), strain):
+            successor = min(illness + move, 8), later, is_frail
+            yield chance * share, successor if successor[0] else None, -cost
+
+
+# Held out: no setting was chosen by it. Its records stop after 25 visits.
+TREATMENT = KnownProblem(
+    states=list(itertools.product(range(1, 9), range(4), (False, True))),
+    starts=list(itertools.product((3, 4, 5), [0], (False, True))),
+    actions=list(_PULLS),
+    outcomes=_visit,
+    habit=lambda state: [0.4, 0.3, 0.15, 0.15] if state[0] < 5 else [0.15, 0.3, 0.4, 0.15],
+    describe=lambda state: {
+        "marker": 140 + 35 * state[0],
+        "strain": ("none", "mild", "marked", "severe")[state[1]],
+        "frail": "yes" if state[2] else "no",
+    },
+    most_steps=25,
+)
+
+PROBLEMS = {
+    "maintenance": MAINTENANCE,
+    "pricing": PRICING,
+    "lake": _lake(),
+    "treatment": TREATMENT,
+}

@@ -11,6 +11,7 @@ from lightning_rl.learning.losses import (
     weighted_mean,
 )
 from lightning_rl.learning.munchausen import munchausen_bonus, soft_policy
+from lightning_rl.learning.penalties import cql_penalty
 from lightning_rl.learning.returns import q_lambda_returns
 from lightning_rl.learning.targets import (
     action_value,
