@@ -24,7 +24,7 @@ def measure(folder: Path, seed: int) -> float:
     cql = d3rlpy.algos.DiscreteCQLConfig(
         encoder_factory=d3rlpy.models.VectorEncoderFactory([128, 128], use_layer_norm=True),
         batch_size=256,
-        learning_rate=1e-3,
+        learning_rate=5e-4,
         target_update_interval=25,
         observation_scaler=d3rlpy.preprocessing.StandardObservationScaler(),
         reward_scaler=d3rlpy.preprocessing.MultiplyRewardScaler(1 / reward_size),

@@ -9,13 +9,12 @@ model:
     gamma: 0.99
     target_rule: double
     loss: squared
-    dueling: true
     scale_observations: true
     scale_rewards: true
-    cql_alpha: 0.5
+    cql_alpha: 1.0
     optimizer:
       class_path: torch.optim.Adam
-      init_args: {lr: 1.0e-3}
+      init_args: {lr: 5.0e-4} # At 1e-3, noise in the values swamps the penalty.
     lr_scheduler:
       class_path: lightning_rl.schedules.LinearDecay
 data:
@@ -26,6 +25,6 @@ data:
 target_update:
   every_n_updates: 25
 penalty_decay:
-  end_factor: 0.02
+  end_factor: 0.01
 trainer:
   val_check_interval: 0.1

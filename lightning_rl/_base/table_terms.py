@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -18,9 +19,14 @@ FLAG_WORDS = {
 _MOST_LISTED = 12
 
 
+def folded(text: object) -> str:
+    """Alike for any letter case, and for any encoding of an accent."""
+    return unicodedata.normalize("NFKC", str(text)).casefold()
+
+
 def key_of(name: object) -> str:
     """What is left of a column's name without its letter case, spaces and punctuation."""
-    return re.sub(r"[\W_]+", "", str(name)).casefold() or str(name)
+    return re.sub(r"[\W_]+", "", folded(name)) or str(name)
 
 
 def listed(labels: Iterable[object]) -> str:
@@ -49,7 +55,7 @@ class Labels:
 
 def _spelling(value: Any) -> Any:
     """`TRUE`, `yes` and 1 are one label, as are `Low` and `low`, and 5 and `5.0`."""
-    text = str(value).strip().casefold()
+    text = folded(value).strip()
     try:
         return FLAG_WORDS[text] if text in FLAG_WORDS else float(text)
     except ValueError:

@@ -2,12 +2,10 @@
 
 import contextlib
 import json
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from filelock import BaseFileLock
 from jsonargparse import Namespace
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
@@ -29,6 +27,7 @@ from lightning_rl.cli import default_recipe, placement, run_folder
 from lightning_rl.cli.arguments import CONFIG_FLAGS, typed_settings, values_of
 from lightning_rl.cli.parser import ConfigAction, Parser
 from lightning_rl.cli.predict import OUTPUT, write_predictions
+from lightning_rl.cli.run_place import RunPlace
 from lightning_rl.cli.saved_config import require_only_parts
 from lightning_rl.errors import CheckpointError, ConfigurationError, require_count
 from lightning_rl.modules import load_any_module
@@ -54,7 +53,7 @@ class TrainerCLI(OpenCLI):
     """Lightning's CLI, with the shapes taken from the data and one folder for each run."""
 
     def __init__(self, args: list[str]) -> None:
-        self._command_line = args
+        self._place = RunPlace(args)
         self._typed, self._unnamed_config = typed_settings(args), _saved_config(args)
         if self._unnamed_config is not None:
             args = [args[0], "--config", str(self._unnamed_config.absolute()), *args[1:]]
@@ -63,10 +62,7 @@ class TrainerCLI(OpenCLI):
         self._derived: dict[str, Any] | None = None
         # Last, or the `ckpt_path: null` of a saved config named after it would start a new run.
         args = [*args, *(f"--ckpt_path={path}" for path in values_of(("--ckpt_path",), args)[-1:])]
-        self._lock: BaseFileLock | None = None
-        self._new_folder: Path | None = None
-        self._run_folder: Path | None = None
-        try:
+        with contextlib.closing(self._place):
             super().__init__(
                 args=args,
                 parser_class=Parser,
@@ -76,12 +72,6 @@ class TrainerCLI(OpenCLI):
                 auto_configure_optimizers=False,
                 load_from_checkpoint_support=False,
             )
-        finally:
-            if self._lock is not None:
-                self._lock.release()
-            # A run that was refused before it started leaves no folder.
-            if self._new_folder and not (self._new_folder / run_folder.CONFIG_NAME).exists():
-                shutil.rmtree(self._new_folder, ignore_errors=True)
 
     # Parsing
 
@@ -177,7 +167,7 @@ class TrainerCLI(OpenCLI):
         if not isinstance(settings.seed_everything, bool):
             require_count("seed_everything", settings.seed_everything, minimum=0, maximum=2**32 - 1)
         if self.config.subcommand == "fit":
-            self._find_run()
+            self._place.find(settings)
         if settings.ckpt_path is None:
             return
         if not files.is_url(settings.ckpt_path):
@@ -193,7 +183,7 @@ class TrainerCLI(OpenCLI):
                 f"run from these weights with --initial_weights {settings.ckpt_path}."
             )
         if self._goes_on_in_place():  # Before a logger can write there.
-            self._claim(Path(settings.ckpt_path).parent)
+            self._place.claim(Path(settings.ckpt_path).parent)
         saved_data = self._saved.get(LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY, {})
         if settings.get("data.init_args.counts") is not None:
             settings.data.init_args.counts = saved_data.get("counts", "per_rank")
@@ -208,33 +198,10 @@ class TrainerCLI(OpenCLI):
                 "Set it back, or start a new run."
             )
 
-    def _find_run(self) -> None:
-        settings = self.settings
-        if settings.run_folder is not None:
-            self._run_folder = files.local_folder(settings.run_folder, "run_folder")
-            run_folder.require_no_foreign_config(self._run_folder)
-        elif not files.is_url(root := settings.trainer.default_root_dir or "."):
-            root = files.local_path(root, "trainer.default_root_dir")
-            self._run_folder = run_folder.of_requeued_job(root, self._command_line)
-        if self._run_folder is None:
-            return
-        last, named = self._run_folder / "last.ckpt", settings.ckpt_path
-        if settings.run_folder is None or named is None:
-            settings.ckpt_path = str(last) if last.exists() else named
-        elif files.beside(named, last.name) != files.beside(last, last.name):
-            raise ConfigurationError(
-                f"--ckpt_path is outside --run_folder {self._run_folder}. A run resumes in its own "
-                "folder, so keep only one of them."
-            )
-
     def _goes_on_in_place(self) -> bool:
         is_last = self._saved is not None and "side_files" in self._saved[checkpoints.SECTION]
         is_local = is_last and not files.is_url(self.settings.ckpt_path)
         return self.config.subcommand == "fit" and is_local
-
-    def _claim(self, folder: Path) -> None:
-        if placement.is_first_process():
-            self._lock = files.claim(folder)
 
     # Building
 
@@ -277,12 +244,15 @@ class TrainerCLI(OpenCLI):
             return Trainer(**{**options, "callbacks": callbacks})
 
         root = files.local_folder(options["default_root_dir"] or ".", "trainer.default_root_dir")
-        folder = self._choose_folder(root)
+        if self._goes_on_in_place():
+            folder = Path(self.settings.ckpt_path).parent
+        else:
+            folder = self._place.choose(root, self._name, str(self.subcommand))
         derived = self._derived or (self._saved or {}).get(run_folder.DERIVED_KEY)
         text = self.parser_of(self.subcommand).dump(self._repeatable_settings(), skip_unset=False)
         callbacks.append(run_folder.SaveConfig(folder, text, derived))
         if self.subcommand == "fit" and options["enable_checkpointing"] is not False:
-            is_own, resumes = self._run_folder is not None, self._saved is not None
+            is_own, resumes = self._place.given is not None, self._saved is not None
             if is_own and not resumes:
                 run_folder.require_same_run(folder, text)
             known = {"is_own": is_own or self._goes_on_in_place(), "resumes": resumes}
@@ -303,21 +273,6 @@ class TrainerCLI(OpenCLI):
             settings.pop(key, None)
         return settings
 
-    def _choose_folder(self, root: Path) -> Path:
-        if self._goes_on_in_place():
-            return Path(self.settings.ckpt_path).parent
-        if (chosen := self._run_folder) is not None:
-            self._claim(chosen)
-            return chosen
-        if not placement.is_first_process():
-            return root  # Rank 0 sends the real folder once the ranks have met.
-        suffix = "" if self.subcommand == "fit" else f"-{self.subcommand}"
-        self._new_folder = run_folder.new_folder(root, self._name + suffix)
-        self._claim(self._new_folder)
-        if self.subcommand == "fit":
-            run_folder.note_job(self._new_folder, self._command_line)
-        return self._new_folder
-
     def _tensorboard(self, folder: Path) -> TensorBoardLogger:
         options: dict[str, Any] = {"flush_secs": _SECONDS_BETWEEN_EVENT_FLUSHES}
         if self.subcommand == "fit" and self._saved is not None:
@@ -325,7 +280,7 @@ class TrainerCLI(OpenCLI):
             with checkpoints.reading_entries():
                 state = self._saved.get(type(self.datamodule).__qualname__, {})
                 options["purge_step"] = state.get("env_steps", self._saved["global_step"]) + 1
-        elif self._run_folder is not None:
+        elif self._place.given is not None:
             options["purge_step"] = 0
         return TensorBoardLogger(folder, name="", version="", **options)
 

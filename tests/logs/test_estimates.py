@@ -56,8 +56,8 @@ def test_the_command_prints_one_object_near_the_exact_values(trained, capsys):
 def test_a_policy_that_the_log_does_not_cover_gets_a_warning_and_no_number(trained, capsys):
     checkpoint = torch.load(trained / "run/best.ckpt")
     for name, weights in checkpoint["state_dict"].items():
-        if weights.shape == (4,) and name.endswith("bias"):
-            weights[1] += 1000  # Always boost, which the crew never did to a worn machine.
+        if weights.shape == (3,) and name.endswith("bias"):
+            weights[0] += 1000  # Always boost, which the crew never did to a worn machine.
     torch.save(checkpoint, "reckless.ckpt")
     assert set(DQN.load_from_checkpoint("reckless.ckpt").act_batch(MAINTENANCE.rows)) == {"boost"}
     main(["estimate", "--ckpt_path=reckless.ckpt", f"--source={trained}/log.csv", "--updates=300"])

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_rl.data.evaluation.judge import Judge
+from lightning_rl.data.evaluation.judge import ENOUGH_EPISODES, Judge
 from lightning_rl.data.logs.log import Log
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.policies import RecurrentEpsilonGreedy
@@ -12,7 +12,6 @@ from lightning_rl.types import Agent
 
 UPDATES = 1500
 _MOST_RISK = 0.1
-_LEAST_EPISODES = 30
 
 
 class Estimate(NamedTuple):
@@ -46,10 +45,11 @@ def estimate_on(log: Log, model: Agent, seed: int, updates: int) -> Estimate:
         reach = min(found.risk, 1)
         low -= reach * max(low - judge.worst, 0)
         high += reach * max(judge.best - high, 0)
-    elif found.deciding_episodes < _LEAST_EPISODES:
+    elif found.deciding_episodes < ENOUGH_EPISODES:
         warnings.append(
             f"The estimate rests on about {max(1, found.deciding_episodes):.0f} of the log's "
             f"{log.episodes:,} episodes, too few for its interval to hold. Log more of them, with "
             "decisions like the policy's."
         )
+    low, high = np.clip([low, high], *judge.possible).tolist()
     return Estimate(found.value, low, high, judge.logged_value(), warnings)

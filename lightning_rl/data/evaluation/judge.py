@@ -19,6 +19,7 @@ from lightning_rl.types import Array, Policy
 
 _SELDOM, _SELDOM_OF_UNIFORM = 0.02, 0.1
 _MOST_STEPS_IN_A_BACKUP = 16
+ENOUGH_EPISODES = 30
 
 
 class Judgement(NamedTuple):
@@ -29,6 +30,8 @@ class Judgement(NamedTuple):
     """How many times, discounted, the policy takes an action that the log seldom took there."""
     deciding_episodes: float
     """How many episodes of equal weight would give an estimate as steady."""
+    departure: float = 0.0
+    """The share of the logged states in which the policy does not do what is usual there."""
 
 
 class Judge:
@@ -48,11 +51,15 @@ class Judge:
         self._seen_value, returns = returns[self._firsts].mean(), returns[self._rows]
         self.worst, self.best = float(returns.min()), float(returns.max())
         self._unit = float(np.sqrt(np.mean(returns**2))) or 1.0
+        rewards = np.array([log.column("reward").min(), log.column("reward").max()], float)
+        ends = [*rewards, *(rewards / max(1 - gamma, np.finfo(np.float32).tiny))]
+        self.possible = float(min(ends)), float(max(ends))
+        """The range of all returns that the log's rewards could add up to."""
 
     def __call__(self, greedy: Policy) -> Judgement:
         log, rows = self._log, self._rows
-        first, first_is_rare = self._choices(greedy, self._firsts, is_after=False)
-        chosen, is_rare = self._choices(greedy, rows, is_after=True)
+        first, first_is_rare, _ = self._choices(greedy, self._firsts, is_after=False)
+        chosen, is_rare, is_usual = self._choices(greedy, rows, is_after=True)
         backups = partial(Backups.of, log, rows, log.column("action")[rows], chosen, self._gamma)
         long = backups(_MOST_STEPS_IN_A_BACKUP)
         network = self._fitted(long, log.spaces.require_discrete_actions())
@@ -61,12 +68,19 @@ class Judge:
         # its errors pile up over the horizon, and longer backups are the steadier.
         found = (self._solved(network, each, question, is_rare) for each in (backups(1), long))
         steadier = min(found, key=lambda judgement: judgement.margin)
-        return steadier._replace(risk=steadier.risk + float(first_is_rare.mean()))
+        return steadier._replace(
+            value=float(np.clip(steadier.value, *self.possible)),
+            risk=steadier.risk + float(first_is_rare.mean()),
+            departure=1 - float(is_usual.mean()),
+        )
 
     def cautious_value(self, found: Judgement) -> float:
-        """Less its variance, and as if each venture beyond the log ended like the worst in it."""
-        value = found.value - min(found.risk, 1) * max(found.value - self.worst, 0)
-        return value - found.margin**2 / self._unit
+        """What checkpoints are ranked by."""
+        # As if each venture beyond the log ended like the worst in it.
+        ventures = min(found.risk, 1) * max(found.value - self.worst, 0)
+        # Where a few episodes decide, an apparent gain is no reason to leave the log's habits.
+        doubt = found.margin * found.departure * ENOUGH_EPISODES / max(found.deciding_episodes, 10)
+        return found.value - ventures - doubt - found.margin**2 / self._unit
 
     def logged_value(self) -> float:
         """With what would have followed each episode that merely stops, as a policy's value has."""
@@ -101,20 +115,20 @@ class Judge:
         deciding = shares.sum() ** 2 / max(shares @ shares, np.finfo(float).tiny)
         return Judgement(*map(float, (answers.mean(), margin, max(risk, 0), deciding)))
 
-    def _choices(self, greedy: Policy, rows: Array, *, is_after: bool) -> tuple[Array, Array]:
-        """The policy's action in each state, and whether the log seldom took it there."""
-        log, rng, actions, chances = self._log, np.random.default_rng(self._seed), [], []
+    def _choices(self, greedy: Policy, rows: Array, *, is_after: bool) -> tuple[Array, ...]:
+        """The policy's action in each state, and whether it is rare and whether usual there."""
+        log, rng, parts = self._log, np.random.default_rng(self._seed), []
+        seldom = min(_SELDOM, _SELDOM_OF_UNIFORM / log.spaces.require_discrete_actions())
         for piece in pieces(len(rows), log.spaces):
             batch = log.transitions(rows[piece])
             seen = batch.next_observation if is_after else batch.observation
             mask = None if log.action_masks is None else log.action_masks[rows[piece]]
             if is_after and batch.next_action_mask is not None:
                 mask = batch.next_action_mask.numpy()
-            actions.append(greedy(seen.numpy(), rng, mask))
-            habits = self._habits(seen).softmax(-1).numpy()
-            chances.append(habits[np.arange(len(seen)), actions[-1]])
-        seldom = min(_SELDOM, _SELDOM_OF_UNIFORM / log.spaces.require_discrete_actions())
-        return np.concatenate(actions), np.concatenate(chances) < seldom
+            action, habits = greedy(seen.numpy(), rng, mask), self._habits(seen).softmax(-1).numpy()
+            chance = habits[np.arange(len(seen)), action]
+            parts.append((action, chance < seldom, chance == habits.max(1)))
+        return tuple(map(np.concatenate, zip(*parts, strict=True)))
 
     @cached_property
     def _habits(self) -> LogNetwork:

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from lightning_rl._base.spreadsheets import from_cell
-from lightning_rl._base.table_terms import FLAG_WORDS, Label, Labels
+from lightning_rl._base.table_terms import FLAG_WORDS, Label, Labels, folded
 from lightning_rl.data.logs.tables.sheet import Sheet
 from lightning_rl.types import Array
 
@@ -99,6 +99,7 @@ def _parsed(cells: pl.Series, mark: str) -> pl.Series:
     if values.null_count() == cells.null_count():
         return values
     text = plain.str.replace_all(r"\p{Sc}", "").str.replace("−", "-").str.strip_chars()
+    text = text.str.replace(r"^\(\s*(.+?)\s*\)$|^(.+)-$", "-$1$2")  # As accounts show a loss
     is_grouped = text.str.contains(r"^[+-]?\s*[1-9]\d{0,2}([,\s'’]\d{3})+(\.\d*)?\s*%?$")
     text = text.str.replace_all(r"[,\s'’]", "").zip_with(is_grouped.fill_null(False), text)
     return text.str.replace(r"\s*%$", "e-2").cast(pl.Float64, strict=False)
@@ -121,6 +122,8 @@ def codes(sheet: Sheet, name: str) -> tuple[Array, list[str]]:
     if text.has_nulls():
         sheet.refuse(name, text.is_null().arg_true()[0], _MISSING)
     texts = text.unique().sort()
+    if not (texts.str.normalize() == texts).all():  # An accent has two encodings.
+        texts = (text := text.str.normalize()).unique().sort()
     return text.cast(pl.Enum(texts)).to_physical().to_numpy().astype(np.int64), texts.to_list()
 
 
@@ -146,7 +149,7 @@ def labelled(sheet: Sheet, name: str) -> tuple[Array, list[Label]]:
 def _require_one_spelling(sheet: Sheet, name: str, indices: Array, texts: list[str]) -> None:
     seen: dict[str, str] = {}
     for code in np.argsort(-np.bincount(indices), kind="stable"):
-        if (usual := seen.setdefault(texts[code].casefold(), texts[code])) != texts[code]:
+        if (usual := seen.setdefault(folded(texts[code]).rstrip("."), texts[code])) != texts[code]:
             problem = f"{texts[code]!r} is written {usual!r} elsewhere. Write both alike, or "
             sheet.refuse(name, int((indices == code).argmax()), problem + "rename one.")
 

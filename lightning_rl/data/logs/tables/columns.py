@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_rl._base.table_terms import key_of, listed
+from lightning_rl._base.table_terms import Labels, key_of, listed
 from lightning_rl.data.logs.tables import cells
 from lightning_rl.data.logs.tables.options import TableOptions
 from lightning_rl.data.logs.tables.sheet import Sheet, bare_key
@@ -131,3 +131,13 @@ def _is_identifier(sheet: Sheet, name: str, kind: cells.Kind, is_last: Array) ->
     if kind == "text":
         return count > min(_MOST_CATEGORIES, len(sheet) / 2)
     return count == len(sheet) and np.ptp(cells.numbers(sheet, name)) < 2 * count
+
+
+def read_masks(sheet: Sheet, actions: Labels) -> Array | None:
+    """An action without a column of its own is always legal."""
+    masks, prefix = None, MASK_PREFIX
+    for name in (each for each in sheet.names if each.casefold().startswith(prefix)):
+        if (action := actions.find(name[len(prefix) :])) is not None:
+            masks = np.ones((len(sheet), len(actions.labels)), bool) if masks is None else masks
+            masks[:, action] = cells.flags(sheet, name)
+    return masks

@@ -10,7 +10,7 @@ from lightning_rl._base.spaces import Spaces
 from lightning_rl.data.logs.env_terms import terms_of
 from lightning_rl.data.logs.log import pieces
 from lightning_rl.data.logs.tables import cells, observations
-from lightning_rl.data.logs.tables.reading import read_masks
+from lightning_rl.data.logs.tables.columns import read_masks
 from lightning_rl.data.logs.tables.sheet import Sheet
 from lightning_rl.data.logs.tables.writing import write_table
 from lightning_rl.errors import ConfigurationError
