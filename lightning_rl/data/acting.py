@@ -155,6 +155,10 @@ class ActingDataModule(StreamDataModule):
         info = self._evaluator.final_info
         return info.means(sum_over_ranks(self.trainer, info.take_totals()), stage, episodes)
 
+    def human_normalised(self, score: float) -> float | None:
+        """For an Atari game, the score on a scale from random play at 0 to a human at 1."""
+        return self._env.human_normalised(score)
+
     # Resuming
 
     @classmethod

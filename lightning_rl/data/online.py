@@ -98,6 +98,7 @@ class OnlineDataModule(ActingDataModule):
         warmup_hold: Env steps for which each random action of the warm-up is repeated. Held
             actions reach states that dithering does not.
         native_vector: Whether to train on the vector version that the env's id has registered.
+        eval_epsilon: How often a validation or a test acts at random.
     """
 
     _fixed_on_resume = (
@@ -147,6 +148,7 @@ class OnlineDataModule(ActingDataModule):
         counts: Counts | None = None,
         warmup_hold: int = 1,
         native_vector: bool = False,
+        eval_epsilon: float = 0.0,
     ) -> None:
         super().__init__(total_env_steps, seed, counts, num_envs)
         self.env_steps_per_collect = require_size(
@@ -213,7 +215,10 @@ class OnlineDataModule(ActingDataModule):
             probe_states=probe_states,
             rollouts_per_probe=rollouts_per_probe,
             single_instance=bool(single_instance),
+            epsilon=eval_epsilon,
         )
+        if eval_epsilon:
+            self.spaces.require_discrete_actions()
         self._record_hyperparameters(
             env=self._env.name,
             **sizes,

@@ -53,6 +53,7 @@ class RolloutDataModule(ActingDataModule):
         env_workers: Processes that share the envs. By default they run in the training process.
         counts: With `total` the ranks share `num_envs`, and with `per_rank` each has so many.
         native_vector: Whether to train on the vector version that the env's id has registered.
+        eval_epsilon: How often a validation or a test acts at random.
     """
 
     _fixed_on_resume = (
@@ -84,6 +85,7 @@ class RolloutDataModule(ActingDataModule):
         env_workers: int = 0,
         counts: Counts = "total",
         native_vector: bool = False,
+        eval_epsilon: float = 0.0,
     ) -> None:
         super().__init__(total_env_steps, seed, counts, num_envs)
         self.rollout_steps = require_size("rollout_steps", rollout_steps, "total_env_steps")
@@ -99,9 +101,8 @@ class RolloutDataModule(ActingDataModule):
         if native_vector:
             source.use_native_vector()
         self.spaces.require_discrete_actions()
-        self._evaluator = Evaluator(
-            source, self.clip_rewards, val_episodes, test_episodes, max_eval_episode_steps
-        )
+        episodes = val_episodes, test_episodes, max_eval_episode_steps
+        self._evaluator = Evaluator(source, self.clip_rewards, *episodes, epsilon=eval_epsilon)
         names = ("num_envs", "rollout_steps", "minibatches", "epochs", "clip_rewards")
         self._record_hyperparameters(
             env=source.name,

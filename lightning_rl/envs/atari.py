@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
@@ -14,9 +14,16 @@ import torch
 from gymnasium.vector import AutoresetMode
 
 from lightning_rl._base.spaces import Spaces
+from lightning_rl.envs.atari_protocol import Server
 from lightning_rl.envs.describe import describe_spaces
 from lightning_rl.envs.vector import Envs, Outcome
-from lightning_rl.errors import ConfigurationError, require_between, require_count, require_extra
+from lightning_rl.errors import (
+    ConfigurationError,
+    optional_count,
+    require_between,
+    require_count,
+    require_extra,
+)
 from lightning_rl.types import Array
 
 _FULL_SCREEN: dict[str, Any] = {"img_height": 210, "img_width": 160}
@@ -60,6 +67,8 @@ class AtariOptions:
         terminal_on_life_loss: Whether the learner sees a lost life as the end. The game goes on.
         full_action_space: Whether to offer all 18 actions, or only those the game uses.
         max_game_frames: Emulator frames after which a game is cut off.
+        serve_after_steps: If given, FIRE replaces the action once so many env steps have passed
+            without FIRE, a point or a lost life, so that no game waits for ever for a serve.
     """
 
     sticky_action_probability: float | None = None
@@ -72,6 +81,7 @@ class AtariOptions:
     terminal_on_life_loss: bool = False
     full_action_space: bool = False
     max_game_frames: int = 108_000
+    serve_after_steps: int | None = None
 
     def __post_init__(self) -> None:
         if self.sticky_action_probability is not None:
@@ -80,6 +90,15 @@ class AtariOptions:
             least = 0 if name == "max_noop_frames" else 1
             count = require_count(name, getattr(self, name), minimum=least, maximum=most)
             setattr(self, name, count)
+        self.serve_after_steps = optional_count("serve_after_steps", self.serve_after_steps)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What a resume compares. An option that older checkpoints lack is left out while unset."""
+        settings = asdict(self)
+        if self.serve_after_steps is None:
+            del settings["serve_after_steps"]
+        return settings
 
 
 def registered_game(env_id: str, options: AtariOptions) -> dict[str, Any] | None:
@@ -151,6 +170,8 @@ class AtariEnvs(Envs):
         self.observation = np.zeros((num_envs, *self.spaces.observation_shape), np.uint8)
         self._reports_lives = options.terminal_on_life_loss
         self._lives = np.zeros(num_envs, np.int32)
+        buttons = [action.name for action in self._emulators.ale.get_action_set()]
+        self._server = Server(buttons, options.serve_after_steps, num_envs)
 
     def reset(self, seeds: Mapping[int, int]) -> None:
         indices = sorted(seeds)
@@ -161,11 +182,14 @@ class AtariEnvs(Envs):
         self.observation = self.observation.copy()
         self.observation[indices] = observation[indices]
         self._lives[indices] = info["lives"][indices]
+        self._server.wake(indices)
 
     def step(self, actions: Array) -> Outcome:
         observation: Array
+        actions = self._server.pressed(actions)
         observation, reward, terminated, truncated, info = self._emulators.step(actions)
         ended = terminated | truncated
+        self._server.count(actions, ended | (reward != 0) | (info["lives"] != self._lives))
         next_observation = observation
         if ended.any():
             next_observation = np.where(ended[:, None, None, None], info["final_obs"], observation)
@@ -189,7 +213,7 @@ class FilmedAtariEnv(AtariEnvs):
         self._screens = self._twin.reset(seed=np.array([seeds[0]]))[0]
 
     def step(self, actions: Array) -> Outcome:
-        self._screens = self._twin.step(actions)[0]
+        self._screens = self._twin.step(self._server.pressed(actions))[0]
         return super().step(actions)
 
     def render(self) -> Array:

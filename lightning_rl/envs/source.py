@@ -1,6 +1,5 @@
 """From what the user wrote for `env` to running envs."""
 
-import dataclasses
 import importlib
 import importlib.util
 import warnings
@@ -21,6 +20,7 @@ from lightning_rl._torchrl.their_envs import TorchRLEnvs
 from lightning_rl.envs import native, pitfalls
 from lightning_rl.envs.arguments import as_declared
 from lightning_rl.envs.atari import AtariEnvs, AtariOptions, FilmedAtariEnv, registered_game
+from lightning_rl.envs.atari_protocol import human_normalised
 from lightning_rl.envs.checks import old_api_error
 from lightning_rl.envs.exact.tabular import TabularMDP
 from lightning_rl.envs.reading import Reading
@@ -72,6 +72,10 @@ class EnvSource:
                 "wrappers. Use the atari options, or pass a function that builds the env."
             )
 
+    def human_normalised(self, score: float) -> float | None:
+        """For the Atari games that have published scores."""
+        return None if self._game is None else human_normalised(self._game["game"], score)
+
     @property
     def is_atari(self) -> bool:
         return self._game is not None
@@ -82,7 +86,7 @@ class EnvSource:
         return {
             "env_kwargs": plain_or_named(self._kwargs),
             "wrappers": [_name_of(wrapper) for wrapper in self._wrappers],
-            "atari": dataclasses.asdict(self._atari) if self.is_atari else None,
+            "atari": self._atari.settings if self.is_atari else None,
         }
 
     @cached_property

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rl._base.sizes import require_size
-from lightning_rl.errors import ConfigurationError, require_between
+from lightning_rl.errors import ConfigurationError, require_between, require_count
 from lightning_rl.learning.losses import categorical_loss, quantile_loss
 
 _require_outputs = partial(require_size, limit="outputs_per_action")
@@ -98,6 +98,49 @@ class Quantiles(ReturnDistribution):
 
     def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
         return quantile_loss(outputs, target, self.kappa)
+
+
+class ImplicitQuantiles(ReturnDistribution):
+    """IQN: the network gives the quantile at any fraction τ, and learns at random ones.
+
+    The outputs for an action are its quantiles, followed by their fractions.
+
+    Args:
+        num_fractions: The τ for each observation, in an update and in acting.
+        feature_size: The outputs of `network`, which an embedding of τ multiplies.
+        hidden_size: Units in the one hidden layer that follows.
+        kappa: Errors below this, in units of return, count by their square.
+    """
+
+    def __init__(
+        self,
+        *,
+        num_fractions: int = 8,
+        feature_size: int = 256,
+        hidden_size: int = 256,
+        kappa: float = 1.0,
+    ) -> None:
+        super().__init__()
+        self.num_fractions = _require_outputs("num_fractions", num_fractions)
+        self.outputs_per_action = 2 * self.num_fractions
+        self.feature_size = require_count("feature_size", feature_size)
+        self.hidden_size = require_count("hidden_size", hidden_size)
+        self.kappa = require_between("kappa", kappa, 0)
+        names = "num_fractions", "feature_size", "hidden_size", "kappa"
+        self.built_by = partial(ImplicitQuantiles, **{name: getattr(self, name) for name in names})
+
+    def mean(self, outputs: Tensor) -> Tensor:
+        return outputs[..., : self.num_fractions].mean(-1)
+
+    def target(
+        self, reward: Tensor, discount: Tensor, next_outputs: Tensor, next_policy: Tensor
+    ) -> Tensor:
+        samples = (next_policy[..., None] * next_outputs[..., : self.num_fractions]).sum(1)
+        return reward[:, None] + discount[:, None] * samples
+
+    def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
+        quantiles, fractions = outputs.chunk(2, -1)
+        return quantile_loss(quantiles, target, self.kappa, fractions.detach())
 
 
 def project_onto_support(atoms: Tensor, mass: Tensor, support: Tensor) -> Tensor:

@@ -29,16 +29,21 @@ def categorical_loss(logits: Tensor, target: Tensor) -> Tensor:
     return F.kl_div(logits.log_softmax(-1), target, reduction="none").sum(-1)
 
 
-def quantile_loss(quantiles: Tensor, samples: Tensor, kappa: float) -> Tensor:
+def quantile_loss(
+    quantiles: Tensor, samples: Tensor, kappa: float, fractions: Tensor | None = None
+) -> Tensor:
     """Quantile regression of `(B, K)` on `(B, J)` (Dabney et al. 2018, eq. 10), per sample.
 
     Errors below `kappa` count by their square; at 0 the loss is exactly that of quantiles.
+    `fractions` `(B, K)` say which quantiles they are. By default those are evenly spaced.
     """
-    count = quantiles.shape[1]
-    levels = (torch.arange(count, device=quantiles.device, dtype=quantiles.dtype) + 0.5) / count
+    if fractions is None:
+        count = quantiles.shape[1]
+        places = torch.arange(count, device=quantiles.device, dtype=quantiles.dtype)
+        fractions = (places + 0.5) / count
     guess, truth = torch.broadcast_tensors(quantiles[:, :, None], samples[:, None, :])
     distance = F.smooth_l1_loss(guess, truth, reduction="none", beta=kappa)
-    weight = torch.where(truth < guess, 1 - levels[:, None], levels[:, None])
+    weight = torch.where(truth < guess, 1 - fractions[..., None], fractions[..., None])
     return (weight * distance).mean(2).sum(1)
 
 

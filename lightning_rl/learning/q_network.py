@@ -7,11 +7,13 @@ from typing import Any
 from torch import nn
 
 from lightning_rl.errors import ConfigurationError, require_positive
-from lightning_rl.learning.distributions import ReturnDistribution
+from lightning_rl.learning.distributions import ImplicitQuantiles, ReturnDistribution
 from lightning_rl.networks.building import module_from, output_shape
 from lightning_rl.networks.conv import ConvNet, warn_of_faint_pixels
 from lightning_rl.networks.encoders import Encoders
 from lightning_rl.networks.heads import Dueling, Expectation
+from lightning_rl.networks.implicit import ImplicitExpectation, QuantileFunction
+from lightning_rl.networks.layers import dense_layers
 from lightning_rl.networks.mlp import MLP
 from lightning_rl.networks.noisy import add_noise
 from lightning_rl.networks.scales import ScaledObservations, ScaledValues
@@ -33,18 +35,13 @@ def build_q_network(
     outputs: str = "actions",
 ) -> nn.Module:
     """A module from observations to Q-values. The parts ask `network` for more outputs."""
-    needed, reason = num_actions, f"there are {num_actions} {outputs}"
-    if dueling:
-        needed, reason = needed + 1, f"{reason} and a dueling state value"
     if distribution is not None:
         distribution = module_from("distribution", distribution)
         if not isinstance(distribution, ReturnDistribution):
             raise ConfigurationError(
                 f"distribution must be a ReturnDistribution, but is {type(distribution).__name__}."
             )
-        each = distribution.outputs_per_action
-        needed, reason = needed * each, f"{reason}, with {each} outputs each"
-
+    needed, reason = _outputs_needed(num_actions, outputs, dueling, distribution)
     built = module_from("network", network, observation_shape, needed)
     if scale_observations:
         warn_of_faint_pixels(built, 1.0)
@@ -52,20 +49,52 @@ def build_q_network(
     if isinstance(observation_shape, Mapping):
         built = TreeInput(built)
     require_outputs(built, observation_shape, needed, reason)
+
+    if is_implicit := isinstance(distribution, ImplicitQuantiles):
+        built = _with_fractions(built, distribution, num_actions, dueling)
     if noisy_std is not None:
-        built = add_noise(built, require_positive("noisy_std", noisy_std))
-        try:
-            output_shape(built, observation_shape)
-        except AttributeError as error:
-            raise ConfigurationError(
-                f"The network reads its linear layers' weights and does not call them ({error}), "
-                "so noise cannot reach them. Remove noisy_std, or place each NoisyLinear yourself."
-            ) from error
-    if dueling:
+        built = _with_noise(built, noisy_std, observation_shape)
+    if dueling and not is_implicit:
         built = Dueling(built, num_actions)
     if distribution is not None:
-        built = Expectation(built, distribution)
+        built = (ImplicitExpectation if is_implicit else Expectation)(built, distribution)
     return ScaledValues(built) if scale_rewards else built
+
+
+def _outputs_needed(
+    count: int, unit: str, dueling: bool, distribution: ReturnDistribution | None
+) -> tuple[int, str]:
+    """Of the user's network, and why."""
+    if isinstance(distribution, ImplicitQuantiles):
+        return distribution.feature_size, f"the feature_size is {distribution.feature_size}"
+    reason = f"there are {count} {unit}"
+    if dueling:
+        count, reason = count + 1, f"{reason} and a dueling state value"
+    if distribution is not None:
+        each = distribution.outputs_per_action
+        count, reason = count * each, f"{reason}, with {each} outputs each"
+    return count, reason
+
+
+def _with_fractions(
+    torso: nn.Module, sizes: ImplicitQuantiles, num_actions: int, dueling: bool
+) -> QuantileFunction:
+    outputs = num_actions + bool(dueling)
+    layers = dense_layers(sizes.feature_size, [sizes.hidden_size], outputs, layer_norm=False)
+    head = Dueling(nn.Sequential(*layers), num_actions) if dueling else nn.Sequential(*layers)
+    return QuantileFunction(torso, sizes.feature_size, head, sizes.num_fractions)
+
+
+def _with_noise(network: nn.Module, noisy_std: float, observation_shape: Any) -> nn.Module:
+    network = add_noise(network, require_positive("noisy_std", noisy_std))
+    try:
+        output_shape(network, observation_shape)
+    except AttributeError as error:
+        raise ConfigurationError(
+            f"The network reads its linear layers' weights and does not call them ({error}), "
+            "so noise cannot reach them. Remove noisy_std, or place each NoisyLinear yourself."
+        ) from error
+    return network
 
 
 def require_outputs(network: nn.Module, observation_shape: Any, needed: int, reason: str) -> None:

@@ -36,6 +36,10 @@ class ReadsFinalInfo(Protocol):
     def final_info_means(self, stage: str, episodes: float) -> dict[str, float]: ...
 
 
+class NormalisesScores(Protocol):
+    def human_normalised(self, score: float) -> float | None: ...
+
+
 class QModule(ValueModule):
     """The base of `DQN` and `PQN`."""
 
@@ -156,6 +160,9 @@ class QModule(ValueModule):
         means = {f"{stage}/return": score / count, f"{stage}/episode_length": length / count}
         if seams.fits(data := datamodule_of(self.trainer), ReadsFinalInfo):
             means |= data.final_info_means(stage, count)
+        if seams.fits(data, NormalisesScores):
+            share = data.human_normalised(score / count)
+            means |= {} if share is None else {f"{stage}/human_normalised": share}
         log_agreed(self, means)
 
     def predict_step(self, batch: Tensor, batch_idx: int = 0) -> dict[str, Tensor]:

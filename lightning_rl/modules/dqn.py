@@ -18,7 +18,8 @@ from lightning_rl._lightning.compiled_update import CompiledUpdate, learn
 from lightning_rl._lightning.internals import record_hyperparameters
 from lightning_rl._lightning.metrics import is_logging_update, log_agreed
 from lightning_rl.callbacks.target_update import require_target_update
-from lightning_rl.errors import require_between, require_choice
+from lightning_rl.errors import ConfigurationError, require_between, require_choice
+from lightning_rl.learning.augmentation import Augmentation
 from lightning_rl.learning.distributions import ReturnDistribution
 from lightning_rl.learning.learner import learner_for
 from lightning_rl.learning.losses import Loss
@@ -61,7 +62,7 @@ class DQN(QModule, FollowsNetwork):
         dueling: Whether the network learns a state value and an advantage for each action.
         noisy_std: If given, linear layers explore with learned noise that starts at this size.
         distribution: Learn the return's distribution: `lightning_rl.distributions.Categorical`,
-            `Quantiles`, or your own; ready, or as a factory.
+            `Quantiles`, `ImplicitQuantiles`, or your own; ready, or as a factory.
         munchausen: If given, the settings of Munchausen targets.
         compile_update: Whether to compile the loss, its gradient, the clipping and Adam's step
             into one graph. What would skip a hook is left out, with a line that says why.
@@ -71,6 +72,7 @@ class DQN(QModule, FollowsNetwork):
             stay in the env's units; a distribution's range and the loss are in the learnt one.
         cql_alpha: The weight of conservative Q-learning's penalty, which lowers the values of
             actions that the data does not hold. It is for learning from a log.
+        augmentation: If given, the random shift and brightness of the images in each update.
     """
 
     target_network: nn.Module
@@ -96,10 +98,20 @@ class DQN(QModule, FollowsNetwork):
         scale_observations: bool = False,
         scale_rewards: bool = False,
         cql_alpha: float = 0.0,
+        augmentation: Augmentation | None = None,
     ) -> None:
         super().__init__(observation_shape, num_actions, gamma)
         if isinstance(munchausen, Mapping):
             munchausen = Munchausen(**munchausen)
+        if isinstance(augmentation, Mapping):
+            augmentation = Augmentation(**augmentation)
+        if augmentation is not None:
+            if not isinstance(augmentation, Augmentation):
+                raise ConfigurationError(
+                    f"augmentation must be Augmentation() or None, but is {augmentation!r}."
+                )
+            augmentation.require_images(self.observation_shape)
+        self._augment = augmentation
         if network is None:
             network = default_network(self.observation_shape, scale_observations)
         if optimizer is None:
@@ -150,6 +162,7 @@ class DQN(QModule, FollowsNetwork):
             optimizer=specs.describe(optimizer, Optimizer),
             lr_scheduler=specs.describe(lr_scheduler, LRScheduler),
             cql_alpha=self.cql_alpha,
+            augmentation=augmentation and asdict(augmentation),
             **scales,
         )
 
@@ -190,6 +203,9 @@ class DQN(QModule, FollowsNetwork):
         batch, dtype = self._transitions(batch)
         if self._has_scales:
             self._learn_scales(batch)
+        if augment := self._augment:
+            before, after = augment(batch.observation), augment(batch.next_observation)
+            batch = batch._replace(observation=before, next_observation=after)
         with Noise(*networks)() if self._is_noisy else nullcontext():
             update = learn(self.trainer, self._learner, *networks, batch, dtype)
         self._loss_watch.add(update.loss, self)

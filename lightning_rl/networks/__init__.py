@@ -4,6 +4,7 @@ from lightning_rl.networks.conv import ConvNet
 from lightning_rl.networks.encoders import Encoders
 from lightning_rl.networks.features import UnitBall
 from lightning_rl.networks.heads import Dueling, Expectation
+from lightning_rl.networks.impala import Impala
 from lightning_rl.networks.mlp import MLP
 from lightning_rl.networks.noisy import Noise, NoisyLinear, add_noise
 from lightning_rl.networks.recurrent import Recurrent
@@ -16,6 +17,7 @@ __all__ = [
     "Dueling",
     "Encoders",
     "Expectation",
+    "Impala",
     "Noise",
     "NoisyLinear",
     "Recurrent",

@@ -1,5 +1,6 @@
 """The Q-network for images."""
 
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor, nn
 from lightning_rl._lightning.block_convolution import convolve_blocks, suits_blocks
 from lightning_rl.errors import ConfigurationError, require_count, require_positive, warn
 from lightning_rl.networks.layers import dense_layers, require_room_for
+
+_WEIGHT_OF_THE_LAST_FRAME = 0.5
 
 
 class ConvNet(nn.Module):
@@ -25,6 +28,8 @@ class ConvNet(nn.Module):
         pixel_scale: Divides each pixel, after the offset.
         crop_rows: If given, the network sees only the rows from the first of these to before the
             second.
+        frame_differences: Whether the network sees a stack of frames as the changes from each to
+            the next, and a fainter last frame. What moves then stands out from any background.
     """
 
     takes_uint8 = True
@@ -42,6 +47,7 @@ class ConvNet(nn.Module):
         pixel_offset: float = 0.0,
         pixel_scale: float = 255.0,
         crop_rows: tuple[int, int] | None = None,
+        frame_differences: bool = False,
     ) -> None:
         super().__init__()
         if len(observation_shape) != 3:
@@ -54,6 +60,7 @@ class ConvNet(nn.Module):
                 "channels, kernel_sizes and strides need one entry for each convolution, but have "
                 f"{len(channels)}, {len(kernel_sizes)} and {len(strides)}."
             )
+        self.frame_differences = bool(frame_differences)
         self.pixel_offset = float(pixel_offset)
         self.pixel_scale = require_positive("pixel_scale", pixel_scale)
 
@@ -84,13 +91,21 @@ class ConvNet(nn.Module):
 
     def forward(self, observations: Tensor) -> Tensor:
         pixels = observations[:, :, self.rows]
-        if suits_blocks(self.convolutions, pixels):
+        if self.frame_differences:
+            features = self.convolutions(self._differences(pixels))
+        elif suits_blocks(self.convolutions, pixels):
             features = convolve_blocks(self.convolutions, pixels, self._scaled)
         else:
             # Stacking the planes is the quickest way to channels-last, which convolutions want.
             features = self.convolutions(self._scaled(torch.stack(pixels.unbind(1), dim=-1)))
         q: Tensor = self.head(features.permute(0, 2, 3, 1).flatten(1))
         return q
+
+    def _differences(self, pixels: Tensor) -> Tensor:
+        frames = pixels.to(next(self.parameters()).dtype).unbind(1)
+        still = (frames[-1] - frames[-1].mean((1, 2), keepdim=True)) * _WEIGHT_OF_THE_LAST_FRAME
+        planes = [later - earlier for earlier, later in itertools.pairwise(frames)]
+        return torch.stack([*planes, still], -1).permute(0, 3, 1, 2) / self.pixel_scale
 
     def _scaled(self, channels_last: Tensor) -> Tensor:
         pixels = channels_last.to(next(self.parameters()).dtype).permute(0, 3, 1, 2)

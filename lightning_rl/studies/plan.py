@@ -20,7 +20,10 @@ from lightning_rl.studies.measures import Measure
 Settings = dict[str, Any]
 """Values by the dotted names of the flags of `fit`."""
 
-_KEYS = ("title", "config", "settings", "grid", "variants", "seeds", "measure", "curves", "x_scale")
+_KEYS = (
+    *("title", "config", "settings", "grid", "variants", "seeds"),
+    *("measure", "curves", "x_scale", "across"),
+)
 _SET_BY_THE_STUDY = ("seed_everything", "ckpt_path", "trainer.default_root_dir")
 _COLUMNS = ("seed", "status", "measure", "value", "scalar", "env_steps", "mean", "iqm", "trials")
 _LARGEST_SEED = 2**32 - 1
@@ -48,6 +51,8 @@ class Study:
     measures: dict[str, Measure]
     curves: list[str]
     x_scale: str
+    across: str | None = None
+    """The axis of games or tasks, over which the trials are also pooled."""
 
     @property
     def scalars(self) -> list[str]:
@@ -93,6 +98,9 @@ def read_study(name: str, *, seeds: int | None = None, overrides: Settings | Non
             x_scale=require_choice(
                 "x_scale", file.get("x_scale", "linear"), ("linear", "log", "inverse_sqrt")
             ),
+            across=require_choice("across", str(file["across"]), axes)
+            if "across" in file
+            else None,
         )
 
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -40,6 +40,16 @@ class Results:
         for point in self.study.points:
             series.setdefault(describe(point, self.study.axes[1:]), []).append(point)
         return series
+
+    def pooled(self, measure: str) -> Iterator[tuple[list[Label], int, statistics.Estimate]]:
+        """Across that axis, for each point of the others: its labels, its trials and their IQM."""
+        groups: dict[tuple[str, ...], tuple[list[Label], list[Array]]] = {}
+        for point in self.study.points:
+            labels = [label for axis, label in point.labels.items() if axis != self.study.across]
+            group = groups.setdefault(tuple(map(str, labels)), (labels, []))
+            group[1].append(self.values(point, measure))
+        for labels, samples in groups.values():
+            yield labels, sum(map(len, samples)), statistics.pooled_interquartile_mean(samples)
 
     def first_labels(self, points: Sequence[Point]) -> list[Label]:
         return [next(iter(point.labels.values()), Label("", None)) for point in points]

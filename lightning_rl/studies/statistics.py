@@ -34,6 +34,15 @@ def interquartile_mean(values: Array) -> Estimate:
     return _estimate([values], lambda sample, axis: stats.trim_mean(sample, 0.25, axis=axis))
 
 
+def pooled_interquartile_mean(samples: Sequence[Array]) -> Estimate:
+    """Over the trials of all tasks, whose seeds are resampled apart (Agarwal et al. 2021)."""
+
+    def pooled(*resampled: Array, axis: int) -> Array:
+        return stats.trim_mean(np.concatenate(resampled, axis), 0.25, axis=axis)
+
+    return _estimate(samples, pooled)
+
+
 def slope(x: Array, samples: Sequence[Array], *, log_y: bool) -> Estimate:
     """Of the least-squares line through each x's mean. The seeds of each x are resampled apart."""
     if len(set(x.tolist())) < 2 or (log_y and any((sample <= 0).any() for sample in samples)):

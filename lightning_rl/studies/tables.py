@@ -33,6 +33,9 @@ def write_tables(results: Results, out: Path) -> str:
         "curves.csv": ([*axes, "seed", "scalar", "env_steps", "value"], _curve_rows(results)),
         "summary.csv": ([*axes, "measure", "trials", *_ESTIMATES], _summary_rows(results)),
     }
+    if results.study.across:
+        header = [*_other_axes(results), "measure", "trials", *_ESTIMATES[3:]]
+        tables["across.csv"] = header, _pooled_rows(results)
     for name, (header, rows) in tables.items():
         text = io.StringIO()
         writer = csv.writer(text, lineterminator="\n")
@@ -79,6 +82,16 @@ def _summary_rows(results: Results) -> Iterator[list[Any]]:
             yield [*point.labels.values(), name, len(values), *estimates]
 
 
+def _other_axes(results: Results) -> list[str]:
+    return [axis for axis in results.study.axes if axis != results.study.across]
+
+
+def _pooled_rows(results: Results) -> Iterator[list[Any]]:
+    for name in results.study.measures:
+        for labels, trials, estimate in results.pooled(name):
+            yield [*labels, name, trials, *estimate]
+
+
 def _summary_lines(results: Results) -> Iterator[str]:
     study = results.study
     yield f"# {_text(study.title)}\n\nBrackets hold 95% bootstrap intervals over the seeds."
@@ -94,6 +107,10 @@ def _summary_lines(results: Results) -> Iterator[str]:
             for point in study.points
         ]
         yield from _markdown([*study.axes, "trials", "mean", "interquartile mean"], rows)
+        if study.across:
+            yield f"\nAcross {_text(study.across)}:\n"
+            pooled = ([*labels, *rest] for labels, *rest in results.pooled(name))
+            yield from _markdown([*_other_axes(results), "trials", "interquartile mean"], pooled)
         finished = sum(len(results.logged(point)) for point in study.points)
         if lacking := finished - sum(len(results.values(point, name)) for point in study.points):
             yield f"\n{lacking} finished trial(s) logged too few finite points for this measure."

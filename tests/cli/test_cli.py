@@ -26,6 +26,7 @@ def test_every_shipped_dqn_config_runs(name):
     small = {"total_env_steps": 160, "warmup_env_steps": 96, "buffer_size": 1000}
     small |= {"max_eval_episode_steps": 5, "val_episodes": 1, "updates_per_collect": 1}
     small |= {"num_envs": 2, "env_steps_per_collect": 16}
+    small |= {"batch_size": 8} if name == "dqn/atari_btr" else {}
     small |= {"env": "CartPole-v1"} if name == "dqn/default" else {}
     main(
         [

@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import OneCycleLR
 
 from lightning_rl import DQN, EpsilonDecay, OnlineDataModule, RunCheckpoints, TargetUpdate
 from lightning_rl.data import PrioritySampler
-from lightning_rl.distributions import Categorical, Quantiles
+from lightning_rl.distributions import Categorical, ImplicitQuantiles, Quantiles
 from lightning_rl.errors import NonFiniteError
 from lightning_rl.learning.munchausen import Munchausen
 from lightning_rl.networks import MLP
@@ -32,6 +32,7 @@ PARTS = {
     "priorities": {"priorities": True},
     "categorical": {"distribution": Categorical},
     "quantiles": {"distribution": Quantiles},
+    "implicit quantiles": {"distribution": ImplicitQuantiles},
     "munchausen": {"munchausen": Munchausen()},
 }
 

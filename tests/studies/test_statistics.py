@@ -44,3 +44,9 @@ def test_the_interval_of_a_slope_is_near_that_of_a_regression():
     slope = statistics.slope(x, list(samples), log_y=True)
     fit = stats.linregress(x.repeat(50), np.log(samples).ravel())
     assert slope == pytest.approx(fit.slope + 1.96 * fit.stderr * np.array([0, -1, 1]), abs=0.003)
+
+
+def test_games_are_pooled_and_each_keeps_its_share_of_every_resample():
+    games = [np.array([0.0, 0]), np.array([1.0, 3]), np.array([5.0, 5]), np.array([99.0, 99])]
+    # Only the second game varies, so the middle four are (1 or 3, 1 or 3, 5, 5).
+    assert statistics.pooled_interquartile_mean(games) == (3.5, 3, 4)

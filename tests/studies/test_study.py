@@ -162,3 +162,15 @@ def test_the_atari_studies_run_at_a_tiny_budget(name):
     main(["study", name, "--out=out", "--seeds=1", *flags, "--set=trainer.val_check_interval=1"])
     assert {row["status"] for row in rows()} == {"finished"}
     assert all(row["value"] for row in rows())
+
+
+@pytest.mark.slow
+def test_trials_are_pooled_across_an_axis(capsys):
+    settings = {"data.total_env_steps": 812, "data.val_episodes": 1, "data.test_episodes": 1}
+    given = {"settings": settings | {"trainer.val_check_interval": 1.0}, "seeds": 1}
+    assert "across" in refusal(capsys, **given, across="game")
+    study("--jobs=1", **given, across="model.gamma")
+    scores = [float(row["value"]) for row in rows() if row["measure"] == "score"]
+    pooled = rows("out/across.csv")[-1]
+    assert (pooled["trials"], float(pooled["iqm"])) == ("2", sum(scores) / 2)
+    assert "Across model.gamma" in capsys.readouterr().out

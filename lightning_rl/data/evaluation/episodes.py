@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from lightning_rl._base.seeds import chance_of_its_own
+from lightning_rl._base.seeds import Stream, chance_of_its_own
 from lightning_rl._base.steps import Steps
 from lightning_rl.data.actors import actor_for
 from lightning_rl.data.evaluation.final_info import FinalInfo
@@ -65,11 +65,12 @@ def play_episodes(
     seeds: Sequence[int],
     *,
     max_steps: int,
+    epsilon: float = 0.0,
     warn_if_cut: bool = True,
     final_info: FinalInfo | None = None,
     before_step: Callable[[], None] = lambda: None,
 ) -> Episodes:
-    """Play one whole episode from each seed.
+    """Play one whole episode from each seed, acting at random with the chance `epsilon`.
 
     Each env plays exactly one episode a wave. Taking the first episodes to finish instead would
     favour the short ones.
@@ -79,12 +80,17 @@ def play_episodes(
         wave = seeds[first : first + envs.num_envs]
         envs.reset({index: wave[index % len(wave)] for index in range(envs.num_envs)})
         actor = actor_for(policy, np.random.default_rng(wave))
+        coins = [np.random.default_rng([seed, Stream.POLICY]) for seed in wave if epsilon]
         playing = np.arange(envs.num_envs) < len(wave)
         score, length = np.zeros(envs.num_envs), np.zeros(envs.num_envs)
         checks.require_playable(envs.observation, envs.action_mask, score, 0)
         for step in range(1, max_steps + 1):
             before_step()
-            outcome = envs.step(actor.act(envs))
+            actions = actor.act(envs)
+            for env, coin in enumerate(coins):
+                if coin.random() < epsilon:
+                    actions[env] = _random_action(envs, env, coin)
+            outcome = envs.step(actions)
             score += np.where(playing, outcome.reward, 0)
             length += playing
             if final_info is not None and outcome.final_info is not None:
@@ -102,6 +108,12 @@ def play_episodes(
             "score so far. The cap is data.max_eval_episode_steps."
         )
     return Episodes(torch.tensor(scores), torch.tensor(lengths))
+
+
+def _random_action(envs: Envs, env: int, rng: np.random.Generator) -> int:
+    if envs.action_mask is None:
+        return int(rng.integers(envs.spaces.require_discrete_actions()))
+    return int(rng.choice(np.flatnonzero(envs.action_mask[env])))
 
 
 def film_episode(source: EnvSource, policy: Policy, seed: int, *, max_steps: int) -> list[Array]:

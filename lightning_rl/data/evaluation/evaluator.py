@@ -13,7 +13,7 @@ from lightning_rl.data.evaluation.final_info import FinalInfo
 from lightning_rl.data.evaluation.policy_values import exact_values, monte_carlo_values
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.vector import Envs
-from lightning_rl.errors import ConfigurationError
+from lightning_rl.errors import ConfigurationError, require_between
 from lightning_rl.types import Episodes, KnownValues, Policy
 
 _MOST_ENVS = 10
@@ -32,12 +32,14 @@ class Evaluator:
     probe_states: int = 1
     rollouts_per_probe: int = 1
     single_instance: bool = False
+    epsilon: float = 0.0
     _envs: Envs | None = None
     _values: dict[Stream, KnownValues] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name, limit in _LIMITS.items():
             setattr(self, name, require_size(name, getattr(self, name), limit))
+        self.epsilon = require_between("eval_epsilon", self.epsilon, 0, 1)
         self.final_info = FinalInfo(self.source.reading.final_keys)
 
     def play(self, trainer: Trainer, policy: Policy, seed: int) -> Episodes:
@@ -56,6 +58,7 @@ class Evaluator:
                 policy,
                 seeds,
                 max_steps=steps,
+                epsilon=self.epsilon,
                 warn_if_cut=not is_trial,
                 final_info=self.final_info,
             )

@@ -1,0 +1,90 @@
+"""The residual network of IMPALA (Espeholt et al. 2018), for images."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrizations
+
+from lightning_rl.errors import ConfigurationError, optional_count, require_count, require_positive
+from lightning_rl.networks.layers import dense_layers, require_room_for
+
+
+class Impala(nn.Module):
+    """Stages of a convolution, a halving max-pool and residual blocks; then dense layers.
+
+    Args:
+        observation_shape: Channels, height and width of one observation.
+        num_actions: The number of outputs.
+        channels: Filters in each stage.
+        blocks: Residual blocks in each stage.
+        spectral_norm: Whether each convolution of those blocks is divided by its spectral norm.
+        pooled_size: If given, the side to which the last feature maps are max-pooled.
+        hidden_sizes: Units in each dense hidden layer. With `None` there is no dense layer at all,
+            and the outputs are the features.
+        layer_norm: Whether to normalise each dense hidden layer before its ReLU.
+        pixel_scale: Divides each pixel.
+    """
+
+    takes_uint8 = True
+
+    def __init__(
+        self,
+        observation_shape: Sequence[int],
+        num_actions: int,
+        *,
+        channels: Sequence[int] = (16, 32, 32),
+        blocks: int = 2,
+        spectral_norm: bool = False,
+        pooled_size: int | None = None,
+        hidden_sizes: Sequence[int] | None = (256,),
+        layer_norm: bool = False,
+        pixel_scale: float = 255.0,
+    ) -> None:
+        super().__init__()
+        if len(observation_shape) != 3 or not channels:
+            raise ConfigurationError(
+                "Impala needs channels, and images shaped (channels, height, width), but has "
+                f"{list(channels)} and {tuple(observation_shape)}."
+            )
+        self.pixel_scale = require_positive("pixel_scale", pixel_scale)
+        blocks = require_count("blocks", blocks, minimum=0)
+        depth, height, width = observation_shape
+        layers: list[nn.Module] = []
+        for filters in channels:
+            weights = (
+                9 * require_count("Each of channels", filters) * (depth + 2 * blocks * filters)
+            )
+            require_room_for(weights, f"channels={list(channels)}")
+            layers += [nn.Conv2d(depth, filters, 3, padding=1), nn.MaxPool2d(3, 2, padding=1)]
+            layers += [_Residual(filters, spectral_norm) for _ in range(blocks)]
+            depth, height, width = filters, (height + 1) // 2, (width + 1) // 2
+        layers.append(nn.ReLU())
+        if side := optional_count("pooled_size", pooled_size):
+            layers.append(nn.AdaptiveMaxPool2d(side))
+            height = width = side
+        self.convolutions = nn.Sequential(*layers)
+        self.convolutions.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.head = nn.Sequential()
+        if hidden_sizes is not None:
+            features = depth * height * width
+            self.head.extend(
+                dense_layers(features, hidden_sizes, num_actions, layer_norm=layer_norm)
+            )
+
+    def forward(self, observations: Tensor) -> Tensor:
+        pixels = observations.to(next(self.parameters()).dtype) / self.pixel_scale
+        features = self.convolutions(pixels.contiguous(memory_format=torch.channels_last))
+        return self.head(features.permute(0, 2, 3, 1).flatten(1))
+
+
+class _Residual(nn.Module):
+    def __init__(self, channels: int, spectral_norm: bool) -> None:
+        super().__init__()
+        self.first, self.second = (nn.Conv2d(channels, channels, 3, padding=1) for _ in range(2))
+        if spectral_norm:
+            parametrizations.spectral_norm(self.first)
+            parametrizations.spectral_norm(self.second)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features + self.second(self.first(features.relu()).relu())

@@ -1,0 +1,124 @@
+"""IQN, the IMPALA torso, augmentation and frame differences."""
+
+import math
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch import nn, tensor
+from torch.testing import assert_close
+from torch.utils.data import DataLoader
+
+from lightning_rl import DQN, OnlineDataModule, RunCheckpoints, TargetUpdate, Transition
+from lightning_rl.distributions import ImplicitQuantiles
+from lightning_rl.envs import AtariOptions
+from lightning_rl.errors import ConfigurationError
+from lightning_rl.functional import shift_images
+from lightning_rl.networks import ConvNet, Impala
+from lightning_rl.networks.implicit import QuantileFunction
+from lightning_rl.q_learning import Augmentation, Munchausen
+from tests.helpers import assert_same, fit, make_trainer
+
+
+def test_an_embedding_of_each_fraction_multiplies_the_features():
+    network = QuantileFunction(nn.Identity(), 2, nn.Identity(), 2).requires_grad_(False)
+    network.embedding.weight.zero_()[[0, 1], [0, 1]] = 1  # cos(πτ) and cos(2πτ)
+    network.embedding.bias.fill_(0.25)
+    outputs = network(tensor([[4.0, 8.0]]), tensor([[1 / 3, 1.0]])).view(2, 4)
+    assert_close(outputs, tensor([[3, 0, 1 / 3, 1], [0, 10, 1 / 3, 1]]), atol=1e-5, rtol=0)
+
+
+def test_the_implicit_target_and_loss_on_worked_values():
+    iqn = ImplicitQuantiles(num_fractions=2, kappa=2)
+    next_outputs = tensor([[[9.0, 9, 0.5, 0.5], [-4, 6, 0.3, 0.6]]])
+    target = iqn.target(tensor([1.0]), tensor([0.5]), next_outputs, tensor([[0.0, 1]]))
+    assert target.tolist() == [[-1, 4]]
+    # At τ = .1 the errors are (−1, 4), and at τ = .8 they are (−3, 2).
+    expected = (0.9 * 0.25 + 0.1 * 3) / 2 + (0.2 * 2 + 0.8 * 1) / 2
+    assert iqn.loss(tensor([[0, 2, 0.1, 0.8]]), target).item() == pytest.approx(expected)
+
+
+def test_iqn_learns_the_quantiles_of_a_uniform_reward_and_acts_without_chance():
+    iqn = ImplicitQuantiles(feature_size=32, hidden_size=32, kappa=0)
+    model, zeros = DQN((1,), 2, distribution=iqn, dueling=True), torch.zeros(64, 1)
+    steps = (zeros, torch.arange(64) % 2), (zeros, torch.ones(64, dtype=torch.bool))
+    batches = [Transition(*steps[0], torch.rand(64) + steps[0][1], *steps[1]) for _ in range(300)]
+    make_trainer(TargetUpdate(10), max_epochs=1).fit(model, DataLoader(batches, batch_size=None))
+    fractions = tensor([[0.1, 0.5, 0.9]])
+    learnt = model.network.network(zeros[:1], fractions).view(2, 6)[:, :3]
+    assert_close(learnt, fractions + tensor([[0], [1]]), atol=0.08, rtol=0)
+    assert torch.equal(model(zeros), model(zeros))
+    assert_close(model(zeros[:1]), tensor([[0.5, 1.5]]), atol=0.05, rtol=0)
+
+
+def test_impala_has_the_published_size_and_unit_spectral_norms():
+    network = Impala((4, 84, 84), 2304, channels=(32, 64, 64), pooled_size=6, hidden_sizes=None)
+    stages = [(4, 32), (32, 64), (64, 64)]
+    weights = sum((9 * before + 1) * now + 4 * (9 * now + 1) * now for before, now in stages)
+    assert sum(map(torch.numel, network.parameters())) == weights
+    assert network(torch.zeros(1, 4, 84, 84, dtype=torch.uint8)).shape == (1, 2304)
+
+    block = Impala((1, 9, 9), 2, channels=[4], blocks=1, spectral_norm=True).convolutions[2]
+    for layer in (block.first, block.second):
+        norm = torch.linalg.matrix_norm(layer.weight.flatten(1), 2)
+        assert norm.item() == pytest.approx(1, abs=0.02)
+
+
+def test_a_shift_repeats_the_edge():
+    images = torch.arange(9, dtype=torch.uint8).view(1, 1, 3, 3).repeat(2, 1, 1, 1)
+    shifted = shift_images(images, tensor([[1, 0], [-1, 2]]), 2)
+    assert shifted[0, 0].tolist() == [[3, 4, 5], [6, 7, 8], [6, 7, 8]]
+    assert shifted[1, 0].tolist() == [[2, 2, 2], [2, 2, 2], [5, 5, 5]]
+
+
+def test_each_image_gets_one_of_all_shifts_and_one_clipped_brightness():
+    dots = torch.zeros(2000, 2, 7, 7, dtype=torch.uint8)
+    dots[..., 3, 3] = 100
+    changed = Augmentation(shift=2, intensity=0.05)(dots)
+    assert torch.equal(changed[:, 0], changed[:, 1])
+    brightness, place = changed[:, 0].flatten(1).max(1)
+    assert set(place.tolist()) == {7 * row + n for row in range(1, 6) for n in range(1, 6)}
+    assert (brightness.min(), brightness.max()) == pytest.approx((90, 110))
+    assert (brightness > 109.99).float().mean() == pytest.approx(math.erfc(2**0.5) / 2, abs=0.01)
+
+
+def test_augmentation_refuses_what_is_no_image():
+    with pytest.raises(ConfigurationError, match="augmentation needs images"):
+        DQN((4,), 2, augmentation=Augmentation())
+
+
+def test_frame_differences_show_what_moved_on_any_background():
+    sizes = {"channels": [1], "kernel_sizes": [1], "strides": [1], "pixel_scale": 2}
+    network, seen = ConvNet((2, 1, 2), 2, **sizes, frame_differences=True), []
+    network.convolutions.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0]))
+    frames = tensor([[[8, 0]], [[0, 8]]], dtype=torch.uint8)
+    network(torch.stack([frames, frames + 87]))
+    assert [each.tolist() for each in seen] == [[[[-4, 4]], [[-1, 1]]]] * 2
+
+
+def test_all_parts_together_resume_to_the_bit_and_load_again():
+    def run(folder, **options):
+        torch.manual_seed(0)
+        atari = AtariOptions(screen_size=12, serve_after_steps=2)
+        counts = {"total_env_steps": 100, "warmup_env_steps": 20, "batch_size": 4}
+        data = OnlineDataModule("ALE/Breakout-v5", atari=atari, **counts, seed=0)
+        model = DQN(
+            data.observation_shape,
+            data.num_actions,
+            network=partial(Impala, channels=[4], spectral_norm=True, hidden_sizes=[8]),
+            distribution=ImplicitQuantiles(feature_size=8, hidden_size=8),
+            augmentation=Augmentation(),
+            munchausen=Munchausen(),
+            optimizer=torch.optim.Adam,
+            dueling=True,
+            noisy_std=0.5,
+        )
+        return fit(data, RunCheckpoints(folder), model=model, **options)
+
+    whole, _ = run("whole"), run("parts", max_steps=4)
+    assert_same(run("parts", ckpt_path="parts/last.ckpt").state_dict(), whole.state_dict())
+    frames = torch.from_numpy(np.full((1, 4, 12, 12), 90, np.uint8))
+    assert torch.equal(
+        DQN.load_from_checkpoint("whole/last.ckpt").eval()(frames), whole.eval()(frames)
+    )
