@@ -16,6 +16,7 @@ FLAG_WORDS = {
     **dict.fromkeys(("1", "true", "t", "yes", "y", "wahr", "vrai"), 1.0),
     **dict.fromkeys(("0", "false", "f", "no", "n", "falsch", "faux"), 0.0),
 }
+MASK_PREFIX = "legal_"
 _MOST_LISTED = 12
 
 
@@ -40,11 +41,21 @@ class Labels:
 
     def __init__(self, column: str, labels: Sequence[Label]) -> None:
         self.column, self.labels = column, list(labels)
-        self._indices = {_spelling(label): index for index, label in enumerate(labels)}
+        self.spelling = _flag_or_number if are_flags(labels) else _number_or_text
+        self._indices = {self.spelling(label): index for index, label in enumerate(labels)}
         self._indices |= {label: index for index, label in enumerate(labels)}
 
     def find(self, value: Any) -> int | None:
-        return self._indices.get(value, self._indices.get(_spelling(value)))
+        return self._indices.get(value, self._indices.get(self.spelling(value)))
+
+    def masked_by(self, column: str, prefix: str = MASK_PREFIX) -> int | None:
+        """The action of a column like `legal_phone_call`, if there is one."""
+        if not column.casefold().startswith(prefix):
+            return None
+        name = column[len(prefix) :]
+        alike = [n for n, label in enumerate(self.labels) if key_of(label) == key_of(name)]
+        found = self.find(name)
+        return alike[0] if found is None and len(alike) == 1 and not name[-1:].isdigit() else found
 
     def complaint(self, value: Any) -> str:
         return (
@@ -53,13 +64,24 @@ class Labels:
         )
 
 
-def _spelling(value: Any) -> Any:
-    """`TRUE`, `yes` and 1 are one label, as are `Low` and `low`, and 5 and `5.0`."""
+def are_flags(labels: Iterable[object]) -> bool:
+    """Single letters must be of one pair, as `F` and `N` may be female and not stated."""
+    words = {folded(label).strip() for label in labels}
+    letters = {word for word in words if len(word) == 1 and word.isalpha()}
+    return words <= FLAG_WORDS.keys() and (letters <= {"t", "f"} or letters <= {"y", "n"})
+
+
+def _number_or_text(value: Any) -> Any:
+    """`Low` and `low` are one label, as are 5 and `5.0`."""
     text = folded(value).strip()
     try:
-        return FLAG_WORDS[text] if text in FLAG_WORDS else float(text)
+        return number if math.isfinite(number := float(text)) else text
     except ValueError:
         return text
+
+
+def _flag_or_number(value: Any) -> Any:
+    return FLAG_WORDS.get(spelling := _number_or_text(value), spelling)
 
 
 class TableTerms:
@@ -100,7 +122,7 @@ class TableTerms:
 
     def spellings(self) -> list[Any]:
         parts = (*self.columns.values(), self.actions)
-        return [each and list(map(_spelling, each.labels)) for each in parts]
+        return [each and list(map(each.spelling, each.labels)) for each in parts]
 
     def flat(self, columns: Sequence[Array]) -> Array:
         """From an array for each column, in which a category is its index."""
@@ -122,6 +144,14 @@ class TableTerms:
                 indices = flat[:, first : first + len(each.labels)].argmax(1)
                 values[name] = np.array(each.labels)[indices]
         return values
+
+    def mask_of(self, row: Mapping[str, Any]) -> list[bool]:
+        """An action without a column of its own is legal."""
+        legal = [True] * len(self.actions.labels)
+        for name, value in row.items():
+            if (action := self.actions.masked_by(str(name))) is not None:
+                legal[action] = bool(_number(name, value))
+        return legal
 
     def flat_row(self, row: Any) -> Array:
         """A batch of one, from a mapping of column names. Other columns are passed over."""
@@ -150,7 +180,7 @@ def _discrete(labels: Labels) -> dict[str, Any]:
 
 
 def _number(column: str, value: Any) -> float:
-    number = _spelling(value)
-    if not (isinstance(number, float) and math.isfinite(number)):
+    number = _flag_or_number(value)
+    if not isinstance(number, float):
         raise ConfigurationError(f"The column {column!r} needs a number, but has {value!r}.")
     return number

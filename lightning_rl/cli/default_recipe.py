@@ -27,7 +27,7 @@ _FOR_SCREENS = {"batch_size": 32, "updates_per_collect": 1, "n_step": 1}
 
 
 def with_default_config(args: list[str]) -> list[str]:
-    """A `fit` that is told of no model gets this recipe, under all that it is told."""
+    """A `fit` that is told of no model gets this recipe, or that for a log, under its flags."""
     if args[:1] != ["fit"] or any(
         arg.startswith(("--model=", "--model.class_path", "--model.help", "--data.help"))
         or arg in ("--model", "--help", "-h")
@@ -45,7 +45,8 @@ def with_default_config(args: list[str]) -> list[str]:
     has_data = any(arg.startswith("--data") for arg in args) or any("data" in c for c in configs)
     if not has_data and any(arg.startswith("--print_config") for arg in args):
         return args
-    return ["fit", f"--config={NAME}", *args[1:]]
+    name = "offline/cql" if values_of(("--data.source",), args) else NAME
+    return ["fit", f"--config={name}", *args[1:]]
 
 
 def _names_a_model(config: Any) -> bool:

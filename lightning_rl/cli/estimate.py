@@ -11,6 +11,7 @@ from lightning.pytorch import LightningDataModule
 from lightning_rl._base import checkpoints
 from lightning_rl.cli.parser import Parser
 from lightning_rl.data.evaluation.estimates import UPDATES, Estimate, estimate_on
+from lightning_rl.data.evaluation.log_networks import LARGE_OBSERVATION_BYTES
 from lightning_rl.data.logs.sources import read_log
 from lightning_rl.data.logs.tables.options import TableOptions
 from lightning_rl.errors import ConfigurationError, require_count, warn
@@ -48,9 +49,7 @@ def run(args: list[str]) -> None:
         table = _table_options(options.ckpt_path, TableOptions(**options.table.as_dict()))
         log = read_log(options.source, table, model.spaces)
         print(log.summary(options.source), flush=True)
-        for warning in log.warnings:
-            warn(warning)
-        if log.spaces.observation_bytes < 10_000:
+        if log.spaces.observation_bytes <= LARGE_OBSERVATION_BYTES:
             torch.set_num_threads(1)  # More only slow a small network down.
         found = estimate_on(log, model, seed, updates)
         print(_report(found, model.gamma, is_cut=bool(log.is_cut.any())), flush=True)
@@ -61,7 +60,7 @@ def run(args: list[str]) -> None:
 
 
 def _table_options(ckpt_path: str, given: TableOptions) -> TableOptions:
-    """The model knows its columns, but not how its table's episodes and numbers were meant."""
+    """The model knows its columns, but not how its table's episodes were meant."""
     settings = checkpoints.read_file(ckpt_path).get(LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY)
     saved = (settings or {}).get("table") or {}
     return dataclasses.replace(
@@ -74,7 +73,7 @@ def _table_options(ckpt_path: str, given: TableOptions) -> TableOptions:
 def _report(found: Estimate, gamma: float, *, is_cut: bool) -> str:
     interval = f"{found.low:,.5g} to {found.high:,.5g}"
     worth = f"{found.value:,.5g}, with a 95% interval from {interval}"
-    if found.warnings:
+    if not found.reliable:
         worth = f"unknown; this log's guess of {interval} is not to be relied on"
     lines = [
         f"\nThe mean return from the log's first states, discounted by {gamma:g} a step:",

@@ -33,6 +33,8 @@ def run(args: list[str]) -> None:
             f"--output is {options.output}. End it in .csv or .parquet for a table, or in a "
             "version, as in my-log-v0, for a Minari dataset."
         )
+    if is_table and (path := files.local_path(options.output, "--output")).exists():
+        raise ConfigurationError(f"{path} exists already. Name another --output, or delete it.")
     require_extra(*(("offline", "polars") if is_table else ("minari", "minari")), "This --output")
     count = options.episodes if options.env_steps else options.episodes or _EPISODES
     if count is not None:

@@ -12,13 +12,14 @@ from lightning_rl._base import checkpoints, seams, trust
 from lightning_rl._base.saved_arguments import saved_arguments
 from lightning_rl._base.seeds import Stream, derive_seed
 from lightning_rl._base.sizes import require_size
+from lightning_rl._base.spaces import Spaces
 from lightning_rl._lightning.metrics import announce
 from lightning_rl._torchrl.actors import as_policy
 from lightning_rl.data.batch_room import require_room_for_batch, require_room_for_update
 from lightning_rl.data.evaluation.estimates import UPDATES, Estimate, estimate_on
 from lightning_rl.data.evaluation.evaluator import Evaluator
 from lightning_rl.data.evaluation.judge import Judge
-from lightning_rl.data.logs.sources import read_log
+from lightning_rl.data.logs.sources import read_log, require_alike
 from lightning_rl.data.logs.tables.options import TableOptions
 from lightning_rl.data.saved import rebuilt_arguments
 from lightning_rl.data.stream import StreamDataModule
@@ -84,7 +85,7 @@ class OfflineDataModule(StreamDataModule):
         super().__init__(
             require_size("total_updates", total_updates, "total_env_steps"), seed, "total"
         )
-        table = TableOptions(**table) if isinstance(table, Mapping) else table or TableOptions()
+        table = TableOptions.of(table) if isinstance(table, Mapping) else table or TableOptions()
         self.batch_size = require_size("batch_size", batch_size)
         self.held_out = require_between("held_out", held_out, 0, 1, ends="[)")
         self.estimate_updates = require_count("estimate_updates", estimate_updates)
@@ -97,7 +98,7 @@ class OfflineDataModule(StreamDataModule):
             self._evaluator, like = Evaluator(envs, False, *counts), envs.layout(1)[0]
             of_env = {"env": envs.name, **envs.settings, **reading}
         self.source, self.log = source, read_log(source, table, like)
-        self.spaces, self._is_summarised = self.log.spaces, False
+        self.spaces, self._table, self._is_summarised = self.log.spaces, table, False
         self.observation_shape: Any = self.spaces.network_shape
         self.num_actions: int = self.spaces.require_discrete_actions()
         require_room_for_batch(self.batch_size, self.spaces.observation_shape)
@@ -112,8 +113,11 @@ class OfflineDataModule(StreamDataModule):
 
     def estimate(self, model: Any, *, updates: int = UPDATES) -> Estimate:
         """What the greedy policy of `model` is worth, judged on the whole log."""
-        model.set_spaces(self.spaces.description)
-        return estimate_on(self.log, model, self.seed, require_count("updates", updates))
+        is_alike = model.spaces and model.spaces.description == self.spaces.description
+        like = model.spaces or Spaces.of_floats(model.observation_shape, model.num_actions)
+        log = self.log if is_alike or not model.spaces else read_log(self.source, self._table, like)
+        require_alike(log, like, self.source)
+        return estimate_on(log, model, self.seed, require_count("updates", updates))
 
     # Setting up
 

@@ -100,6 +100,8 @@ class QModule(ValueModule):
 
     def _masks(self, observations: Iterable[Any], given: Any) -> Array | None:
         spaces = self._known_spaces
+        if given is None and spaces.table and spaces.description["observation"].get("is_row"):
+            given = map(spaces.table.mask_of, observations)
         if given is None and spaces.mask_key is None:
             return None
         rows = (row[spaces.mask_key] for row in observations) if given is None else given

@@ -22,6 +22,7 @@ def test_a_model_acts_in_the_tables_words(trained):
     model = DQN.load_from_checkpoint(trained / "run/best.ckpt")
     assert model.act({"Vibration": 1.5, "load": "heavy", "note": "new"}) == "boost"
     assert model.act({"vibration": 7.1, "load": "light"}) == "service"
+    assert model.act({"vibration": 1.5, "load": "heavy", "Legal_BOOST": False}) == "run"
     with pytest.raises(ConfigurationError, match="not seen 'medium' in the column 'load'"):
         model.act({"vibration": 1.5, "load": "medium"})
     with pytest.raises(ConfigurationError, match="no value for the column 'load'"):
@@ -48,7 +49,7 @@ def test_a_label_comes_back_as_it_was_and_is_no_formula(labels, cell):
     rows = [f"{n},{n % 3},{labels[n % 2]},{1 - n % 2},1" for n in range(60)]
     Path("log.csv").write_text("\n".join(["episode,x,action,reward,terminated", *rows]))
     counts = "--data.total_updates=40", "--trainer.val_check_interval=1.0"
-    main([*BRIEF, *counts, "--data.source=log.csv", "--run_folder=run"])
+    main(["fit", "--data.source=log.csv", *BRIEF[2:], *counts, "--run_folder=run"])
     assert DQN.load_from_checkpoint("run/best.ckpt").act({"x": 1}) == labels[0]
     assert predict("run", "x\n1\n")[0]["best_action"] == cell
 

@@ -9,6 +9,7 @@ from examples.maintenance import MAINTENANCE
 from lightning_rl import DQN, OfflineDataModule
 from lightning_rl.cli import main
 from lightning_rl.data.evaluation.backups import Backups
+from lightning_rl.data.evaluation.judge import Judge, Judgement
 from tests.helpers import frozen_dqn
 
 
@@ -64,3 +65,25 @@ def test_a_policy_that_the_log_does_not_cover_gets_a_warning_and_no_number(train
     printed = capsys.readouterr()
     assert "under the policy:    unknown" in printed.out
     assert "seldom or never took" in printed.err
+
+
+def test_a_deadline_that_no_column_shows_is_noticed():
+    lengths = np.random.default_rng(0).integers(18, 23, 300)
+    ends = [(n, step == length - 1) for n, length in enumerate(lengths) for step in range(length)]
+    data = table((n, 0, int(row == 0), 100 * end, end) for row, (n, end) in enumerate(ends))
+    found = data.estimate(frozen_dqn([[1.0, 0.0]]), updates=16)
+    assert not found.reliable
+    assert "seems to lack something" in found.warnings[0]
+
+
+def test_a_venture_costs_something_in_a_log_of_costs_that_merely_stops():
+    log = table((n // 13, 0, n % 2, -1 - n % 2, 0) for n in range(260)).log
+    judge = Judge(log, np.arange(20), 0.99, seed=0, updates=8)
+    assert judge.cautious_value(Judgement(-100, 0, 1, 100)) == pytest.approx(-150, rel=0.01)
+
+
+def test_a_second_file_is_read_in_the_models_terms(trained):
+    model = DQN.load_from_checkpoint(trained / "run/best.ckpt")
+    rows = [(n, "light", 1.5, ("boost", "run")[n % 2], 5, 1) for n in range(80)]
+    data = table(rows, "episode,load,vibration,action,reward,terminated")
+    assert data.estimate(model, updates=16).value == pytest.approx(5)

@@ -82,6 +82,8 @@ def test_masks_are_recorded_and_the_recorded_policy_is_judged_in_its_own_terms(o
     batch = log.batch(np.arange(220))
     legal = [taxi.action_mask(state) for state in batch.observation.argmax(1).tolist()]
     np.testing.assert_array_equal(batch.action_mask, legal)
+    legal = [taxi.action_mask(state) for state in batch.next_observation.argmax(1).tolist()]
+    np.testing.assert_array_equal(batch.next_action_mask, legal)
     main(["estimate", checkpoint, f"--source={output}", "--updates=8"])
     assert "of the log's 2 episodes, too few" in capsys.readouterr().err
 

@@ -60,6 +60,7 @@ SAVED = {
     "Excel's Unicode text": (CLEAN.replace(",", "\t"), "utf-16"),
     "semicolons and decimal commas": (EUROPEAN,),
     "thousands": (EUROPEAN.replace("1000,5", "1.000,5"),),
+    "thousands, with tabs": (EUROPEAN.replace(";", "\t").replace("1000,5", "1.000,5"),),
     "quoted thousands": (CLEAN.replace("1000.5", '"1,000.5"'),),
     "a loss in brackets": (CLEAN.replace("-1.5", "(€1.50)"),),
     "an accent in two encodings": (CLEAN.replace("ö", "o\u0308", 1),),
@@ -130,6 +131,8 @@ def test_legal_columns_are_the_masks_before_and_after_each_step():
         ("cool,2", ",2", "row 3, column 'action': the value is missing"),
         ("wait,3", "Wait,3", "row 6, column 'action': 'Wait' is written 'wait' elsewhere"),
         ("wait,3", "wait.,3", "row 6, column 'action': 'wait.' is written 'wait' elsewhere"),
+        ("wait,3", "#N/A,3", "row 6, column 'action': '#N/A' looks like a missing value"),
+        ("17.5,Köln", "17.5,NA", "row 6, column 'site'.*table.categories"),
         ("2,1,17", "2,0,17", "row 6, column 'step': row 5 of the same episode"),
         ("cool,2,0", "cool,2,1", "row 3, column 'terminated': the episode ends here"),
         ("cool,2,0", "cool,2,maybe", "row 3, column 'terminated': 'maybe' is neither"),
@@ -169,3 +172,39 @@ def test_a_column_that_gives_away_the_reward_is_named(leak):
     pl.DataFrame(columns).write_csv("log.csv")
     named = [re.search("'(.*)'", each)[1] for each in OfflineDataModule("log.csv").log.warnings]
     assert named == ([leak] if leak else [])
+
+
+def test_another_column_tells_that_a_point_sets_off_thousands():
+    text = "episode\tx\taction\treward\n1\t2,5\ta\t1.360\n1\t3\tb\t740\n"
+    assert steps(load(text)) == [((2.5,), "a", 1360, (3,))]
+
+
+def test_columns_that_only_look_like_they_have_a_role():
+    header = "episode,T,sex,legal_fees,legal_c,next_T,action,reward"
+    data = load(f"{header}\n1,9.5,F,300,1,0,a,0\n1,2.5,N,20,1,0,b,0\n")
+    assert steps(data) == [((9.5, "F", 300), "a", 0, (2.5, "N", 20))]
+    assert re.findall("'(\\w+)' is left out", data.log.summary("")) == ["next_T", "legal_c"]
+    assert data.spaces.table.columns["sex"].find("no") is None
+
+
+def test_an_end_flag_under_another_name_is_asked_about():
+    rows = [f"{n // 3},{n % 7},{n % 2},1,{('no', 'yes')[n % 6 == 2]}" for n in range(60)]
+    text = "\n".join(["episode,visits to date,action,reward,churned", *rows])
+    with pytest.raises(ConfigurationError, match=r"'churned'.*table\.terminated"):
+        load(text)
+    data = load(text, terminated="churned")
+    assert (data.log.is_cut.sum(), list(data.spaces.table.columns)) == (10, ["visits to date"])
+
+
+@pytest.mark.parametrize(
+    "months", [("01/2023", "12/2022"), ("01.2023", "12.2022"), ("Jan 2023", "Dec 2022")]
+)
+def test_months_order_the_rows_once_they_are_named(months):
+    text = f"episode,month,x,action,reward\n1,{months[0]},2,a,0\n1,{months[1]},1,b,5\n"
+    assert "'month' run backwards" in load(text).log.warnings[0]
+    assert steps(load(text, step="month")) == [((1,), "b", 5, (2,))]
+
+
+def test_two_currencies_are_refused():
+    with pytest.raises(ConfigurationError, match=r"row 6, column 'reward': other rows are in \$"):
+        load(CLEAN.replace("cool,2", "cool,$2").replace("wait,3", "wait,¥3"))

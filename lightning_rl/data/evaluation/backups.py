@@ -31,7 +31,7 @@ class Backups(NamedTuple):
 
         A backup goes on for as long as the log does what the policy would (Watkins 1989).
         """
-        goes_on = np.append(chosen[:-1] == taken[1:], False) & ~np.isin(rows + 1, log.bounds)
+        goes_on = np.append(chosen[:-1] == taken[1:], False) & ~log.column("ended")[rows]
         rewards, last = log.column("reward")[rows], np.arange(len(rows))
         reward, discount = rewards.copy(), np.full(len(rows), gamma, np.float32)
         for _ in range(most_steps - 1):

@@ -23,8 +23,10 @@ class Estimate(NamedTuple):
     """The ends of a 95% interval, which is widened if the policy leaves what the log covers."""
     logged_value: float
     """That of whatever made the log's decisions."""
+    reliable: bool
+    """False if the log cannot tell the policy's value."""
     warnings: list[str]
-    """Why the numbers are not to be relied on, if they are not."""
+    """Why not, and whatever else looks wrong in the log."""
 
 
 def estimate_on(log: Log, model: Agent, seed: int, updates: int) -> Estimate:
@@ -51,5 +53,14 @@ def estimate_on(log: Log, model: Agent, seed: int, updates: int) -> Estimate:
             f"{log.episodes:,} episodes, too few for its interval to hold. Log more of them, with "
             "decisions like the policy's."
         )
+    if found.rival is not None:
+        warnings.append(
+            f"Backups of two lengths give {found.value:,.4g} and {found.rival:,.4g}, so the "
+            "observation seems to lack something that the rewards depend on. Add that, such as the "
+            "step, to the features."
+        )
+        low, high = min(low, found.rival - found.margin), max(high, found.rival + found.margin)
     low, high = np.clip([low, high], *judge.possible).tolist()
-    return Estimate(found.value, low, high, judge.logged_value(), warnings)
+    return Estimate(
+        found.value, low, high, judge.logged_value(), not warnings, log.warnings + warnings
+    )

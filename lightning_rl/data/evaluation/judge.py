@@ -19,6 +19,7 @@ from lightning_rl.types import Array, Policy
 
 _SELDOM, _SELDOM_OF_UNIFORM = 0.02, 0.1
 _MOST_STEPS_IN_A_BACKUP = 16
+_NEGLIGIBLE = 0.02
 ENOUGH_EPISODES = 30
 
 
@@ -30,6 +31,8 @@ class Judgement(NamedTuple):
     """How many times, discounted, the policy takes an action that the log seldom took there."""
     deciding_episodes: float
     """How many episodes of equal weight would give an estimate as steady."""
+    rival: float | None = None
+    """The value by backups of another length, if that is further off than chance explains."""
     departure: float = 0.0
     """The share of the logged states in which the policy does not do what is usual there."""
 
@@ -48,9 +51,10 @@ class Judge:
         self._episodes, self._rows = episodes, log.steps_of(episodes)
         self._firsts, self._lengths = log.bounds[episodes], np.diff(log.bounds)[episodes]
         returns = log.returns_to_go(gamma)
-        self._seen_value, returns = returns[self._firsts].mean(), returns[self._rows]
-        self.worst, self.best = float(returns.min()), float(returns.max())
-        self._unit = float(np.sqrt(np.mean(returns**2))) or 1.0
+        self._seen_value, seen = returns[self._firsts].mean(), returns[self._rows]
+        whole = seen + _usual_tails(log, gamma)[self._rows]
+        self.worst, self.best = float(np.min([seen, whole])), float(np.max([seen, whole]))
+        self._unit = float(np.sqrt(np.mean(whole**2))) or 1.0
         rewards = np.array([log.column("reward").min(), log.column("reward").max()], float)
         ends = [*rewards, *(rewards / max(1 - gamma, np.finfo(np.float32).tiny))]
         self.possible = float(min(ends)), float(max(ends))
@@ -67,9 +71,11 @@ class Judge:
         # One step makes the most of a log if the features tell all states apart. If they do not,
         # its errors pile up over the horizon, and longer backups are the steadier.
         found = (self._solved(network, each, question, is_rare) for each in (backups(1), long))
-        steadier = min(found, key=lambda judgement: judgement.margin)
+        steadier, other = sorted(found, key=lambda judgement: judgement.margin)
+        chance = steadier.margin + other.margin + _NEGLIGIBLE * self._unit
         return steadier._replace(
             value=float(np.clip(steadier.value, *self.possible)),
+            rival=other.value if abs(other.value - steadier.value) > chance else None,
             risk=steadier.risk + float(first_is_rare.mean()),
             departure=1 - float(is_usual.mean()),
         )
@@ -93,7 +99,7 @@ class Judge:
         lasts, weights = self._firsts + self._lengths - 1, self._gamma**self._lengths * is_cut
         question = Question(lasts, np.zeros_like(lasts), weights, is_after=True)
         tails = solve(self._fitted(backups, 1), backups, question).answers
-        return float(self._seen_value + tails.mean())
+        return float(np.clip(self._seen_value + tails.mean(), *self.possible))
 
     def _fitted(self, backups: Backups, actions: int) -> LogNetwork:
         with self._learning():
@@ -141,3 +147,13 @@ class Judge:
         seed = derive_seed(self._seed, Stream.VALIDATION)
         with chance_of_its_own(seed), torch.inference_mode(False), torch.enable_grad():
             yield
+
+
+def _usual_tails(log: Log, gamma: float) -> Array:
+    """For each step, a rough guess of what its return lacks because its episode merely stops."""
+    horizon = 1 / (1 - gamma * (1 - log.column("terminated").mean()))
+    lengths = np.diff(log.bounds)
+    steps_left = np.repeat(log.bounds[1:], lengths) - np.arange(len(log))
+    return (
+        np.repeat(log.is_cut, lengths) * gamma**steps_left * log.column("reward").mean() * horizon
+    )

@@ -23,7 +23,7 @@ from lightning_rl.networks.trees import tell_tree
 from lightning_rl.types import Array
 
 _BATCH_SIZE, _BATCH_SIZE_FOR_PICTURES = 256, 32
-_LARGE_OBSERVATION_BYTES = 10_000
+LARGE_OBSERVATION_BYTES = 10_000
 _STEP_SIZE = 2e-3
 _UPDATES_PER_OUTER_LOOP = 8
 _WIDTHS = 8, 128
@@ -43,7 +43,7 @@ class LogNetwork(nn.Module):
         )
         self.norm, self.last = nn.LayerNorm(width), nn.Linear(width, outputs)
         nn.init.zeros_(self.last.weight)
-        is_large = log.spaces.observation_bytes > _LARGE_OBSERVATION_BYTES
+        is_large = log.spaces.observation_bytes > LARGE_OBSERVATION_BYTES
         self.batch_size = _BATCH_SIZE_FOR_PICTURES if is_large else _BATCH_SIZE
         tell_tree(self, log.spaces.tree)
         count = next(pieces(len(log), log.spaces)).stop

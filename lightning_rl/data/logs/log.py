@@ -63,7 +63,7 @@ class Log:
         return len(self.bounds) - 1
 
     def column(self, name: str) -> Array:
-        """`action`, `reward` or `terminated`, for each step."""
+        """`action`, `reward`, `terminated`, or `ended` where the next step does not follow on."""
         return self.storage.columns[name][: len(self)]
 
     @property
@@ -94,11 +94,11 @@ class Log:
     @cached_property
     def fingerprint(self) -> int:
         """Tells a resume whether the log is still the same."""
-        crc = 0
+        crc = zlib.crc32(self.bounds.tobytes())
         for piece in pieces(len(self), self.spaces):
-            batch = self.transitions(np.arange(piece.start, piece.stop))
-            for part in (batch.observation, batch.action, batch.reward, batch.terminated):
-                crc = zlib.crc32(part.numpy().tobytes(), crc)
+            batch = self.batch(np.arange(piece.start, piece.stop))._replace(discount=None)
+            for part in batch:
+                crc = crc if part is None else zlib.crc32(part.numpy().tobytes(), crc)
         return crc
 
     def summary(self, source: object) -> str:

@@ -48,10 +48,14 @@ def read_log(
         )
     log.spaces.require_discrete_actions()
     if like is not None:
-        given, needed = ((each.network_shape, each.num_actions) for each in (log.spaces, like))
-        if given != needed:
-            raise ConfigurationError(
-                f"{source} has observations shaped {given[0]} and {given[1]} actions, where "
-                f"{needed[0]} and {needed[1]} are needed. Use a log of the same env."
-            )
+        require_alike(log, like, source)
     return log
+
+
+def require_alike(log: Log, like: Spaces, source: object) -> None:
+    given, needed = ((each.network_shape, each.num_actions) for each in (log.spaces, like))
+    if given != needed:
+        raise ConfigurationError(
+            f"{source} has observations shaped {given[0]} and {given[1]} actions, where "
+            f"{needed[0]} and {needed[1]} are needed. Use a log of the same env."
+        )

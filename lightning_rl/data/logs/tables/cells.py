@@ -7,17 +7,20 @@ import numpy as np
 import polars as pl
 
 from lightning_rl._base.spreadsheets import from_cell
-from lightning_rl._base.table_terms import FLAG_WORDS, Label, Labels, folded
+from lightning_rl._base.table_terms import FLAG_WORDS, Label, Labels, are_flags, folded
 from lightning_rl.data.logs.tables.sheet import Sheet
 from lightning_rl.types import Array
 
 Kind = Literal["number", "flag", "date", "text", "empty"]
 
-_MISSING = "the value is missing. Fill it in, or leave out the episode or the column."
-_NO_NUMBER = ["na", "n/a", "#n/a", "nan", "null", "none", "-", "?"]
+_MISSING = "the value is missing. Fill it in, as a blank is not taken to mean none, 0 or no."
+_GAP_WORDS = ["na", "n/a", "#n/a", "nan", "null"]
+_NO_NUMBER = [*_GAP_WORDS, "none", "-", "?"]
+_CURRENCY = r"R?\p{Sc}|\b(USD|EUR|GBP|CHF|JPY)\b"
 _MARKS = ("point", "comma")
 _DATE = (
     r"(?i)^(\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{4}-\d\d$|\d{1,2}:\d\d"
+    r"|((0?[1-9]|1[0-2])[/-]|(0[1-9]|1[0-2])\.)(19|20)\d\d$"
     r"|(\d{1,2}[- ])?(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[- ]\d)"
 )
 _LARGEST_NUMBER = float(np.finfo(np.float32).max)
@@ -36,7 +39,7 @@ def kind_of(sheet: Sheet, name: str) -> Kind:
     text = text.filter(~text.str.to_lowercase().is_in(_NO_NUMBER))
     shares = {
         "number": max(_parsed(text, mark).count() for mark in _MARKS),
-        "flag": text.str.to_lowercase().is_in(list(FLAG_WORDS)).all() * len(text),
+        "flag": are_flags(text.unique()) * len(text),
         "date": text.str.contains(_DATE).sum(),
     }
     is_most = {kind: count > len(text) / 2 for kind, count in shares.items()}
@@ -45,18 +48,28 @@ def kind_of(sheet: Sheet, name: str) -> Kind:
     return "date" if is_most["date"] else "number" if is_most["number"] else "text"
 
 
-def numbers(sheet: Sheet, name: str, mend: str = "Mend it.") -> Array:
+def numbers(sheet: Sheet, name: str, mend: str = "Write it as a plain number.") -> Array:
     cells = sheet.raw(name)
     if cells.dtype.is_numeric() or cells.dtype == pl.Boolean:
         values = cells.cast(pl.Float64).to_numpy()
     else:
         values = _parsed(cells.cast(pl.String), decimal_mark(sheet, name)).to_numpy()
+        _require_one_currency(sheet, name)
     if not (is_sound := np.abs(values) <= _LARGEST_NUMBER).all():
         cell = sheet.text(name)[index := int(is_sound.argmin())]
         is_missing = cell is None or cell.lower() in _NO_NUMBER
         problem = _MISSING if is_missing else f"{cell!r} is not a finite number. {mend}"
         sheet.refuse(name, index, problem)
     return values
+
+
+def _require_one_currency(sheet: Sheet, name: str) -> None:
+    if sheet.sample().text(name).str.contains(_CURRENCY).any():
+        signs = sheet.text(name).str.extract(_CURRENCY, 0)
+        first = signs.drop_nulls()[0]
+        if (is_other := signs != first).any():
+            problem = f"other rows are in {first}. Convert them all to one currency."
+            sheet.refuse(name, is_other.arg_true()[0], problem)
 
 
 def decimal_mark(sheet: Sheet, name: str) -> str:
@@ -66,9 +79,7 @@ def decimal_mark(sheet: Sheet, name: str) -> str:
     if mark := _evident_mark(sheet.sample().text(name)):
         return mark
     cells = sheet.raw(name).cast(pl.String)
-    is_english = sheet.separator != ";"
-    is_unclear = cells.str.contains("," if is_english else "[.,]").fill_null(False)
-    if not is_unclear.any():
+    if not cells.str.contains("[.,]").any():
         return "point"
     if mark := _evident_mark(cells):
         return mark
@@ -76,6 +87,7 @@ def decimal_mark(sheet: Sheet, name: str) -> str:
     marks = {_evident_mark(sheet.sample().text(each)) for each in others} - {None}
     if len(marks) == 1:
         return str(marks.pop())
+    is_unclear = cells.str.contains("[.,]" if sheet.separator == ";" else ",").fill_null(False)
     is_unclear &= _parsed(cells, "point").is_not_null()
     if not is_unclear.any():
         return "point"
@@ -98,7 +110,7 @@ def _parsed(cells: pl.Series, mark: str) -> pl.Series:
     values = plain.cast(pl.Float64, strict=False)
     if values.null_count() == cells.null_count():
         return values
-    text = plain.str.replace_all(r"\p{Sc}", "").str.replace("−", "-").str.strip_chars()
+    text = plain.str.replace_all(_CURRENCY, "").str.replace("−", "-").str.strip_chars()
     text = text.str.replace(r"^\(\s*(.+?)\s*\)$|^(.+)-$", "-$1$2")  # As accounts show a loss
     is_grouped = text.str.contains(r"^[+-]?\s*[1-9]\d{0,2}([,\s'’]\d{3})+(\.\d*)?\s*%?$")
     text = text.str.replace_all(r"[,\s'’]", "").zip_with(is_grouped.fill_null(False), text)
@@ -144,6 +156,16 @@ def labelled(sheet: Sheet, name: str) -> tuple[Array, list[Label]]:
     )
     places = {label: place for place, label in enumerate(ordered)}
     return np.array([places[label] for label in labels])[indices], ordered
+
+
+def require_no_stand_ins(sheet: Sheet, name: str, mend: str) -> None:
+    """For a column of text, in which a program's word for a gap would pass as a label."""
+    text = sheet.text(name)
+    if words := [each for each in text.unique().drop_nulls() if each.lower() in _GAP_WORDS]:
+        index = text.is_in(words).arg_true()[0]
+        sheet.refuse(
+            name, index, f"{text[index]!r} looks like a missing value. Fill it in, {mend}."
+        )
 
 
 def _require_one_spelling(sheet: Sheet, name: str, indices: Array, texts: list[str]) -> None:

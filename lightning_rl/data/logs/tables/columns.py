@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_rl._base.table_terms import Labels, key_of, listed
+from lightning_rl._base.table_terms import MASK_PREFIX, Labels, are_flags, key_of, listed
 from lightning_rl.data.logs.tables import cells
 from lightning_rl.data.logs.tables.options import TableOptions
 from lightning_rl.data.logs.tables.sheet import Sheet, bare_key
@@ -24,10 +24,10 @@ _USUAL_NAMES = {
     "step": "step timestep step_id step_number step_no step_index t time timestamp datetime date",
 }
 USUAL_NAMES = {role: names.split() for role, names in _USUAL_NAMES.items()}
-MASK_PREFIX, NEXT_PREFIX = "legal_", "next_"
+NEXT_PREFIX = "next_"
 _REQUIRED = ("episode", "action", "reward")
 _IDENTIFIER = re.compile(r"(?i:(^|[\W_])(id|uuid|guid)|^(index|idx|row|unnamed: \d+))$|[a-z]I[dD]$")
-_DATED = re.compile(r"(?i)(^|[\W_])(date|datetime|timestamp)$")
+_DATED = re.compile(r"(?i)(^|(?<!\bto)(?<!_to)[\W_])(date|datetime|timestamp)$")
 _MOST_CATEGORIES = 1000
 # With fewer rows or episodes, values may all differ by chance.
 _ENOUGH_TO_TELL = 30
@@ -48,15 +48,17 @@ def find_roles(sheet: Sheet, options: TableOptions, earlier: Mapping[str, str]) 
     for role, usual in USUAL_NAMES.items():
         if named[role] is None:
             found = (sheet.find(name) for name in (earlier.get(role), *usual) if name)
-            if name := next((each for each in found if each and each not in roles.values()), None):
-                roles[role] = name
-    for role in _REQUIRED:
-        if role not in roles:
-            raise ConfigurationError(
-                f"{sheet.path} has no column for the {role}. Its columns are "
-                f"{listed(sheet.names)}. Call one {role!r}, or name it with the option "
-                f"table.{role}, as in --data.table.{role} NAME."
-            )
+            free = [each for each in dict.fromkeys(found) if each and each not in roles.values()]
+            if "T" in free and (free[1:] or not _is_whole(sheet, "T")):  # Then a temperature
+                free.remove("T")
+            if free:
+                roles[role] = free[0]
+    if lacking := [role for role in _REQUIRED if role not in roles]:
+        raise ConfigurationError(
+            f"{sheet.path} has no column for the {' or the '.join(lacking)}. Its columns are "
+            f"{listed(sheet.names)}. Rename them, or name them with the table options, as in "
+            f"{' '.join(f'--data.table.{role} NAME' for role in lacking)}."
+        )
     return roles
 
 
@@ -86,7 +88,7 @@ def choose_features(
             for name in sheet.names
             if name not in (*roles.values(), *ignored)
             and key_of(name) not in of_next
-            and not name.casefold().startswith(MASK_PREFIX)
+            and not _is_mask(sheet, name)
         ]
         reasons = {
             name: None if name in coded else _reason_to_leave_out(sheet, name, roles, is_last)
@@ -94,6 +96,9 @@ def choose_features(
         }
         names = [name for name in others if not reasons[name]]
         left_out = {name: reason for name, reason in reasons.items() if reason}
+        if not all(next_column(sheet, name) for name in names):
+            later = (name for name in sheet.names if key_of(name) in of_next)
+            left_out |= dict.fromkeys(later, "it tells what came next")
     if not names:
         raise ConfigurationError(
             f"{sheet.path} has no column left for the observation, among {listed(sheet.names)}. "
@@ -116,9 +121,18 @@ def _reason_to_leave_out(
     return "a second time column" if is_time and name != "T" else None
 
 
+def _is_whole(sheet: Sheet, name: str) -> bool:
+    return bool(sheet.sample().text(name).str.contains(r"^\d+$").all())
+
+
+def _is_mask(sheet: Sheet, name: str) -> bool:
+    words = sheet.sample().text(name).drop_nulls().str.replace(r"[.,]0*$", "").unique()
+    return name.casefold().startswith(MASK_PREFIX) and are_flags(words)
+
+
 def _is_identifier(sheet: Sheet, name: str, kind: cells.Kind, is_last: Array) -> bool:
     """Text that seldom recurs, or whole numbers that count the rows or name the episodes."""
-    if kind != "text" and not sheet.sample().text(name).str.contains(r"^\d+$").all():
+    if kind != "text" and not _is_whole(sheet, name):
         return False
     text = sheet.raw(name)
     count = text.n_unique()
@@ -133,11 +147,17 @@ def _is_identifier(sheet: Sheet, name: str, kind: cells.Kind, is_last: Array) ->
     return count == len(sheet) and np.ptp(cells.numbers(sheet, name)) < 2 * count
 
 
-def read_masks(sheet: Sheet, actions: Labels) -> Array | None:
+def stray_masks(sheet: Sheet, actions: Labels) -> dict[str, str]:
+    masks = (name for name in sheet.names if _is_mask(sheet, name))
+    strays = (name for name in masks if actions.masked_by(name) is None)
+    return dict.fromkeys(strays, "no action has that name")
+
+
+def read_masks(sheet: Sheet, actions: Labels, prefix: str = MASK_PREFIX) -> Array | None:
     """An action without a column of its own is always legal."""
-    masks, prefix = None, MASK_PREFIX
-    for name in (each for each in sheet.names if each.casefold().startswith(prefix)):
-        if (action := actions.find(name[len(prefix) :])) is not None:
+    masks = None
+    for name in sheet.names:
+        if (action := actions.masked_by(name, prefix)) is not None:
             masks = np.ones((len(sheet), len(actions.labels)), bool) if masks is None else masks
             masks[:, action] = cells.flags(sheet, name)
     return masks

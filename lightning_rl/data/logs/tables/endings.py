@@ -1,12 +1,16 @@
 """How each of a table's episodes ends."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from lightning_rl._base.table_terms import FLAG_WORDS
 from lightning_rl.data.logs.tables import cells
 from lightning_rl.data.logs.tables.sheet import Sheet
+from lightning_rl.errors import ConfigurationError
 from lightning_rl.types import Array
+
+_ENOUGH_TO_TELL = 30
 
 
 def filled(base: Array, places: Array, values: Array) -> Array:
@@ -45,3 +49,24 @@ def find_terminations(
     not_cut = ~ends.get("truncated", np.zeros_like(is_end))
     terminated = ends.get("terminated", ends.get("done", False) & not_cut)
     return is_end & (terminated | (stops_terminate & not_cut))
+
+
+def require_no_unnamed_flag(
+    sheet: Sheet, roles: Mapping[str, str], features: Sequence[str], is_last: Array
+) -> None:
+    """As a feature, a column like `churned` would make every episode seem to go on for ever."""
+    if roles.keys() & {"terminated", "done"} or (~is_last).sum() < _ENOUGH_TO_TELL:
+        return
+    ongoing, ends = sheet.take(np.flatnonzero(~is_last)), sheet.take(np.flatnonzero(is_last))
+
+    def words(rows: Sheet, name: str) -> set[float | None]:
+        return {FLAG_WORDS.get(word.lower()) for word in rows.text(name).unique().drop_nulls()}
+
+    for name in features:
+        is_never_set = words(ongoing.sample(), name) <= {0} and words(ongoing, name) <= {0}
+        if is_never_set and words(ends, name) in ({1}, {0, 1}):
+            raise ConfigurationError(
+                f"The column {name!r} of {sheet.path} is true only in the last rows of episodes. "
+                "If it ends them, name it as table.terminated, or as table.truncated if only the "
+                "record stops. Otherwise use table.ignore, or list it in table.features."
+            )

@@ -44,6 +44,7 @@ def as_table(episodes: Iterable[tuple[Steps, Any]], spaces: Spaces) -> pl.DataFr
     if steps.next_action_mask is not None:
         masks = np.roll(steps.next_action_mask[:, 0], 1, axis=0)
         masks[firsts] = [np.ones_like(masks[0]) if each is None else each for each in first_masks]
-        for label, legal in zip(terms.actions.labels, masks.T, strict=True):
-            columns[f"{MASK_PREFIX}{label}"] = legal
+        for prefix, each in ("", masks), (NEXT_PREFIX, steps.next_action_mask[:, 0]):
+            for label, legal in zip(terms.actions.labels, each.T, strict=True):
+                columns[f"{prefix}{MASK_PREFIX}{label}"] = legal
     return pl.DataFrame(columns)

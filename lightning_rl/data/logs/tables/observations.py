@@ -26,6 +26,8 @@ def own_columns(
         elif name not in coded and kind == "date":
             sheet.refuse(name, 0, "a date is no feature. Give a number, such as an age in days.")
         else:
+            if name not in coded:
+                cells.require_no_stand_ins(sheet, name, "or list the column in table.categories")
             seen = [label for rows, each in parts for label in cells.labelled(rows, each[place])[1]]
             labels: list[Label] = list(dict.fromkeys(seen))
             columns.append([name, labels])

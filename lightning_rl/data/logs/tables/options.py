@@ -1,7 +1,8 @@
 """What a user can say about a table."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, Self
 
 from lightning_rl.errors import require_choice
 
@@ -35,6 +36,12 @@ class TableOptions:
     categories: list[str] = field(default_factory=list)
     decimal: Literal["point", "comma"] | None = None
     stops_terminate: bool = False
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        for name in given:
+            require_choice("Each key of table", name, [each.name for each in fields(cls)])
+        return cls(**given)
 
     def __post_init__(self) -> None:
         if self.decimal is not None:

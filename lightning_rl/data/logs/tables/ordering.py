@@ -1,19 +1,21 @@
 """Putting a table's rows in the order of their episodes and steps."""
 
+import contextlib
 import itertools
+from collections.abc import Iterator
 
 import numpy as np
 import polars as pl
 
 from lightning_rl.data.logs.tables import cells
 from lightning_rl.data.logs.tables.sheet import Sheet
+from lightning_rl.errors import ConfigurationError
 from lightning_rl.types import Array
 
 _DAYS = ("%Y-%m-%d", "%Y-%m", "%d-%m-%y", "%m-%d-%y", "%d-%m-%Y", "%m-%d-%Y")
-_DAYS += ("%d-%B-%y", "%d-%B-%Y", "%B-%d-%Y")  # type: ignore[assignment]
+_DAYS += ("%d-%B-%y", "%d-%B-%Y", "%B-%d-%Y", "%m-%Y", "%B-%Y")  # type: ignore[assignment]
 _CLOCKS = ("", "-%H:%M", "-%H:%M:%S", "-%I:%M-%p", "-%I:%M:%S-%p")
 _ISO_CLOCKS = ("T%H:%M", "T%H:%M:%S%.f", "T%H:%M:%S%.f%#z")
-_USUAL_SHARE = 0.9
 
 
 def in_order(sheet: Sheet, episode: str, step: str | None) -> tuple[Sheet, Array, list[str]]:
@@ -40,6 +42,17 @@ def in_order(sheet: Sheet, episode: str, step: str | None) -> tuple[Sheet, Array
     return sheet, is_last, warnings
 
 
+def dates_that_run_back(sheet: Sheet, is_last: Array) -> Iterator[str]:
+    """For a table with no step column, a warning for each column that looks like one."""
+    for name in (each for each in sheet.names if cells.kind_of(sheet, each) == "date"):
+        with contextlib.suppress(ConfigurationError):  # It is left out, so it need not be sound.
+            if all(((np.diff(each) < 0) & ~is_last[:-1]).any() for each in _times(sheet, name)):
+                yield (
+                    f"The rows are taken in the file's order, in which the dates in {name!r} run "
+                    "backwards. If those give the order, name that column as table.step."
+                )
+
+
 def _episode_numbers(sheet: Sheet, name: str) -> Array:
     """They do not depend on the order of the rows, nor on how a number is written."""
     indices, texts = cells.codes(sheet, name)
@@ -64,7 +77,7 @@ def _times(sheet: Sheet, name: str) -> list[Array]:
         readings = readings or [_dates(*forms[0])]
     if (best := min(readings, key=pl.Series.null_count)).has_nulls():
         cell = sheet.text(name)[index := best.is_null().arg_true()[0]]
-        problem = "the date is missing" if cell is None else f"{cell!r} is no date like the others"
+        problem = "the date is missing" if cell is None else f"{cell!r} cannot be read as a date"
         sheet.refuse(name, index, f"{problem}. Write the dates like 2024-01-31 18:30.")
     return [each.to_physical().to_numpy() for each in readings if not each.has_nulls()]
 
@@ -81,10 +94,12 @@ def _check_gaps(sheet: Sheet, name: str, gaps: Array, is_within: Array) -> list[
             name,
             index + 1,
             f"row {sheet.row(index)} of the same episode has {sheet.text(name)[index]!r} too. "
-            "Remove the row that is repeated, or name another column as table.step.",
+            "Remove a row that is repeated, write the steps as whole numbers or dates, or name "
+            "another column as table.step.",
         )
     is_skip = is_within & (gaps != 1)
-    if not 0 < is_skip.sum() < (1 - _USUAL_SHARE) * is_within.sum():
+    counts = (gaps % 1 == 0).all() and (is_within & ~is_skip).any()
+    if not (is_skip.any() and counts and cells.kind_of(sheet, name) == "number"):
         return []
     return [
         f"{sheet.path}: {name!r} skips in {is_skip.sum():,} places, first before row "

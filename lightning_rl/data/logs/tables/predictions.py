@@ -10,10 +10,10 @@ from lightning_rl._base.spaces import Spaces
 from lightning_rl.data.logs.env_terms import terms_of
 from lightning_rl.data.logs.log import pieces
 from lightning_rl.data.logs.tables import cells, observations
-from lightning_rl.data.logs.tables.columns import read_masks
+from lightning_rl.data.logs.tables.columns import read_masks, stray_masks
 from lightning_rl.data.logs.tables.sheet import Sheet
 from lightning_rl.data.logs.tables.writing import write_table
-from lightning_rl.errors import ConfigurationError
+from lightning_rl.errors import ConfigurationError, warn
 from lightning_rl.types import Array
 
 ACTION_COLUMN, VALUE_PREFIX = "best_action", "q_"
@@ -29,6 +29,8 @@ def predict_table(
     """`q_values` takes batches of encoded observations. Returns the number of rows."""
     terms = terms_of(spaces)
     sheet = Sheet.read(source, terms.columns, decimal)
+    if not spaces.table and _lacks_header(sheet):
+        raise ConfigurationError(f"{source} has no header. Add a first row that names its columns.")
     names = observations.matching(sheet, terms, None if spaces.table else sheet.names)
     pairs = zip(names, terms.columns.values(), strict=True)
     features = [observations.values_of(sheet, *pair) for pair in pairs]
@@ -36,6 +38,8 @@ def predict_table(
         terms.flat([each[piece] for each in features]) for piece in pieces(len(sheet), spaces)
     )
     q = q_values(map(spaces.from_flat, batches))
+    for name in stray_masks(sheet, terms.actions).keys() - set(names):
+        warn(f"The column {name!r} is passed over, as no action has that name.")
     if (masks := read_masks(sheet, terms.actions)) is not None:
         if not (has_choice := masks.any(1)).all():
             row = sheet.row(int(has_choice.argmin()))
@@ -60,3 +64,9 @@ def predict_table(
     frame = pl.DataFrame({**{name: sheet.raw(name) for name in sheet.names}, **added})
     write_table(frame, output, sheet.separator or ",", decimal_comma=has_commas)
     return len(sheet)
+
+
+def _lacks_header(sheet: Sheet) -> bool:
+    """pandas numbers the columns that have no names."""
+    are_numbers = not pl.Series(sheet.names).cast(pl.Float64, strict=False).has_nulls()
+    return are_numbers and sheet.names != [str(n) for n in range(len(sheet.names))]

@@ -12,9 +12,14 @@ from lightning_rl._base.table_terms import TableTerms
 from lightning_rl.data.logs.env_terms import terms_of
 from lightning_rl.data.logs.log import Log, pieces
 from lightning_rl.data.logs.tables import cells, columns, leaks, observations, report
-from lightning_rl.data.logs.tables.endings import filled, find_decisions, find_terminations
+from lightning_rl.data.logs.tables.endings import (
+    filled,
+    find_decisions,
+    find_terminations,
+    require_no_unnamed_flag,
+)
 from lightning_rl.data.logs.tables.options import TableOptions
-from lightning_rl.data.logs.tables.ordering import in_order
+from lightning_rl.data.logs.tables.ordering import dates_that_run_back, in_order
 from lightning_rl.data.logs.tables.sheet import Sheet
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.types import Array
@@ -32,7 +37,7 @@ class _Rows(NamedTuple):
     reward: Array
     terminated: Array
     is_last: Array
-    masks: Array | None
+    next_masks: Array | None
 
 
 def read_table(path: Path, options: TableOptions, like: Spaces | None) -> Log:
@@ -44,11 +49,15 @@ def read_table(path: Path, options: TableOptions, like: Spaces | None) -> Log:
     sheet = Sheet.read(path, [*usual, *earlier.values(), *filter(None, named)], options.decimal)
     roles = columns.find_roles(sheet, options, earlier)
     sheet, is_last, warnings = in_order(sheet, roles["episode"], roles.get("step"))
+    if "step" not in roles and options.step is None:
+        warnings += dates_that_run_back(sheet, is_last)
 
     if like and known and like.table:
         features = columns.Features(observations.matching(sheet, known, None), {})
     else:
         features = columns.choose_features(sheet, roles, options, is_last)
+        if options.features is None and not options.stops_terminate:
+            require_no_unnamed_flag(sheet, roles, features.names, is_last)
         if known:
             features = features._replace(names=observations.matching(sheet, known, features.names))
     decides = find_decisions(sheet, roles, is_last)
@@ -75,9 +84,12 @@ def read_table(path: Path, options: TableOptions, like: Spaces | None) -> Log:
     if masks is not None and not (is_legal := masks[decisions, action]).all():
         problem = f"the row's {columns.MASK_PREFIX} columns forbid this action. Mend one of them."
         decided.refuse(roles["action"], int(is_legal.argmin()), problem)
+    next_masks = None if masks is None else _next_masks(sheet, terms, masks, is_last, terminated)
     reward = cells.numbers(decided, roles["reward"])
     action, reward = (filled(np.zeros(len(sheet), x.dtype), decisions, x) for x in (action, reward))
-    rows = _Rows(before, after[0] if after else None, action, reward, terminated, is_last, masks)
+    rows = _Rows(
+        before, after[0] if after else None, action, reward, terminated, is_last, next_masks
+    )
 
     used = np.flatnonzero(decides & (terminated | ~is_last | bool(after)))
     if not len(used):
@@ -90,6 +102,8 @@ def read_table(path: Path, options: TableOptions, like: Spaces | None) -> Log:
     episode = np.append(0, is_last[:-1].cumsum())[used]
     log.bounds = np.flatnonzero(np.diff(episode, prepend=-1, append=-1))
     log.action_masks = None if masks is None else masks[used]
+    strays = columns.stray_masks(sheet, terms.actions).items()
+    features.left_out.update((name, why) for name, why in strays if name not in features.names)
     log.notes = list(
         report.notes(log, roles, features, terms, len(decisions) - len(used), bool(after))
     )
@@ -100,6 +114,17 @@ def read_table(path: Path, options: TableOptions, like: Spaces | None) -> Log:
     ]
     log.warnings = [*warnings, *report.warnings(log, leaking, terms)]
     return log
+
+
+def _next_masks(
+    sheet: Sheet, terms: TableTerms, masks: Array, is_last: Array, terminated: Array
+) -> Array:
+    """The next row's. After an episode's last row all is legal, unless columns say otherwise."""
+    following, cut = np.roll(masks, -1, 0) | is_last[:, None], np.flatnonzero(is_last & ~terminated)
+    prefix = columns.NEXT_PREFIX + columns.MASK_PREFIX
+    if (given := columns.read_masks(sheet.take(cut), terms.actions, prefix)) is not None:
+        following[cut] = given
+    return following
 
 
 def _next_columns(sheet: Sheet, names: Sequence[str]) -> list[str]:
@@ -124,6 +149,7 @@ def _terms(
     else:
         coded = [sheet.require(name, "table.categories names") for name in options.categories]
         described = observations.own_columns([each for each in parts if len(each[0])], coded)
+        cells.require_no_stand_ins(decided, roles["action"], "or give that action another name")
         actions = cells.labelled(decided, roles["action"])[1]
         if len(actions) > _MOST_ACTIONS or len(actions) > max(_FEW_ACTIONS, len(decided) / 2):
             raise ConfigurationError(
@@ -146,7 +172,7 @@ def _steps(rows: _Rows, used: Array, spaces: Spaces, terms: TableTerms) -> Itera
             # The storage keeps an observation once, unless it is told that the next one differs.
             stops |= np.any([one != other for one, other in zip(given, after, strict=True)], 0)
             after = given
-        masks = None if rows.masks is None else rows.masks[later] | rows.is_last[here, None]
+        masks = None if rows.next_masks is None else rows.next_masks[here]
         fields: list[Any] = [
             spaces.from_flat(terms.flat(before)),
             rows.action[here],
