@@ -28,3 +28,5 @@ penalty_decay:
   end_factor: 0.01
 trainer:
   val_check_interval: 0.1
+  callbacks:
+    - class_path: lightning_rl.FeatureSelection

@@ -4,6 +4,7 @@ from lightning_rl.callbacks.diagnostics import OuterLoopDiagnostics
 from lightning_rl.callbacks.episode_clip import EpisodeClip
 from lightning_rl.callbacks.episode_limit import EpisodeLimit
 from lightning_rl.callbacks.epsilon_decay import EpsilonDecay, EpsilonSchedule
+from lightning_rl.callbacks.feature_selection import FeatureSelection
 from lightning_rl.callbacks.penalty_decay import PenaltyDecay
 from lightning_rl.callbacks.progress import EnvStepProgressBar
 from lightning_rl.callbacks.run_checkpoints import RunCheckpoints
@@ -16,6 +17,7 @@ __all__ = [
     "EpisodeLimit",
     "EpsilonDecay",
     "EpsilonSchedule",
+    "FeatureSelection",
     "OuterLoopDiagnostics",
     "PenaltyDecay",
     "RunCheckpoints",

@@ -1,11 +1,13 @@
 import math
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
 from examples.maintenance import MAINTENANCE
-from lightning_rl import DQN, OfflineDataModule, PenaltyDecay
+from lightning_rl import DQN, FeatureSelection, OfflineDataModule, PenaltyDecay
+from lightning_rl.callbacks.feature_selection import shrink_columns
 from lightning_rl.cli import main
 from lightning_rl.errors import CheckpointError
 from lightning_rl.functional import cql_penalty
@@ -100,3 +102,19 @@ def test_a_compiled_update_follows_the_falling_penalty():
         return fit(data, PenaltyDecay(), model=model).state_dict()
 
     torch.testing.assert_close(weights(compile_update=True), weights(), atol=1e-4, rtol=1e-3)
+
+
+def test_a_column_of_noise_fades_out_and_a_telling_one_stays():
+    weight = torch.tensor([[1.0, 0.3, 0], [-7, 0.1, 0]])
+    shrink_columns(weight, 1)
+    torch.testing.assert_close(weight, torch.tensor([[0.8, 0, 0], [-5.6, 0, 0]]))
+
+    x, noise, chance = torch.randn(3, 5000).tolist()
+    rows = [f"{n},{x[n]},{noise[n]},{n % 2},{x[n] + chance[n]},1" for n in range(5000)]
+    Path("log.csv").write_text("\n".join(["episode,x,noise,action,reward,terminated", *rows]))
+    network, sgd = torch.nn.Linear(2, 2), partial(torch.optim.SGD, lr=0.05)
+    model = DQN((2,), 2, network=network, loss="squared", optimizer=sgd)
+    fit(OfflineDataModule("log.csv", total_updates=200), FeatureSelection(0.2), model=model)
+    # The lasso's solution: each action has half the samples, so ½·(1 − w) = 0.2.
+    assert network.weight[:, 0].tolist() == pytest.approx([0.6, 0.6], abs=0.06)
+    assert not network.weight[:, 1].any()
