@@ -1,4 +1,4 @@
-"""An `OnlineDataModule`'s arguments, read back from a checkpoint that must run no other code."""
+"""A datamodule's arguments, read back from a checkpoint that must run no other code."""
 
 from typing import Any
 

@@ -26,7 +26,7 @@ def notes(
     pairs = zip(terms.actions.labels, counts / len(log), strict=True)
     yield f"Actions: {listed(f'{label} ({share:.1%})' for label, share in pairs)}."
     if numbers := [name for name, labels in terms.columns.items() if labels is None]:
-        yield f"Numbers: {listed(numbers)}."
+        yield f"Numbers: {listed(numbers)}. List any that are codes in table.categories."
     for name, labels in terms.columns.items():
         if labels is not None:
             yield f"Categories of {name}: {listed(labels.labels)}."
