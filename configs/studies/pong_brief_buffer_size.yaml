@@ -8,4 +8,5 @@ seeds: [101, 102, 103]
 x_scale: inverse_sqrt
 curves: train/return
 measure:
+  mean_training_score: {scalar: train/return, reduce: mean}
   test_error: {scalar: test/return, distance_to: 21}

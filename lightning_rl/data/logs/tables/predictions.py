@@ -29,8 +29,6 @@ def predict_table(
     """`q_values` takes batches of encoded observations. Returns the number of rows."""
     terms = terms_of(spaces)
     sheet = Sheet.read(source, terms.columns, decimal)
-    if not spaces.table and _lacks_header(sheet):
-        raise ConfigurationError(f"{source} has no header. Add a first row that names its columns.")
     names = observations.matching(sheet, terms, None if spaces.table else sheet.names)
     pairs = zip(names, terms.columns.values(), strict=True)
     features = [observations.values_of(sheet, *pair) for pair in pairs]
@@ -64,9 +62,3 @@ def predict_table(
     frame = pl.DataFrame({**{name: sheet.raw(name) for name in sheet.names}, **added})
     write_table(frame, output, sheet.separator or ",", decimal_comma=has_commas)
     return len(sheet)
-
-
-def _lacks_header(sheet: Sheet) -> bool:
-    """pandas numbers the columns that have no names."""
-    are_numbers = not pl.Series(sheet.names).cast(pl.Float64, strict=False).has_nulls()
-    return are_numbers and sheet.names != [str(n) for n in range(len(sheet.names))]

@@ -149,6 +149,9 @@ def _read_csv(path: Path, known_keys: set[str]) -> tuple[pl.DataFrame, int, str]
     if not candidates:
         raise ConfigurationError(f"{path} is empty.")
     header, row, offset, separator = max(candidates, key=likeness)
+    are_numbers = not pl.Series(header, dtype=pl.String).cast(float, strict=False).has_nulls()
+    if are_numbers and header != [str(n) for n in range(len(header))]:  # As pandas names them
+        raise ConfigurationError(f"{path} has no header. Add a first row that names its columns.")
     body = text[offset:].encode()
     del text
     # One column more than the header has, to catch a row with too many cells.
