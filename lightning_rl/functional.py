@@ -2,7 +2,6 @@
 
 # ruff: noqa: F401
 
-from lightning_rl.learning.augmentation import shift_images
 from lightning_rl.learning.distributions import project_onto_support
 from lightning_rl.learning.losses import (
     categorical_loss,

@@ -14,7 +14,7 @@ from lightning_rl import DQN, OnlineDataModule, RunCheckpoints, TargetUpdate, Tr
 from lightning_rl.distributions import ImplicitQuantiles
 from lightning_rl.envs import AtariOptions
 from lightning_rl.errors import ConfigurationError
-from lightning_rl.functional import shift_images
+from lightning_rl.learning.augmentation import shift_images
 from lightning_rl.networks import ConvNet, Impala
 from lightning_rl.networks.implicit import QuantileFunction
 from lightning_rl.q_learning import Augmentation, Munchausen
@@ -81,6 +81,18 @@ def test_each_image_gets_one_of_all_shifts_and_one_clipped_brightness():
     assert set(place.tolist()) == {7 * row + n for row in range(1, 6) for n in range(1, 6)}
     assert (brightness.min(), brightness.max()) == pytest.approx((90, 110))
     assert (brightness > 109.99).float().mean() == pytest.approx(math.erfc(2**0.5) / 2, abs=0.01)
+
+
+def test_an_update_sees_both_observations_augmented():
+    seen, images = [], torch.ones(8, 1, 5, 5)
+    model = DQN((1, 5, 5), 2, target_rule="max", augmentation=Augmentation(shift=0))
+    for network in (model.network, model.target_network):
+        network.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][:, 0, 0, 0]))
+    batch = Transition(images, torch.zeros(8).long(), torch.ones(8), images, torch.zeros(8).bool())
+    make_trainer(TargetUpdate(10), max_epochs=1).fit(model, DataLoader([batch], batch_size=None))
+    after, before = seen[-2:]
+    assert before.std() > 0 < after.std()
+    assert not torch.equal(before, after)
 
 
 def test_augmentation_refuses_what_is_no_image():

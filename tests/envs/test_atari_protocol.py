@@ -25,7 +25,7 @@ def test_a_game_is_served_for_an_agent_that_never_fires(patience, ends):
 def test_a_game_without_a_fire_button_is_left_alone():
     def last_screen(**options):
         envs = EnvSource("ALE/Freeway-v5", atari=AtariOptions(**options)).make(1)
-        play_episodes(envs, idle, [0], max_steps=20, warn_if_cut=False)
+        play_episodes(envs, lambda *seen: idle(*seen) + 1, [0], max_steps=20, warn_if_cut=False)
         return envs.observation
 
     np.testing.assert_array_equal(last_screen(serve_after_steps=1), last_screen())

@@ -197,7 +197,15 @@ def test_an_end_flag_under_another_name_is_asked_about():
 
 
 @pytest.mark.parametrize(
-    "months", [("01/2023", "12/2022"), ("01.2023", "12.2022"), ("Jan 2023", "Dec 2022")]
+    "months",
+    [
+        ("01/2023", "12/2022"),
+        ("01.2023", "12.2022"),
+        ("Jan 2023", "Dec 2022"),
+        ("1/13/2023", "12/31/2022"),
+        ("13 Jan 2023", "31 Dec 2022"),
+        ("2023-01-13 08:30", "2022-12-31 18:30"),
+    ],
 )
 def test_months_order_the_rows_once_they_are_named(months):
     text = f"episode,month,x,action,reward\n1,{months[0]},2,a,0\n1,{months[1]},1,b,5\n"
