@@ -142,6 +142,7 @@ def _measure(axes: Axes, results: Results, name: str) -> None:
             _log_y(axes)
     elif study.x_scale == "inverse_sqrt":
         title = f"1/√{title}"
+        axes.locator_params(axis="x", nbins=4)  # Such numbers have many digits.
     elif not is_usual:  # Such as 010 or 1.10
         axes.set_xticks(x, labels)
     axes.set(xlabel=title, ylabel=short(name))
