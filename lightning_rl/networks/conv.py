@@ -101,7 +101,7 @@ class ConvNet(nn.Module):
         return q
 
     def _differences(self, pixels: Tensor) -> Tensor:
-        """One matrix product subtracts, scales and puts the channels last, in a fifth of the time."""
+        """For speed, one matrix product subtracts, scales and puts the channels last."""
         frames = pixels.to(next(self.parameters()).dtype).flatten(2)
         centred = frames - frames[:, -1:].mean(2, keepdim=True)
         same = torch.eye(frames.shape[1], dtype=frames.dtype, device=frames.device)
