@@ -7,20 +7,20 @@ model:
     network:
       class_path: lightning_rl.networks.ConvNet
       init_args:
-        channels: [16, 32, 32]
-        kernel_sizes: [4, 4, 3]
-        strides: [2, 2, 1]
-        hidden_sizes: [128]
+        channels: [32, 32]
+        kernel_sizes: [6, 3]
+        strides: [3, 2]
+        hidden_sizes: [256]
         layer_norm: true
         pixel_scale: 32
         frame_differences: true
-    gamma: 0.99
+    gamma: 0.97
     target_rule: max
     dueling: true
     distribution:
       class_path: lightning_rl.distributions.Categorical
       init_args: {low: -10, high: 10, num_atoms: 41}
-    augmentation: {shift: 1, intensity: 0}
+    augmentation: {shift: 2, intensity: 0}
     optimizer:
       class_path: torch.optim.Adam
       init_args: {lr: 1.0e-3, eps: 1.0e-5}
@@ -46,7 +46,7 @@ data:
     warmup_env_steps: 6_400
     env_steps_per_collect: 32
     updates_per_collect: 4
-    n_step: 10
+    n_step: 5
     sampler:
       class_path: lightning_rl.data.PrioritySampler
     eval_epsilon: 0.001

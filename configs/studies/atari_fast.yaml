@@ -4,7 +4,7 @@ config: dqn/atari_fast
 grid:
   data.env: [ALE/Pong-v5, ALE/Breakout-v5, ALE/Boxing-v5, ALE/Freeway-v5]
 across: data.env
-seeds: [101, 102]
+seeds: [201, 202]
 curves: train/return
 measure:
   test_score: test/return
