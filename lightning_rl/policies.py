@@ -55,7 +55,7 @@ class EpsilonGreedy:
     ) -> Array:
         if not self.noisy:
             return self._choose(observations, rng, action_mask)
-        with Noise(self.network)(rng):
+        with Noise(self.network)(rng, len(observations)):
             return self._choose(observations, rng, action_mask)
 
     def _choose(
@@ -148,3 +148,8 @@ class RecurrentEpsilonGreedy:
             explores = rng.random(len(actions)) < self.epsilon
             actions = np.where(explores, self._uniform(observations, rng, action_mask), actions)
         return actions, network.memory_after(hidden.cpu(), torch.from_numpy(actions)).numpy()
+
+    def memory_after(self, memory: Array, actions: Array) -> Array:
+        """What `step` would have returned as its `memory`, had it chosen `actions`."""
+        hidden = torch.from_numpy(memory[:, : self.network.size])
+        return self.network.memory_after(hidden, torch.from_numpy(actions)).numpy()

@@ -1,6 +1,7 @@
 """IQN, the IMPALA torso, augmentation and frame differences."""
 
 import math
+import pickle
 from functools import partial
 
 import numpy as np
@@ -15,8 +16,10 @@ from lightning_rl.distributions import ImplicitQuantiles
 from lightning_rl.envs import AtariOptions
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.learning.augmentation import shift_images
-from lightning_rl.networks import ConvNet, Impala
+from lightning_rl.networks import ConvNet, Expectation, Impala
 from lightning_rl.networks.implicit import QuantileFunction
+from lightning_rl.networks.noisy import NoisyLinear
+from lightning_rl.policies import EpsilonGreedy
 from lightning_rl.q_learning import Augmentation, Munchausen
 from tests.helpers import assert_same, fit, make_trainer
 
@@ -52,17 +55,52 @@ def test_iqn_learns_the_quantiles_of_a_uniform_reward_and_acts_without_chance():
     assert_close(model(zeros[:1]), tensor([[0.5, 1.5]]), atol=0.05, rtol=0)
 
 
-def test_impala_has_the_published_size_and_unit_spectral_norms():
+def test_iqn_explores_with_one_draw_of_noise_for_each_env():
+    model = DQN((4,), 5, distribution=ImplicitQuantiles(feature_size=8), noisy_std=2.0)
+    layers = [part for part in model.network.modules() if isinstance(part, NoisyLinear)]
+    drawn = []
+    layers[-1].register_forward_hook(
+        lambda layer, seen, _: drawn.append(layer.draw[-1](seen[0], 2).view(3, 8, 2))
+    )
+    EpsilonGreedy(model.network, 5, noisy=True)(np.ones((3, 4), "f"), np.random.default_rng(0))
+    assert [len(draws.unique(dim=0)) for draws in drawn[-1]] == [1, 1, 1]
+    assert len(drawn[-1].unique(dim=0)) == 3
+
+
+def test_a_head_that_cannot_give_fractions_refuses_iqn():
+    with pytest.raises(ConfigurationError, match=r"DQN\(distribution"):
+        Expectation(nn.Linear(4, 32), ImplicitQuantiles())
+
+
+def test_impala_has_the_published_size():
     network = Impala((4, 84, 84), 2304, channels=(32, 64, 64), pooled_size=6, hidden_sizes=None)
     stages = [(4, 32), (32, 64), (64, 64)]
     weights = sum((9 * before + 1) * now + 4 * (9 * now + 1) * now for before, now in stages)
     assert sum(map(torch.numel, network.parameters())) == weights
     assert network(torch.zeros(1, 4, 84, 84, dtype=torch.uint8)).shape == (1, 2304)
 
-    block = Impala((1, 9, 9), 2, channels=[4], blocks=1, spectral_norm=True).convolutions[2]
-    for layer in (block.first, block.second):
-        norm = torch.linalg.matrix_norm(layer.weight.flatten(1), 2)
-        assert norm.item() == pytest.approx(1, abs=0.02)
+
+def test_the_spectral_norm_follows_its_weights_as_pytorchs_does_and_can_be_pickled():
+    network = Impala((1, 9, 9), 2, channels=[4], blocks=1, spectral_norm=True)
+    ours, theirs = (
+        pickle.loads(pickle.dumps(network)).convolutions[2].first,
+        nn.Conv2d(4, 4, 3, 1, 1),
+    )
+    theirs.weight.data, theirs.bias.data = ours.weight.data.normal_(), ours.bias.data
+    maps = torch.randn(2, 4, 5, 5)
+    assert torch.equal(ours.eval()(maps), ours(maps))
+    for layer in (ours.train(), nn.utils.parametrizations.spectral_norm(theirs)):
+        for _ in range(300):
+            outputs = layer(maps)
+        outputs.square().sum().backward()
+    assert_close(ours(maps), theirs(maps))
+    assert_close(ours.weight.grad, theirs.parametrizations.weight.original.grad, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("side", [1, 3, 6, 12])
+def test_the_last_pool_is_pytorchs_adaptive_one(side):
+    pool, maps = Impala((1, 9, 9), 2, pooled_size=side).convolutions[-1], torch.randn(2, 3, 11, 8)
+    assert torch.equal(pool(maps), nn.AdaptiveMaxPool2d(side)(maps))
 
 
 def test_a_shift_repeats_the_edge():

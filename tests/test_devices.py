@@ -17,9 +17,10 @@ from lightning_rl import (
 from lightning_rl.data import LeanCollector, PrioritySampler, StepStorage
 from lightning_rl.data.replay.batches import Replay
 from lightning_rl.data.replay.step_buffer import StepBuffer
-from lightning_rl.distributions import Categorical
+from lightning_rl.distributions import Categorical, ImplicitQuantiles
 from lightning_rl.envs import Ring
 from lightning_rl.envs.source import EnvSource
+from lightning_rl.networks import ConvNet, Impala
 from lightning_rl.policies import Uniform
 from tests.helpers import AfterUpdate, fit, make_trainer, run_python
 
@@ -28,7 +29,16 @@ needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs
 
 
 @pytest.mark.parametrize(
-    "parts", [{}, {"dueling": True, "noisy_std": 0.5, "distribution": Categorical}]
+    "parts",
+    [
+        {},
+        {"dueling": True, "noisy_std": 0.5, "distribution": Categorical},
+        {"network": partial(ConvNet, frame_differences=True), "augmentation": {}},
+        {
+            "network": partial(Impala, spectral_norm=True, pooled_size=6),
+            "distribution": ImplicitQuantiles,
+        },
+    ],
 )
 def test_an_update_stays_on_its_device_and_reads_nothing_back(parts):
     """A meta tensor has no data, so any synchronisation with the host would raise."""

@@ -9,10 +9,10 @@ from gymnasium import spaces
 
 from lightning_rl import DQN, NeuralTD, OnlineDataModule
 from lightning_rl.cli import main
-from lightning_rl.distributions import Categorical
+from lightning_rl.distributions import Categorical, ImplicitQuantiles
 from lightning_rl.envs import describe_spaces
 from lightning_rl.export import export
-from lightning_rl.networks import ConvNet, UnitBall
+from lightning_rl.networks import ConvNet, Impala, UnitBall
 from tests.helpers import fit, run_python
 
 WITHOUT_THIS_PACKAGE = """
@@ -54,6 +54,25 @@ def test_onnx_chooses_the_modules_actions_without_this_package(env, options, tmp
     assert len(expected) == 1000
     assert len(set(expected)) > 1
     assert np.load("actions.npy").tolist() == expected
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"network": partial(ConvNet, hidden_sizes=[8], frame_differences=True)},
+        {
+            "network": partial(Impala, channels=[4], blocks=1, spectral_norm=True, pooled_size=2),
+            "distribution": ImplicitQuantiles,
+        },
+    ],
+)
+def test_the_atari_parts_give_their_q_values_for_any_batch(parts):
+    model, space = DQN((4, 36, 36), 3, **parts).eval(), spaces.Box(0, 255, (4, 36, 36), np.uint8)
+    model.set_spaces(describe_spaces(space, spaces.Discrete(3)))
+    export(model, "policy.onnx")
+    seen = torch.randint(256, (5, *space.shape), dtype=torch.uint8)
+    _, q = onnxruntime.InferenceSession("policy.onnx").run(None, {"observation": seen.numpy()})
+    np.testing.assert_allclose(q, model(seen).detach(), atol=1e-5)
 
 
 def test_compound_observations_masks_and_the_action_offset_in_both_formats():

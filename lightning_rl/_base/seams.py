@@ -30,6 +30,9 @@ class Actor(Protocol):
     def act(self, envs: "Envs") -> Array:
         """An action for each env, from what it shows now."""
 
+    def overrule(self, actions: Array) -> None:
+        """Hear that these are taken in place of what `act` chose."""
+
     def note(self, outcome: "Outcome") -> None:
         """Hear what those actions did. An episode's end resets that env's state."""
 

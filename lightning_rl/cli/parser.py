@@ -74,7 +74,7 @@ class Parser(FaithfulParser):
         yield from (word for name in setting_names(self) for word in name.split("."))
         modules = (lightning_rl, data, distributions, envs, networks)
         parts = [getattr(module, name) for module in modules for name in module.__all__]
-        parts += [schedules.LinearDecay, q_learning.Munchausen]
+        parts += [schedules.LinearDecay, q_learning.Augmentation, q_learning.Munchausen]
         for part in (*parts, Trainer, torch.optim.Adam, torch.optim.SGD):
             yield from inspect.signature(part).parameters
 

@@ -24,6 +24,7 @@ from lightning_rl.data.sources.fixed_policies import require_harmless
 from lightning_rl.envs import AtariOptions, Process
 from lightning_rl.envs.saved import require_only_envs
 from lightning_rl.errors import CheckpointError, ConfigurationError
+from lightning_rl.learning.augmentation import Augmentation
 from lightning_rl.learning.distributions import ReturnDistribution
 from lightning_rl.learning.munchausen import Munchausen
 
@@ -32,7 +33,8 @@ _PARTS = (
     *(Callback, LightningDataModule, Logger, Profiler, Strategy, Accelerator),
     *(plugins.Precision, plugins.ClusterEnvironment, plugins.CheckpointIO, plugins.LayerSync),
     *(gym.Env, gym.Space, BaseCollector, ReplayBuffer, Sampler, Storage, Writer),
-    *(AtariOptions, TableOptions, Process, ReturnDistribution, Munchausen, torch.Tensor),
+    *(AtariOptions, TableOptions, Process, torch.Tensor),
+    *(ReturnDistribution, Munchausen, Augmentation),
 )
 
 

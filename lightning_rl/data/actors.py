@@ -29,6 +29,9 @@ class PolicyActor:
     def act(self, envs: Envs) -> Array:
         return self.policy(envs.observation, self.rng, envs.action_mask)
 
+    def overrule(self, actions: Array) -> None:
+        pass
+
     def note(self, outcome: Outcome) -> None:
         pass
 
@@ -56,6 +59,9 @@ class RecurrentActor:
         seen, mask = envs.observation, envs.action_mask
         actions, self._memory = self._policy.step(seen, self._before, self._rng, mask)
         return actions
+
+    def overrule(self, actions: Array) -> None:
+        self._memory = self._policy.memory_after(self._memory, actions)
 
     def note(self, outcome: Outcome) -> None:
         self._earlier.append(np.zeros_like(self._memory) if self._before is None else self._before)

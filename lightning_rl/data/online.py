@@ -227,6 +227,7 @@ class OnlineDataModule(ActingDataModule):
             updates_per_collect=self.updates_per_collect,
             policy=plain_or_named(str(policy) if isinstance(policy, Path) else policy),
             policy_epsilon=self._policy_epsilon,
+            eval_epsilon=self._evaluator.epsilon,
             **self._recipe.parts.settings,
             **self._env.settings,
             **read,

@@ -111,6 +111,7 @@ class RolloutDataModule(ActingDataModule):
             **read,
             info_keys=list(reading.info_keys),
             native_vector=bool(native_vector),
+            eval_epsilon=self._evaluator.epsilon,
         )
 
     def _choose_policies(self) -> Policies:

@@ -14,7 +14,7 @@ import torch
 from gymnasium.vector import AutoresetMode
 
 from lightning_rl._base.spaces import Spaces
-from lightning_rl.envs.atari_protocol import Server
+from lightning_rl.envs.atari_serve import Server
 from lightning_rl.envs.describe import describe_spaces
 from lightning_rl.envs.vector import Envs, Outcome
 from lightning_rl.errors import (
@@ -92,13 +92,13 @@ class AtariOptions:
             setattr(self, name, count)
         self.serve_after_steps = optional_count("serve_after_steps", self.serve_after_steps)
 
-    @property
-    def settings(self) -> dict[str, Any]:
-        """What a resume compares. An option that older checkpoints lack is left out while unset."""
-        settings = asdict(self)
-        if self.serve_after_steps is None:
-            del settings["serve_after_steps"]
-        return settings
+
+def atari_settings(options: AtariOptions) -> dict[str, Any]:
+    """What a resume compares. An option that older checkpoints lack is left out while unset."""
+    settings = asdict(options)
+    if options.serve_after_steps is None:
+        del settings["serve_after_steps"]
+    return settings
 
 
 def registered_game(env_id: str, options: AtariOptions) -> dict[str, Any] | None:

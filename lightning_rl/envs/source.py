@@ -19,8 +19,14 @@ from lightning_rl._base.specs import describe, import_object, plain_or_named
 from lightning_rl._torchrl.their_envs import TorchRLEnvs
 from lightning_rl.envs import native, pitfalls
 from lightning_rl.envs.arguments import as_declared
-from lightning_rl.envs.atari import AtariEnvs, AtariOptions, FilmedAtariEnv, registered_game
-from lightning_rl.envs.atari_protocol import human_normalised
+from lightning_rl.envs.atari import (
+    AtariEnvs,
+    AtariOptions,
+    FilmedAtariEnv,
+    atari_settings,
+    registered_game,
+)
+from lightning_rl.envs.atari_scores import human_normalised
 from lightning_rl.envs.checks import old_api_error
 from lightning_rl.envs.exact.tabular import TabularMDP
 from lightning_rl.envs.reading import Reading
@@ -86,7 +92,7 @@ class EnvSource:
         return {
             "env_kwargs": plain_or_named(self._kwargs),
             "wrappers": [_name_of(wrapper) for wrapper in self._wrappers],
-            "atari": self._atari.settings if self.is_atari else None,
+            "atari": atari_settings(self._atari) if self.is_atari else None,
         }
 
     @cached_property

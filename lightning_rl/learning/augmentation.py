@@ -26,13 +26,6 @@ class Augmentation:
         self.shift = require_count("shift", self.shift, minimum=0)
         self.intensity = require_between("intensity", self.intensity, 0, 0.5)
 
-    def require_images(self, shape: Any) -> None:
-        if not (isinstance(shape, tuple) and len(shape) == 3 and self.shift < min(shape[1:])):
-            raise ConfigurationError(
-                "augmentation needs images shaped (channels, height, width), with sides above its "
-                f"shift of {self.shift}, but the observation shape is {shape}. Remove it."
-            )
-
     def __call__(self, images: Tensor) -> Tensor:
         count, device = len(images), images.device
         if self.shift:
@@ -42,6 +35,14 @@ class Augmentation:
             draws = torch.randn(count, 1, 1, 1, device=device).clamp(-2, 2)
             images = images * (1 + self.intensity * draws)
         return images
+
+
+def require_images(shape: Any, shift: int) -> None:
+    if not (isinstance(shape, tuple) and len(shape) == 3 and shift < min(shape[1:])):
+        raise ConfigurationError(
+            "augmentation needs images shaped (channels, height, width), with sides above its "
+            f"shift of {shift}, but the observation shape is {shape}. Remove it."
+        )
 
 
 def shift_images(images: Tensor, offsets: Tensor, most: int) -> Tensor:

@@ -112,6 +112,8 @@ class ImplicitQuantiles(ReturnDistribution):
         kappa: Errors below this, in units of return, count by their square.
     """
 
+    _needs_fractions = True
+
     def __init__(
         self,
         *,

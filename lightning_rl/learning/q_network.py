@@ -9,14 +9,14 @@ from torch import nn
 from lightning_rl.errors import ConfigurationError, require_positive
 from lightning_rl.learning.distributions import ImplicitQuantiles, ReturnDistribution
 from lightning_rl.networks.building import module_from, output_shape
-from lightning_rl.networks.conv import ConvNet, warn_of_faint_pixels
+from lightning_rl.networks.conv import ConvNet
 from lightning_rl.networks.encoders import Encoders
 from lightning_rl.networks.heads import Dueling, Expectation
 from lightning_rl.networks.implicit import ImplicitExpectation, QuantileFunction
 from lightning_rl.networks.layers import dense_layers
 from lightning_rl.networks.mlp import MLP
 from lightning_rl.networks.noisy import add_noise
-from lightning_rl.networks.scales import ScaledObservations, ScaledValues
+from lightning_rl.networks.scales import ScaledObservations, ScaledValues, warn_of_faint_pixels
 from lightning_rl.networks.trees import TreeInput
 
 _SMALLEST_ATARI_NETWORK_SIDE = 36
@@ -48,9 +48,11 @@ def build_q_network(
         built = ScaledObservations(built, observation_shape)
     if isinstance(observation_shape, Mapping):
         built = TreeInput(built)
-    require_outputs(built, observation_shape, needed, reason)
+    is_implicit = isinstance(distribution, ImplicitQuantiles)
+    other_mend = ", or set feature_size to the number that it has" if is_implicit else ""
+    require_outputs(built, observation_shape, needed, reason, other_mend)
 
-    if is_implicit := isinstance(distribution, ImplicitQuantiles):
+    if is_implicit:
         built = _with_fractions(built, distribution, num_actions, dueling)
     if noisy_std is not None:
         built = _with_noise(built, noisy_std, observation_shape)
@@ -97,11 +99,13 @@ def _with_noise(network: nn.Module, noisy_std: float, observation_shape: Any) ->
     return network
 
 
-def require_outputs(network: nn.Module, observation_shape: Any, needed: int, reason: str) -> None:
+def require_outputs(
+    network: nn.Module, observation_shape: Any, needed: int, reason: str, other_mend: str = ""
+) -> None:
     if (shape := output_shape(network, observation_shape)) != (2, needed):
         raise ConfigurationError(
             f"The network's output for a batch of 2 is shaped {shape}, but {reason}. Give its "
-            f"last layer {needed} outputs."
+            f"last layer {needed} outputs{other_mend}."
         )
 
 

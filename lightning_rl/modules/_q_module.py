@@ -25,8 +25,8 @@ from lightning_rl.learning.targets import greedy_action
 from lightning_rl.modules._value_module import ValueModule
 from lightning_rl.modules._value_watch import ValueWatch
 from lightning_rl.networks.building import build
-from lightning_rl.networks.conv import warn_of_faint_pixels
 from lightning_rl.networks.inference import run_network
+from lightning_rl.networks.scales import warn_of_faint_pixels
 from lightning_rl.types import Array, Episodes
 
 EPSILON_WITHOUT_SCHEDULE = 0.05

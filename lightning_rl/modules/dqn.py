@@ -19,7 +19,7 @@ from lightning_rl._lightning.internals import record_hyperparameters
 from lightning_rl._lightning.metrics import is_logging_update, log_agreed
 from lightning_rl.callbacks.target_update import require_target_update
 from lightning_rl.errors import ConfigurationError, require_between, require_choice
-from lightning_rl.learning.augmentation import Augmentation
+from lightning_rl.learning.augmentation import Augmentation, require_images
 from lightning_rl.learning.distributions import ReturnDistribution
 from lightning_rl.learning.learner import learner_for
 from lightning_rl.learning.losses import Loss
@@ -110,7 +110,7 @@ class DQN(QModule, FollowsNetwork):
                 raise ConfigurationError(
                     f"augmentation must be Augmentation() or None, but is {augmentation!r}."
                 )
-            augmentation.require_images(self.observation_shape)
+            require_images(self.observation_shape, augmentation.shift)
         self._augment = augmentation
         if network is None:
             network = default_network(self.observation_shape, scale_observations)

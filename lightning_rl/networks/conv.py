@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rl._lightning.block_convolution import convolve_blocks, suits_blocks
-from lightning_rl.errors import ConfigurationError, require_count, require_positive, warn
+from lightning_rl.errors import ConfigurationError, require_count, require_positive
 from lightning_rl.networks.layers import dense_layers, require_room_for
 
 _WEIGHT_OF_THE_LAST_FRAME = 0.5
@@ -23,7 +23,7 @@ class ConvNet(nn.Module):
         strides: The stride of each convolution, in pixels.
         hidden_sizes: Units in each dense hidden layer.
         layer_norm: Whether to normalise each dense hidden layer before its ReLU.
-        pixel_offset: Subtracted from each pixel.
+        pixel_offset: Subtracted from each pixel. It cancels out of `frame_differences`.
         pixel_scale: Divides each pixel, after the offset.
         crop_rows: If given, the network sees only the rows from the first of these to before the
             second.
@@ -106,7 +106,7 @@ class ConvNet(nn.Module):
         centred = frames - frames[:, -1:].mean(2, keepdim=True)
         same = torch.eye(frames.shape[1], dtype=frames.dtype, device=frames.device)
         mixing = torch.cat([same.diff(dim=1), same[:, -1:] * _WEIGHT_OF_THE_LAST_FRAME], dim=1)
-        planes = centred.mT.bmm((mixing / self.pixel_scale).expand(len(frames), -1, -1))
+        planes = centred.mT.bmm((mixing / self.pixel_scale).expand(frames.shape[0], -1, -1))
         return planes.unflatten(1, pixels.shape[2:]).permute(0, 3, 1, 2)
 
     def _scaled(self, channels_last: Tensor) -> Tensor:
@@ -114,10 +114,3 @@ class ConvNet(nn.Module):
         if self.pixel_offset:
             pixels.sub_(self.pixel_offset)
         return pixels.mul_(1 / self.pixel_scale)
-
-
-def warn_of_faint_pixels(network: nn.Module, brightest: object) -> None:
-    """An image that is scaled to [0, 1] already would be scaled twice, and hardly be seen."""
-    scales = [part.pixel_scale for part in network.modules() if isinstance(part, ConvNet)]
-    if scales == [255] and isinstance(brightest, float) and brightest <= 1:
-        warn("The env's pixels are at most 1, and ConvNet divides by 255. Give it pixel_scale=1.")

@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
+from lightning_rl.errors import ConfigurationError
+
 if TYPE_CHECKING:
     from lightning_rl.learning.distributions import ReturnDistribution
 
@@ -38,8 +40,15 @@ class Dueling(_Wrapper):
 class Expectation(_Wrapper):
     """Reads a network's outputs as a distribution for each action, and gives their means."""
 
+    _gives_fractions = False
+
     def __init__(self, network: nn.Module, distribution: "ReturnDistribution") -> None:
         super().__init__(network)
+        if getattr(distribution, "_needs_fractions", False) and not self._gives_fractions:
+            raise ConfigurationError(
+                "Expectation cannot give a network the fractions that IQN needs. Pass the "
+                "distribution to DQN(distribution=...), which builds that head."
+            )
         self.distribution = distribution
 
     def per_action(self, outputs: Tensor) -> Tensor:

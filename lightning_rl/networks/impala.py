@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrizations
+from torch.nn import functional as F
 
 from lightning_rl.errors import ConfigurationError, optional_count, require_count, require_positive
 from lightning_rl.networks.layers import dense_layers, require_room_for
@@ -61,7 +61,7 @@ class Impala(nn.Module):
             depth, height, width = filters, (height + 1) // 2, (width + 1) // 2
         layers.append(nn.ReLU())
         if side := optional_count("pooled_size", pooled_size):
-            layers.append(nn.AdaptiveMaxPool2d(side))
+            layers.append(_MaxPoolTo(side))
             height = width = side
         self.convolutions = nn.Sequential(*layers)
         self.convolutions.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -81,10 +81,47 @@ class Impala(nn.Module):
 class _Residual(nn.Module):
     def __init__(self, channels: int, spectral_norm: bool) -> None:
         super().__init__()
-        self.first, self.second = (nn.Conv2d(channels, channels, 3, padding=1) for _ in range(2))
-        if spectral_norm:
-            parametrizations.spectral_norm(self.first)
-            parametrizations.spectral_norm(self.second)
+        layer = _SpectralConv2d if spectral_norm else nn.Conv2d
+        self.first, self.second = (layer(channels, channels, 3, padding=1) for _ in range(2))
 
     def forward(self, features: Tensor) -> Tensor:
         return features + self.second(self.first(features.relu()).relu())
+
+
+class _SpectralConv2d(nn.Conv2d):
+    """Divides its weights by their largest singular value (Miyato et al. 2018).
+
+    PyTorch's own `spectral_norm` cannot be pickled, which spawned ranks need.
+    """
+
+    singular_vector: Tensor
+
+    def __init__(self, inputs: int, outputs: int, kernel_size: int, *, padding: int) -> None:
+        super().__init__(inputs, outputs, kernel_size, padding=padding)
+        vectors = torch.linalg.svd(self.weight.detach().flatten(1), full_matrices=False).U
+        self.register_buffer("singular_vector", vectors[:, 0].clone())
+
+    def forward(self, input: Tensor) -> Tensor:
+        matrix, vector = self.weight.flatten(1), self.singular_vector
+        if self.training:
+            with torch.no_grad():  # One step of the power method follows the weights.
+                vector.copy_(F.normalize(matrix @ (vector @ matrix), dim=0))
+        norm = torch.linalg.vector_norm(vector.clone() @ matrix)
+        return F.conv2d(input, self.weight / norm, self.bias, padding=self.padding)
+
+
+class _MaxPoolTo(nn.Module):
+    """As `nn.AdaptiveMaxPool2d`, which has no ONNX form and no deterministic gradient on a GPU."""
+
+    def __init__(self, side: int) -> None:
+        super().__init__()
+        self.side = side
+
+    def forward(self, maps: Tensor) -> Tensor:
+        for dim in (2, 3):
+            size, maxima = maps.shape[dim], []
+            for cell in range(self.side):
+                start, stop = cell * size // self.side, -(-(cell + 1) * size // self.side)
+                maxima.append(maps.narrow(dim, start, stop - start).amax(dim))
+            maps = torch.stack(maxima, dim)
+        return maps

@@ -54,6 +54,8 @@ class QuantileFunction(nn.Module):
 class ImplicitExpectation(Expectation):
     """Takes the mean at evenly spaced fractions, so that acting draws no chance."""
 
+    _gives_fractions = True
+
     def forward(self, observations: Any) -> Tensor:
         count = self.distribution.outputs_per_action // 2
         device = next(self.parameters()).device

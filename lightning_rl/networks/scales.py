@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_rl.errors import warn
+from lightning_rl.networks.conv import ConvNet
+from lightning_rl.networks.impala import Impala
 from lightning_rl.networks.trees import TreeInput
 
 Gather = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -116,3 +119,12 @@ def learn_scales(
     for learnt, copy in zip(*scales, strict=False):
         for source, buffer in zip(learnt.buffers(), copy.buffers(), strict=True):
             buffer.copy_(source)
+
+
+def warn_of_faint_pixels(network: nn.Module, brightest: object) -> None:
+    """An image that is scaled to [0, 1] already would be scaled twice, and hardly be seen."""
+    parts = [part for part in network.modules() if isinstance(part, ConvNet | Impala)]
+    scales = [part.pixel_scale for part in parts]
+    if scales == [255] and isinstance(brightest, float) and brightest <= 1:
+        name = type(parts[0]).__name__
+        warn(f"The env's pixels are at most 1, and {name} divides by 255. Give it pixel_scale=1.")

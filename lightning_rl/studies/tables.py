@@ -111,6 +111,9 @@ def _summary_lines(results: Results) -> Iterator[str]:
             yield f"\nAcross {_text(study.across)}:\n"
             pooled = ([*labels, *rest] for labels, *rest in results.pooled(name))
             yield from _markdown([*_other_axes(results), "trials", "interquartile mean"], pooled)
+            empty = (point for point in study.points if not len(results.values(point, name)))
+            for label in dict.fromkeys(str(point.labels[study.across]) for point in empty):
+                yield "\n" + _text(f"A pool is empty because {label} has no value.")
         finished = sum(len(results.logged(point)) for point in study.points)
         if lacking := finished - sum(len(results.values(point, name)) for point in study.points):
             yield f"\n{lacking} finished trial(s) logged too few finite points for this measure."

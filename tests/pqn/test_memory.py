@@ -52,6 +52,21 @@ def test_sequences_that_start_within_an_episode_are_learnt_as_whole_episodes_wou
     assert checked == 30
 
 
+def test_an_evaluation_remembers_the_random_action_that_it_took():
+    model, log, remembered = PQN((1,), 2, memory_size=8), [], []
+    data = RolloutDataModule(
+        partial(Counter, rewards=(0,) * 20, log=log),
+        total_env_steps=10**4,
+        eval_epsilon=1,
+        test_episodes=1,
+    )
+    model.network.register_forward_pre_hook(lambda _, seen: remembered.append(seen[1]))
+    make_trainer().test(model, data, verbose=False)
+    taken = [action for _, action in log[-20:-1]]
+    assert [memory[0, 8:].argmax() for memory in remembered[-19:]] == taken
+    assert set(taken) == {0, 1}
+
+
 def key(memory):
     return tuple(memory.mul(100).round().tolist())
 

@@ -30,7 +30,7 @@ STUDY = {
     "measure": {"loss": {"scalar": "train/loss", "reduce": "mean"}, "score": "test/return"},
 }
 STUDIES = [name for name in shipped_configs() if name.startswith("studies/")]
-ON_ATARI = [name for name in STUDIES if re.match("studies/(pong|breakout)_(?!seeds)", name)]
+ON_ATARI = [name for name in STUDIES if re.match("studies/(atari|pong|breakout)_(?!seeds)", name)]
 
 
 def study(*flags, out="out", **changes):
@@ -169,8 +169,12 @@ def test_trials_are_pooled_across_an_axis(capsys):
     settings = {"data.total_env_steps": 812, "data.val_episodes": 1, "data.test_episodes": 1}
     given = {"settings": settings | {"trainer.val_check_interval": 1.0}, "seeds": 1}
     assert "across" in refusal(capsys, **given, across="game")
-    study("--jobs=1", **given, across="model.gamma")
-    scores = [float(row["value"]) for row in rows() if row["measure"] == "score"]
-    pooled = rows("out/across.csv")[-1]
-    assert (pooled["trials"], float(pooled["iqm"])) == ("2", sum(scores) / 2)
+    given |= {"across": "model.gamma", "variants": {"one": {"data.n_step": 1}, "three": {}}}
+    study("--jobs=1", "--shard=0/4", **given)
+    assert "A pool is empty because 0.9 has no value" in capsys.readouterr().out
+    study("--jobs=1", **given)
+    for pooled in rows("out/across.csv")[-2:]:
+        own = [row for row in rows() if row["variant"] == pooled["variant"]]
+        scores = [float(row["value"]) for row in own if row["measure"] == "score"]
+        assert (pooled["trials"], float(pooled["iqm"])) == ("2", sum(scores) / 2)
     assert "Across model.gamma" in capsys.readouterr().out

@@ -90,6 +90,7 @@ def play_episodes(
             for env, coin in enumerate(coins):
                 if coin.random() < epsilon:
                     actions[env] = _random_action(envs, env, coin)
+                    actor.overrule(actions)
             outcome = envs.step(actions)
             score += np.where(playing, outcome.reward, 0)
             length += playing

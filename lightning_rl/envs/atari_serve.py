@@ -1,8 +1,6 @@
-"""What makes Atari scores comparable: games that go on, and a common scale."""
+"""Keeping an Atari game from waiting for ever for a serve."""
 
-import csv
 from collections.abc import Sequence
-from importlib import resources
 
 import numpy as np
 
@@ -29,13 +27,3 @@ class Server:
 
     def wake(self, envs: Array | list[int]) -> None:
         self._idle_steps[envs] = 0
-
-
-def human_normalised(game: str, score: float) -> float | None:
-    """0 for random play and 1 for a games tester, by the figures in DeepMind's DQN Zoo."""
-    with resources.files(__package__).joinpath("atari_scores.csv").open(encoding="utf-8") as file:
-        known = next((row for row in csv.DictReader(file) if row["game"] == game), None)
-    if known is None:
-        return None
-    random, human = float(known["random"]), float(known["human"])
-    return (score - random) / (human - random)
