@@ -133,9 +133,22 @@ def test_an_update_sees_both_observations_augmented():
     assert not torch.equal(before, after)
 
 
-def test_augmentation_refuses_what_is_no_image():
-    with pytest.raises(ConfigurationError, match="augmentation needs images"):
-        DQN((4,), 2, augmentation=Augmentation())
+class Flip(Augmentation):
+    def __call__(self, images):
+        return images.flip(-1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "kind", "mend"),
+    [
+        ((4,), Augmentation, "Reshape"),
+        ((1, 4, 9), Augmentation, "Lower"),
+        ((1, 9, 9), Flip, "transform"),
+    ],
+)
+def test_an_augmentation_that_cannot_be_applied_or_saved_is_refused(shape, kind, mend):
+    with pytest.raises(ConfigurationError, match=mend):
+        DQN(shape, 2, augmentation=kind())
 
 
 def test_frame_differences_show_what_moved_on_any_background():

@@ -71,7 +71,11 @@ class EnvSource:
         self.repeats_an_env = False
         """Whether the factory has returned one object more than once."""
         if atari is not None and self._game is None:
-            raise ConfigurationError(f"{self.name} is not an Atari id. Remove the atari options.")
+            games = [name for name in gym.registry if name.startswith("ALE/")]
+            raise ConfigurationError(
+                f"{self.name} is not an Atari id.{suggestion(self.name, games)} For any other env, "
+                "remove the atari options, as with `--data.atari null`."
+            )
         if self.is_atari and (self._kwargs or self._wrappers):
             raise ConfigurationError(
                 f"{self.name} runs on ale-py's native vector env, which takes no env_kwargs or "

@@ -38,10 +38,14 @@ class Augmentation:
 
 
 def require_images(shape: Any, shift: int) -> None:
-    if not (isinstance(shape, tuple) and len(shape) == 3 and shift < min(shape[1:])):
+    if not (isinstance(shape, tuple) and len(shape) == 3):
         raise ConfigurationError(
-            "augmentation needs images shaped (channels, height, width), with sides above its "
-            f"shift of {shift}, but the observation shape is {shape}. Remove it."
+            "augmentation needs images shaped (channels, height, width), but the observation shape "
+            f"is {shape}. Reshape it with a wrapper, or remove augmentation."
+        )
+    if shift >= min(shape[1:]):
+        raise ConfigurationError(
+            f"The augmentation's shift of {shift} is too far for images shaped {shape}. Lower it."
         )
 
 

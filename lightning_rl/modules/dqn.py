@@ -106,9 +106,11 @@ class DQN(QModule, FollowsNetwork):
         if isinstance(augmentation, Mapping):
             augmentation = Augmentation(**augmentation)
         if augmentation is not None:
-            if not isinstance(augmentation, Augmentation):
+            # A checkpoint keeps only the settings, and would lose a subclass's own code.
+            if type(augmentation) is not Augmentation:
                 raise ConfigurationError(
-                    f"augmentation must be Augmentation() or None, but is {augmentation!r}."
+                    f"augmentation must be Augmentation() or None, but is {augmentation!r}. Give "
+                    "one of your own to the datamodule, as its `transform`."
                 )
             require_images(self.observation_shape, augmentation.shift)
         self._augment = augmentation

@@ -42,11 +42,12 @@ class Impala(nn.Module):
         pixel_scale: float = 255.0,
     ) -> None:
         super().__init__()
-        if len(observation_shape) != 3 or not channels:
+        if len(observation_shape) != 3:
             raise ConfigurationError(
-                "Impala needs channels, and images shaped (channels, height, width), but has "
-                f"{list(channels)} and {tuple(observation_shape)}."
+                "Impala takes images shaped (channels, height, width), but the observation shape "
+                f"is {tuple(observation_shape)}. Reshape it with a wrapper."
             )
+        require_count("The length of channels", len(channels))
         self.pixel_scale = require_positive("pixel_scale", pixel_scale)
         blocks = require_count("blocks", blocks, minimum=0)
         depth, height, width = observation_shape

@@ -5,6 +5,7 @@ from lightning_rl import DQN, OnlineDataModule
 from lightning_rl.data.evaluation.episodes import play_episodes
 from lightning_rl.envs import AtariOptions
 from lightning_rl.envs.source import EnvSource
+from lightning_rl.errors import ConfigurationError
 from lightning_rl.networks import MLP
 from tests.helpers import frozen_dqn, make_trainer
 from tests.toy_envs import Counter, Masked
@@ -48,3 +49,8 @@ def test_a_score_is_also_given_between_random_play_and_a_humans():
     assert scores["test/human_normalised"] == pytest.approx((scores["test/return"] + 20.7) / 35.3)
     assert EnvSource("ALE/Breakout-v5").human_normalised(30.5) == 1
     assert EnvSource("ALE/Tetris-v5").human_normalised(1) is None
+
+
+def test_a_mistyped_game_is_told_its_name():
+    with pytest.raises(ConfigurationError, match="Did you mean 'ALE/Seaquest-v5'"):
+        EnvSource("ALE/Seaqest-v5", atari=AtariOptions())
