@@ -1,5 +1,5 @@
 # One recipe for any game, such as --data.env ALE/Boxing-v5: sticky actions, a million frames, and
-# about half an hour on one core.
+# under half an hour on one core.
 threads: 1
 model:
   class_path: lightning_rl.DQN

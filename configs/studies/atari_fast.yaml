@@ -1,4 +1,4 @@
-# Eight trials of about half an hour each.
+# Eight trials of about 20 minutes each.
 title: One recipe on four games, with sticky actions
 config: dqn/atari_fast
 grid:
