@@ -1,4 +1,4 @@
-# Twenty trials of about ten minutes each.
+# Twenty trials of about seven minutes each.
 title: What each part gives dqn/atari_fast, in 100,000 env steps
 config: dqn/atari_fast
 settings:
