@@ -55,7 +55,7 @@ class EpsilonGreedy:
     ) -> Array:
         if not self.noisy:
             return self._choose(observations, rng, action_mask)
-        with Noise(self.network)(rng, len(observations)):
+        with Noise(self.network)(rng, num_envs=len(observations)):
             return self._choose(observations, rng, action_mask)
 
     def _choose(

@@ -97,6 +97,17 @@ def test_the_spectral_norm_follows_its_weights_as_pytorchs_does_and_can_be_pickl
     assert_close(ours.weight.grad, theirs.parametrizations.weight.original.grad, atol=1e-4, rtol=0)
 
 
+def test_the_spectral_norm_is_right_before_any_update():
+    layer = Impala((1, 9, 9), 2, channels=[4], blocks=1, spectral_norm=True).convolutions[2].first
+    maps, norm = torch.randn(2, 4, 5, 5), torch.linalg.matrix_norm(layer.weight.flatten(1), 2)
+    assert_close(layer.eval()(maps), torch.conv2d(maps, layer.weight / norm, layer.bias, padding=1))
+
+
+def test_impala_warns_of_pixels_that_are_scaled_twice():
+    with pytest.warns(UserWarning, match="Impala divides by 255"):
+        DQN((1, 9, 9), 2, network=Impala, scale_observations=True)
+
+
 @pytest.mark.parametrize("side", [1, 3, 6, 12])
 def test_the_last_pool_is_pytorchs_adaptive_one(side):
     pool, maps = Impala((1, 9, 9), 2, pooled_size=side).convolutions[-1], torch.randn(2, 3, 11, 8)

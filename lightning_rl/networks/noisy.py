@@ -81,18 +81,21 @@ class Noise:
         return bool(self._layers())
 
     @contextmanager
-    def __call__(self, rng: np.random.Generator | None = None, envs: int = 0) -> Iterator[None]:
+    def __call__(
+        self, rng: np.random.Generator | None = None, *, num_envs: int = 0
+    ) -> Iterator[None]:
         """Inside, each forward pass draws new noise.
 
         It comes from PyTorch's generator and serves the whole batch. With `rng` each row gets its
-        own, so that envs explore independently. Where a layer sees several rows for each of the
-        `envs`, as in IQN, those share a draw, or their mean would average the noise away.
+        own, so that envs explore independently. Where a layer sees several rows for each of
+        `num_envs`, as in IQN, those share a draw, or their mean would average the noise away.
         """
 
         def for_each_row(input: Tensor, size: int) -> Tensor:
             assert rng is not None
             rows = math.prod(input.shape[:-1])
-            draws = envs if envs and len(input) % envs == 0 and rows > envs else rows
+            is_shared = 0 < num_envs < rows and len(input) % num_envs == 0
+            draws = num_envs if is_shared else rows
             normal = torch.from_numpy(rng.standard_normal((draws, size), np.float32)).to(input)
             if draws < rows:
                 normal = normal.repeat_interleave(rows // draws, dim=0)

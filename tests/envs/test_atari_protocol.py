@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from lightning_rl import DQN, OnlineDataModule
+from lightning_rl import DQN, PQN, OnlineDataModule, RolloutDataModule
 from lightning_rl.data.evaluation.episodes import play_episodes
 from lightning_rl.envs import AtariOptions
 from lightning_rl.envs.source import EnvSource
@@ -40,6 +40,14 @@ def test_an_evaluation_explores_as_often_as_it_is_told_and_only_legally():
     assert np.mean([action for _, action in log]) == pytest.approx(0.2, abs=0.04)
     data = OnlineDataModule(Masked, **options)  # It fails at an illegal action.
     assert make_trainer().test(frozen_dqn([[1.0, 0, 0]]), data)[0]["test/return"] == 3
+
+
+@pytest.mark.parametrize(("kind", "module"), [(OnlineDataModule, DQN), (RolloutDataModule, PQN)])
+def test_a_checkpoint_keeps_the_evaluations_epsilon(kind, module):
+    data = kind("CartPole-v1", total_env_steps=10**4, eval_epsilon=0.25, test_episodes=1)
+    (trainer := make_trainer()).test(module((4,), 2), data, verbose=False)
+    trainer.save_checkpoint("model.ckpt")
+    assert kind.load_from_checkpoint("model.ckpt").hparams["eval_epsilon"] == 0.25
 
 
 def test_a_score_is_also_given_between_random_play_and_a_humans():
