@@ -19,7 +19,7 @@ import torch
 
 from benchmarks.workloads import WORKLOADS
 from lightning_rl import DQN, NeuralTD, OnlineDataModule, ProcessDataModule, TargetUpdate
-from lightning_rl._base import checkpoints
+from lightning_rl.checkpoints import storing
 from lightning_rl.data import LeanCollector, PrioritySampler, StepStorage
 from lightning_rl.data.replay.batches import Replay
 from lightning_rl.data.replay.step_buffer import StepBuffer
@@ -55,7 +55,7 @@ def peak_growth_when_saving(size: int) -> float:
     replay = _full_pong_replay(size)
     before = _peak_bytes()
     with tempfile.TemporaryDirectory() as folder:
-        checkpoints.write_file(replay.state_dict(), Path(folder, "replay.pt"))
+        storing.write_file(replay.state_dict(), Path(folder, "replay.pt"))
     return _peak_bytes() / before - 1
 
 

@@ -3,8 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from lightning_rl._base import moved
-
 if TYPE_CHECKING:
     from lightning_rl.callbacks import (
         EnvStepProgressBar,
@@ -47,14 +45,15 @@ __all__ = [
     "TheoremEpsilon",
     "Transition",
 ]
+__version__ = "0.2.0"
 
-moved.keep_importable()
 
 # Imported on first use, so that running a trained module needs neither TorchRL nor Gymnasium.
 _HOMES = {
     **dict.fromkeys(__all__, "callbacks"),
     **dict.fromkeys(["DQN", "NeuralTD", "PQN"], "modules"),
     **{name: "data" for name in __all__ if name.endswith("DataModule")},
+    "OfflineDataModule": "offline.datamodule",
     "Transition": "types",
 }
 

@@ -1,10 +1,161 @@
-"""The public path of `learning.distributions`."""
+"""Learning the distribution of the return, and not only its mean."""
 
-from lightning_rl.learning.distributions import (
-    Categorical,
-    ImplicitQuantiles,
-    Quantiles,
-    ReturnDistribution,
-)
+from abc import ABC, abstractmethod
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from lightning_rl._utils.sizes import require_size
+from lightning_rl.errors import ConfigurationError, require_between, require_count
+from lightning_rl.learning.losses import categorical_loss, quantile_loss
 
 __all__ = ["Categorical", "ImplicitQuantiles", "Quantiles", "ReturnDistribution"]
+
+_require_outputs = partial(require_size, limit="outputs_per_action")
+
+
+class ReturnDistribution(nn.Module, ABC):
+    """What K outputs for each action mean, and how they are trained."""
+
+    outputs_per_action: int
+
+    @abstractmethod
+    def mean(self, outputs: Tensor) -> Tensor:
+        """The expected return `(...)` of outputs `(..., K)`."""
+
+    @abstractmethod
+    def target(
+        self, reward: Tensor, discount: Tensor, next_outputs: Tensor, next_policy: Tensor
+    ) -> Tensor:
+        """`reward` plus `discount` times the next return, in the form that `loss` takes.
+
+        `next_outputs` are `(B, A, K)`, and `next_policy` `(B, A)` weighs the next actions.
+        """
+
+    @abstractmethod
+    def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
+        """One loss `(B,)` for the outputs `(B, K)` of each action taken."""
+
+
+class Categorical(ReturnDistribution):
+    """C51: the outputs are the logits of evenly spaced returns.
+
+    Args:
+        low: The least discounted return that can be held.
+        high: The greatest.
+        num_atoms: The number of returns from `low` to `high`.
+    """
+
+    def __init__(self, *, low: float = -10.0, high: float = 10.0, num_atoms: int = 51) -> None:
+        super().__init__()
+        if not -torch.inf < low < high < torch.inf:
+            raise ConfigurationError(f"low must be finite and below high, but is {low} to {high}.")
+        self.outputs_per_action = _require_outputs("num_atoms", num_atoms, minimum=2)
+        self.built_by = partial(Categorical, low=float(low), high=float(high), num_atoms=num_atoms)
+        self.low, self.high = float(low), float(high)
+
+    def support(self, like: Tensor) -> Tensor:
+        """The returns. Not a buffer, which loaded weights would replace and bfloat16 would warp."""
+        count = self.outputs_per_action
+        return torch.linspace(self.low, self.high, count, dtype=like.dtype, device=like.device)
+
+    def mean(self, outputs: Tensor) -> Tensor:
+        return (outputs.softmax(-1) * self.support(outputs)).sum(-1)
+
+    def target(
+        self, reward: Tensor, discount: Tensor, next_outputs: Tensor, next_policy: Tensor
+    ) -> Tensor:
+        mass = (next_policy[..., None] * next_outputs.softmax(-1)).sum(1)
+        support = self.support(mass)
+        atoms = reward[:, None] + discount[:, None] * support
+        return project_onto_support(atoms, mass, support)
+
+    def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
+        return categorical_loss(outputs, target)
+
+
+class Quantiles(ReturnDistribution):
+    """QR-DQN: the outputs are evenly spaced quantiles of the return.
+
+    Args:
+        num_quantiles: Their number. An update's cost grows with its square.
+        kappa: Errors below this, in units of return, count by their square. That steadies
+            learning but draws the quantiles towards the mean; 0 gives true quantiles.
+    """
+
+    def __init__(self, *, num_quantiles: int = 32, kappa: float = 1.0) -> None:
+        super().__init__()
+        self.outputs_per_action = _require_outputs("num_quantiles", num_quantiles)
+        self.kappa = require_between("kappa", kappa, 0)
+        self.built_by = partial(Quantiles, num_quantiles=num_quantiles, kappa=kappa)
+
+    def mean(self, outputs: Tensor) -> Tensor:
+        return outputs.mean(-1)
+
+    def target(
+        self, reward: Tensor, discount: Tensor, next_outputs: Tensor, next_policy: Tensor
+    ) -> Tensor:
+        return reward[:, None] + discount[:, None] * (next_policy[..., None] * next_outputs).sum(1)
+
+    def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
+        return quantile_loss(outputs, target, self.kappa)
+
+
+class ImplicitQuantiles(ReturnDistribution):
+    """IQN: the network gives the quantile at any fraction τ, and learns at random ones.
+
+    The outputs for an action are its quantiles, followed by their fractions.
+
+    Args:
+        num_fractions: The τ for each observation, in an update and in acting.
+        feature_size: The outputs of `network`, which an embedding of τ multiplies.
+        hidden_size: Units in the one hidden layer that follows.
+        kappa: Errors below this, in units of return, count by their square.
+    """
+
+    _needs_fractions = True
+
+    def __init__(
+        self,
+        *,
+        num_fractions: int = 8,
+        feature_size: int = 256,
+        hidden_size: int = 256,
+        kappa: float = 1.0,
+    ) -> None:
+        super().__init__()
+        self.num_fractions = _require_outputs("num_fractions", num_fractions)
+        self.outputs_per_action = 2 * self.num_fractions
+        self.feature_size = require_count("feature_size", feature_size)
+        self.hidden_size = require_count("hidden_size", hidden_size)
+        self.kappa = require_between("kappa", kappa, 0)
+        names = "num_fractions", "feature_size", "hidden_size", "kappa"
+        self.built_by = partial(ImplicitQuantiles, **{name: getattr(self, name) for name in names})
+
+    def mean(self, outputs: Tensor) -> Tensor:
+        return outputs[..., : self.num_fractions].mean(-1)
+
+    def target(
+        self, reward: Tensor, discount: Tensor, next_outputs: Tensor, next_policy: Tensor
+    ) -> Tensor:
+        samples = (next_policy[..., None] * next_outputs[..., : self.num_fractions]).sum(1)
+        return reward[:, None] + discount[:, None] * samples
+
+    def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
+        quantiles, fractions = outputs.chunk(2, -1)
+        return quantile_loss(quantiles, target, self.kappa, fractions.detach())
+
+
+def project_onto_support(atoms: Tensor, mass: Tensor, support: Tensor) -> Tensor:
+    """Share the mass of each atom `(B, J)` between its neighbours in an even `support` `(K,)`.
+
+    This is eq. 7 of Bellemare et al. 2017. The upper neighbour is the next point and not the
+    ceiling, so an atom that falls exactly on a point keeps its mass.
+    """
+    last = len(support) - 1
+    place = ((atoms - support[0]) * (last / (support[-1] - support[0]))).clamp(0, last)
+    lower = place.nan_to_num().floor().clamp(max=last - 1)
+    upper_mass, index = mass * (place - lower), lower.long()
+    projected = mass.new_zeros(len(mass), last + 1).scatter_add(1, index, mass - upper_mass)
+    return projected.scatter_add(1, index + 1, upper_mass)

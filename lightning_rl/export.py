@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_rl._base import files
-from lightning_rl._base.spaces import Description, Spaces
+from lightning_rl._utils import files
 from lightning_rl.errors import ConfigurationError, require_extra
 from lightning_rl.learning.targets import greedy_action
 from lightning_rl.modules import DQN, PQN, NeuralTD
 from lightning_rl.networks.inference import first_weight, run_network
 from lightning_rl.networks.recurrent import Recurrent
+from lightning_rl.spaces import Description, Spaces
 
 __all__ = ["export"]
 

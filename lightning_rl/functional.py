@@ -2,7 +2,7 @@
 
 # ruff: noqa: F401
 
-from lightning_rl.learning.distributions import project_onto_support
+from lightning_rl.distributions import project_onto_support
 from lightning_rl.learning.losses import (
     categorical_loss,
     huber_loss,

@@ -42,6 +42,8 @@ class Transition(NamedTuple):
     """The importance weight of the sample's loss. `None` means 1."""
     index: Tensor | None = None  # type: ignore[assignment]
     """The place of the sample in its replay buffer."""
+    action_mask: Tensor | None = None
+    """Which actions were legal at `observation`, if a log knows that."""
 
     def to(self, device: torch.device | str) -> "Transition":
         """The batch on `device`. A copy to a GPU does not block."""
@@ -53,21 +55,6 @@ class Transition(NamedTuple):
 
 
 collate_with_gaps(Transition)
-
-
-class MaskedTransition(NamedTuple):
-    """A `Transition` from a log that also knows which actions were legal at `observation`."""
-
-    observation: Tensor
-    action: Tensor
-    reward: Tensor
-    next_observation: Tensor
-    terminated: Tensor
-    discount: Tensor | None
-    next_action_mask: Tensor | None
-    weight: Tensor | None
-    index: Tensor | None  # type: ignore[assignment]
-    action_mask: Tensor
 
 
 class Rollout(NamedTuple):

@@ -2,7 +2,7 @@ import shutil
 import zipfile
 from pathlib import Path
 
-from lightning_rl._base.config_files import shipped_configs
+from lightning_rl._utils.config_files import shipped_configs
 from tests.helpers import ROOT, run_python
 
 

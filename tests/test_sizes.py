@@ -12,12 +12,12 @@ import torch
 from gymnasium import spaces
 
 from lightning_rl import EpisodeLimit, OnlineDataModule, RunCheckpoints
-from lightning_rl._base import memory
-from lightning_rl._base.sizes import LIMITS
-from lightning_rl._base.steps import Steps
+from lightning_rl._utils import memory
+from lightning_rl._utils.sizes import LIMITS
 from lightning_rl.cli import main
 from lightning_rl.data import StepStorage
 from lightning_rl.errors import ConfigurationError
+from lightning_rl.steps import Steps
 from tests.helpers import ROOT, fit
 from tests.toy_envs import Counter
 

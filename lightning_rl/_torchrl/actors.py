@@ -12,12 +12,12 @@ from torchrl.collectors import BaseCollector
 from torchrl.data import OneHot, TensorSpec
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
-from lightning_rl._base import seams
-from lightning_rl._base.inputs import require_finite_rows
-from lightning_rl._base.spaces import Spaces
 from lightning_rl._torchrl import observations
+from lightning_rl._utils import seams
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.networks.inference import first_weight
+from lightning_rl.spaces import Spaces
+from lightning_rl.spaces.inputs import require_finite_rows
 from lightning_rl.types import Agent, Array
 
 

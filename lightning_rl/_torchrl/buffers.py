@@ -8,10 +8,10 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.data import ReplayBuffer, SliceSampler
 
-from lightning_rl._base.seams import State
-from lightning_rl._base.steps import Steps
 from lightning_rl._torchrl.layout import EPISODE_KEY, KEYS
+from lightning_rl._utils.seams import State
 from lightning_rl.errors import CheckpointError, ConfigurationError
+from lightning_rl.steps import Steps
 from lightning_rl.types import Array, Transition
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def to_flat(batch: Transition) -> TensorDict:
 def from_flat(sample: TensorDictBase, info: dict[str, Any]) -> Transition:
     extras = (info.get(key) for key in ("priority_weight", "index"))
     weight, index = (None if extra is None else torch.as_tensor(extra) for extra in extras)
-    return Transition._make([*(sample.get(key, None) for key in _FLAT_KEYS), weight, index])
+    return Transition(*(sample.get(key, None) for key in _FLAT_KEYS), weight, index)
 
 
 def _require_same_entries(ours: TensorDictBase, earlier: Any, has_env_dimension: bool) -> None:

@@ -15,14 +15,14 @@ from torch import nn
 from torchrl.collectors import BaseCollector, MultiSyncCollector
 from torchrl.weight_update import SharedMemWeightSyncScheme
 
-from lightning_rl._base.seams import State
-from lightning_rl._base.spaces import Spaces
-from lightning_rl._base.steps import Steps
 from lightning_rl._torchrl import layout, observations
 from lightning_rl._torchrl.our_envs import AsTorchRLEnv, worker_env
+from lightning_rl._utils.seams import State
 from lightning_rl.envs import checks
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigurationError, LightningRLError, warn
+from lightning_rl.spaces import Spaces
+from lightning_rl.steps import Steps
 from lightning_rl.types import Policy
 
 

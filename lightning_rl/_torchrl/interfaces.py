@@ -10,10 +10,10 @@ from torch import Tensor
 from torchrl.collectors import BaseCollector
 from torchrl.data import ReplayBuffer, Storage, Writer
 
-from lightning_rl._base import checkpoints
-from lightning_rl._base.steps import Steps
 from lightning_rl._torchrl import layout
+from lightning_rl.checkpoints import storing
 from lightning_rl.errors import ConfigurationError
+from lightning_rl.steps import Steps
 
 
 class CollectorInterface(BaseCollector):  # type: ignore[misc]
@@ -47,10 +47,10 @@ class DumpsItsState:
     _file_name: ClassVar[str]
 
     def dumps(self: Any, path: str | Path) -> None:
-        checkpoints.write_file(self.state_dict(), Path(path) / self._file_name)
+        storing.write_file(self.state_dict(), Path(path) / self._file_name)
 
     def loads(self: Any, path: str | Path) -> None:
-        self.load_state_dict(checkpoints.read_file(Path(path) / self._file_name))
+        self.load_state_dict(storing.read_file(Path(path) / self._file_name))
 
 
 class StorageInterface(DumpsItsState, Storage):  # type: ignore[misc]

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_rl._base.steps import Steps
 from lightning_rl.errors import ConfigurationError
+from lightning_rl.steps import Steps
 from lightning_rl.types import Transition
 
 KEYS: dict[str, Any] = {

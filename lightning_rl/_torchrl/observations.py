@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from tensordict import TensorDictBase
 
-from lightning_rl._base.spaces import Description, Spaces
 from lightning_rl._torchrl.layout import observations_of
 from lightning_rl.errors import ConfigurationError
+from lightning_rl.spaces import Description, Spaces
 from lightning_rl.types import Array
 
 

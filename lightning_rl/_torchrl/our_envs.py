@@ -9,7 +9,7 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
-from lightning_rl._base.seeds import Stream, derive_seed
+from lightning_rl._utils.seeds import Stream, derive_seed
 from lightning_rl.envs.replayable import ReplayableEnvs
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.workers import live_as_a_worker

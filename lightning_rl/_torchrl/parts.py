@@ -14,14 +14,14 @@ from torchrl.data import ReplayBuffer, SliceSampler
 from torchrl.data.replay_buffers import Sampler
 from torchrl.envs import Transform
 
-from lightning_rl._base.exactness import say_inexact
-from lightning_rl._base.seams import Source, Storage, View
-from lightning_rl._base.spaces import Spaces
-from lightning_rl._base.specs import import_allowed, plain_or_named
 from lightning_rl._torchrl import buffers, layout, slices
 from lightning_rl._torchrl.collectors import StockCollection, UsersCollector
+from lightning_rl._utils.seams import Source, Storage, View
+from lightning_rl.checkpoints.exactness import say_inexact
+from lightning_rl.checkpoints.specs import import_allowed, plain_or_named
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import CheckpointError, ConfigurationError
+from lightning_rl.spaces import Spaces
 from lightning_rl.types import Array, Policy, Transition
 
 if TYPE_CHECKING:

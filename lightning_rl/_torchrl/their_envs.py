@@ -11,12 +11,12 @@ from tensordict import TensorDictBase
 from torchrl.data import Categorical, OneHot
 from torchrl.envs import EnvBase, SerialEnv
 
-from lightning_rl._base.spaces import Spaces
 from lightning_rl.envs import checks
 from lightning_rl.envs.describe import describe_spaces
 from lightning_rl.envs.reading import Reading
 from lightning_rl.envs.vector import Envs, Outcome
 from lightning_rl.errors import ConfigurationError
+from lightning_rl.spaces import Spaces
 from lightning_rl.types import Array
 
 

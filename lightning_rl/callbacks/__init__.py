@@ -7,9 +7,9 @@ from lightning_rl.callbacks.epsilon_decay import EpsilonDecay, EpsilonSchedule
 from lightning_rl.callbacks.feature_selection import FeatureSelection
 from lightning_rl.callbacks.penalty_decay import PenaltyDecay
 from lightning_rl.callbacks.progress import EnvStepProgressBar
-from lightning_rl.callbacks.run_checkpoints import RunCheckpoints
 from lightning_rl.callbacks.target_update import TargetUpdate
 from lightning_rl.callbacks.theorem_epsilon import TheoremEpsilon
+from lightning_rl.checkpoints.callback import RunCheckpoints
 
 __all__ = [
     "EnvStepProgressBar",

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 from lightning.pytorch import Trainer
 from torch import nn
 
-from lightning_rl._base import seams
 from lightning_rl._lightning.metrics import datamodule_of
+from lightning_rl._utils import seams
 from lightning_rl.networks.inference import ArrayInference
 from lightning_rl.theory.truth import Solution
 from lightning_rl.types import Array, Policy, Transition

@@ -6,8 +6,8 @@ from typing import Any, cast
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_rl._base import seams
 from lightning_rl._lightning.metrics import datamodule_of, log_scalars
+from lightning_rl._utils import seams
 from lightning_rl.callbacks._measure import OnlineData, errors_of
 from lightning_rl.callbacks.target_update import require_target_update
 from lightning_rl.learning.batches import as_transition

@@ -2,11 +2,11 @@
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_rl._base import seams
-from lightning_rl._base.clips import as_gif
-from lightning_rl._base.sizes import require_size
 from lightning_rl._lightning.internals import add_summary
 from lightning_rl._lightning.metrics import current_step, tensorboards
+from lightning_rl._utils import seams
+from lightning_rl._utils.clips import as_gif
+from lightning_rl._utils.sizes import require_size
 from lightning_rl.callbacks._measure import online_data
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.types import Agent, Array

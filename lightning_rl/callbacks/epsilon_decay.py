@@ -4,8 +4,9 @@ from typing import Any, Literal, Protocol, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_rl._base import seams
+from lightning_rl import schedules
 from lightning_rl._lightning.metrics import datamodule_of
+from lightning_rl._utils import seams
 from lightning_rl.callbacks.target_update import require_target_update
 from lightning_rl.errors import (
     ConfigurationError,
@@ -13,7 +14,6 @@ from lightning_rl.errors import (
     require_between,
     require_choice,
 )
-from lightning_rl.learning import schedules
 from lightning_rl.types import EnvStepClock
 
 _CURVES = {"linear": schedules.linear, "geometric": schedules.geometric}

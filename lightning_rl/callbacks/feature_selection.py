@@ -6,7 +6,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
-from lightning_rl._base import seams
+from lightning_rl._utils import seams
 from lightning_rl.errors import require_between
 
 

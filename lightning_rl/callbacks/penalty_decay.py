@@ -4,9 +4,9 @@ from typing import Any, Protocol
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_rl._base import seams
+from lightning_rl._utils import seams
 from lightning_rl.errors import ConfigurationError, require_between
-from lightning_rl.learning.schedules import geometric
+from lightning_rl.schedules import geometric
 
 
 class IsConservative(Protocol):

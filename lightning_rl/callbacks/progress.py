@@ -7,8 +7,8 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm.auto import tqdm
 
-from lightning_rl._base import seams
 from lightning_rl._lightning.metrics import clock_unit, datamodule_of
+from lightning_rl._utils import seams
 
 _SHOWN = ("train/return", "val/return", "val/error", "val/estimate")
 _SECONDS_BETWEEN_LINES_IN_A_FILE = 30

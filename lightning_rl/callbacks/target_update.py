@@ -4,7 +4,7 @@ from typing import Any, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_rl._base import seams
+from lightning_rl._utils import seams
 from lightning_rl.errors import ConfigurationError, require_between, require_count
 from lightning_rl.learning.weights import move_towards
 from lightning_rl.types import HasTargetNetwork

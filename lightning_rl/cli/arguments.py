@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from lightning_rl._base import trust
+from lightning_rl.checkpoints import trust
 
 CONFIG_FLAGS = ("--config", "-c")
 _PATH_FLAGS = (

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 from jsonargparse import Namespace
 
-from lightning_rl._base.config_files import find_config, read_config
-from lightning_rl._base.spaces import Spaces
-from lightning_rl._base.yaml_text import read_value
+from lightning_rl._utils.config_files import find_config, read_config
+from lightning_rl._utils.yaml_text import read_value
 from lightning_rl.cli.arguments import CONFIG_FLAGS, values_of
 from lightning_rl.envs.reading import Reading
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.users_vector import UsersVectorEnv
 from lightning_rl.errors import ConfigurationError, require_count
 from lightning_rl.networks.encoders import convolutions_for
+from lightning_rl.spaces import Spaces
 
 NAME = "dqn/default"
 _ENVS = 8

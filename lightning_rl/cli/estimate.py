@@ -8,14 +8,14 @@ import sys
 import torch
 from lightning.pytorch import LightningDataModule
 
-from lightning_rl._base import checkpoints
+from lightning_rl.checkpoints import storing
 from lightning_rl.cli.parser import Parser
-from lightning_rl.data.evaluation.estimates import UPDATES, Estimate, estimate_on
-from lightning_rl.data.evaluation.log_networks import LARGE_OBSERVATION_BYTES
-from lightning_rl.data.logs.sources import read_log
-from lightning_rl.data.logs.tables.options import TableOptions
 from lightning_rl.errors import ConfigurationError, require_count, warn
 from lightning_rl.modules import NeuralTD, load_any_module
+from lightning_rl.offline.estimates import UPDATES, Estimate, estimate_on
+from lightning_rl.offline.log_networks import LARGE_OBSERVATION_BYTES
+from lightning_rl.offline.sources import read_log
+from lightning_rl.offline.tables.options import TableOptions
 
 _NOT_COVERED = (
     "The interval covers the chance in which episodes were logged. It does not cover what the "
@@ -61,7 +61,7 @@ def run(args: list[str]) -> None:
 
 def _table_options(ckpt_path: str, given: TableOptions) -> TableOptions:
     """The model knows its columns, but not how its table's episodes were meant."""
-    settings = checkpoints.read_file(ckpt_path).get(LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY)
+    settings = storing.read_file(ckpt_path).get(LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY)
     saved = (settings or {}).get("table") or {}
     return dataclasses.replace(
         given,

@@ -64,7 +64,7 @@ def _of_lightning(error: BaseException) -> str | None:
     steps = {frame.f_code.co_name for frame in frames if "checkpoint_connector" in _module(frame)}
     is_loading = any(step.startswith(("restore_", "resume_")) for step in steps)
     if is_loading and _package_that_raised(error) in ("lightning", "torch", "packaging"):
-        from lightning_rl._base.checkpoints import damage
+        from lightning_rl.checkpoints.storing import damage
 
         return str(damage(error))
     is_plain = type(error) in (ValueError, RuntimeError, TypeError)

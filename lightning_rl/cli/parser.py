@@ -13,9 +13,9 @@ from lightning.pytorch import Trainer
 
 import lightning_rl
 from lightning_rl import data, distributions, envs, networks, q_learning, schedules
-from lightning_rl._base import yaml_text
-from lightning_rl._base.config_files import find_config, read_config
 from lightning_rl._lightning.cli import setting_names
+from lightning_rl._utils import yaml_text
+from lightning_rl._utils.config_files import find_config, read_config
 from lightning_rl.cli.values import FaithfulParser
 from lightning_rl.errors import ConfigurationError, suggestion
 

@@ -10,8 +10,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_rl._base.config_files import read_config
-from lightning_rl._base.sizes import require_size
+from lightning_rl._utils.config_files import read_config
+from lightning_rl._utils.sizes import require_size
 from lightning_rl.cli.arguments import CONFIG_FLAGS, values_of
 from lightning_rl.cli.run_folder import is_saved_config
 from lightning_rl.errors import ConfigurationError

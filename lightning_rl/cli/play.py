@@ -7,10 +7,11 @@ from pathlib import Path
 
 from lightning.pytorch import LightningDataModule
 
-from lightning_rl._base import checkpoints, files
-from lightning_rl._base.clips import as_gif
-from lightning_rl._base.seeds import Stream, chance_of_its_own, derive_seed
-from lightning_rl._base.sizes import require_size
+from lightning_rl._utils import files
+from lightning_rl._utils.clips import as_gif
+from lightning_rl._utils.seeds import Stream, chance_of_its_own, derive_seed
+from lightning_rl._utils.sizes import require_size
+from lightning_rl.checkpoints import storing
 from lightning_rl.cli.parser import Parser
 from lightning_rl.data.evaluation.episodes import film_episode, play_episodes
 from lightning_rl.envs.saved import saved_source
@@ -52,11 +53,11 @@ def run(args: list[str]) -> None:
 
     for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
         os.environ.setdefault(driver, "dummy")  # Else pygame looks for a screen, and complains.
-    model, checkpoint = load_any_module(options.ckpt_path), checkpoints.read_file(options.ckpt_path)
+    model, checkpoint = load_any_module(options.ckpt_path), storing.read_file(options.ckpt_path)
     if isinstance(model, NeuralTD):
         raise ConfigurationError(f"{options.ckpt_path} holds values and no policy. Use `predict`.")
     settings = checkpoint.get(LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY, {})
-    with checkpoints.reading_entries():
+    with storing.reading_entries():
         source = saved_source(settings, options.env)
     seeds = [derive_seed(seed, Stream.TEST, episode) for episode in range(options.episodes)]
     policy, most_steps = model.greedy_policy, options.max_episode_steps

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from lightning.pytorch import Trainer
 
-from lightning_rl._base import files
-from lightning_rl._base.spaces import Description, Spaces
-from lightning_rl.data.logs.sources import TABLE_SUFFIXES
+from lightning_rl._utils import files
 from lightning_rl.errors import ConfigurationError, LightningRLError, require_extra
 from lightning_rl.modules import NeuralTD
+from lightning_rl.offline.sources import TABLE_SUFFIXES
+from lightning_rl.spaces import Description, Spaces
 from lightning_rl.types import Array
 
 OUTPUT = "predictions.npz"
@@ -44,7 +44,7 @@ def _write_table(
     trainer: Trainer, model: Any, source: Path, path: Path, decimal: str | None
 ) -> None:
     require_extra("offline", "polars", "Reading a table")
-    from lightning_rl.data.logs.tables.predictions import predict_table
+    from lightning_rl.offline.tables.predictions import predict_table
 
     if path.suffix.lower() not in TABLE_SUFFIXES:
         raise ConfigurationError(f"For a table, --output must end in .csv or .parquet, not {path}.")

@@ -9,18 +9,19 @@ from typing import Any
 import gymnasium as gym
 from lightning.pytorch import LightningDataModule
 
-from lightning_rl._base import checkpoints, files
-from lightning_rl._base.seeds import Stream, chance_of_its_own, derive_seed
-from lightning_rl._base.sizes import LIMITS, require_size
-from lightning_rl._base.spaces import Spaces
-from lightning_rl._base.steps import Steps
+from lightning_rl._utils import files
+from lightning_rl._utils.seeds import Stream, chance_of_its_own, derive_seed
+from lightning_rl._utils.sizes import LIMITS, require_size
+from lightning_rl.checkpoints import storing
 from lightning_rl.cli.parser import Parser
-from lightning_rl.data.logs.recording import record_episodes
-from lightning_rl.data.logs.sources import MINARI_ID, TABLE_SUFFIXES
 from lightning_rl.envs.saved import saved_source
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigurationError, require_between, require_count, require_extra
 from lightning_rl.modules import NeuralTD, load_any_module
+from lightning_rl.offline.recording import record_episodes
+from lightning_rl.offline.sources import MINARI_ID, TABLE_SUFFIXES
+from lightning_rl.spaces import Spaces
+from lightning_rl.steps import Steps
 
 _EPISODES = 100
 
@@ -44,10 +45,10 @@ def run(args: list[str]) -> None:
     limits = {name: require_size(f"--{name}", n, "total_env_steps") for name, n in limits.items()}
     seed = require_count("--seed", options.seed, minimum=0)
 
-    model, checkpoint = load_any_module(options.ckpt_path), checkpoints.read_file(options.ckpt_path)
+    model, checkpoint = load_any_module(options.ckpt_path), storing.read_file(options.ckpt_path)
     if isinstance(model, NeuralTD):
         raise ConfigurationError(f"{options.ckpt_path} holds values and no policy to record.")
-    with checkpoints.reading_entries():
+    with storing.reading_entries():
         settings = checkpoint.get(LightningDataModule.CHECKPOINT_HYPER_PARAMS_KEY, {})
         source = saved_source(settings, options.env)
     policy = model.greedy_policy
@@ -72,8 +73,8 @@ def run(args: list[str]) -> None:
 
 
 def _write_table(episodes: Iterable[Any], spaces: Spaces, output: str, _: EnvSource) -> Path:
-    from lightning_rl.data.logs.tables.episodes import as_table
-    from lightning_rl.data.logs.tables.writing import write_table
+    from lightning_rl.offline.tables.episodes import as_table
+    from lightning_rl.offline.tables.writing import write_table
 
     path = files.local_path(output, "--output")
     write_table(as_table(episodes, spaces), path)
@@ -81,7 +82,7 @@ def _write_table(episodes: Iterable[Any], spaces: Spaces, output: str, _: EnvSou
 
 
 def _write_dataset(episodes: Iterable[Any], spaces: Spaces, output: str, source: EnvSource) -> Path:
-    from lightning_rl.data.logs.minari_datasets import write_dataset
+    from lightning_rl.offline.minari_datasets import write_dataset
 
     is_plain = isinstance(source.env, str) and not any(source.settings.values())
     return write_dataset(

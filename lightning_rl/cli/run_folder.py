@@ -10,11 +10,11 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_rl._base import files
-from lightning_rl._base.config_files import read_config
-from lightning_rl._base.yaml_text import read_value
 from lightning_rl._lightning import slurm
 from lightning_rl._lightning.collectives import sum_over_ranks
+from lightning_rl._utils import files
+from lightning_rl._utils.config_files import read_config
+from lightning_rl._utils.yaml_text import read_value
 from lightning_rl.callbacks import RunCheckpoints
 from lightning_rl.errors import CheckpointError, ConfigurationError
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from filelock import BaseFileLock
 from jsonargparse import Namespace
 
-from lightning_rl._base import files
+from lightning_rl._utils import files
 from lightning_rl.cli import placement, run_folder
 from lightning_rl.errors import ConfigurationError
 

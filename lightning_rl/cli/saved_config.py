@@ -18,14 +18,14 @@ from torchrl.collectors import BaseCollector
 from torchrl.data import ReplayBuffer, Storage, Writer
 from torchrl.data.replay_buffers import Sampler
 
-from lightning_rl._base import specs
+from lightning_rl.checkpoints import specs
 from lightning_rl.data import TableOptions
 from lightning_rl.data.sources.fixed_policies import require_harmless
+from lightning_rl.distributions import ReturnDistribution
 from lightning_rl.envs import AtariOptions, Process
 from lightning_rl.envs.saved import require_only_envs
 from lightning_rl.errors import CheckpointError, ConfigurationError
 from lightning_rl.learning.augmentation import Augmentation
-from lightning_rl.learning.distributions import ReturnDistribution
 from lightning_rl.learning.munchausen import Munchausen
 
 _PARTS = (

@@ -5,9 +5,9 @@ import signal
 import sys
 from pathlib import Path
 
-from lightning_rl._base import files
-from lightning_rl._base.sizes import require_size
-from lightning_rl._base.yaml_text import read_value
+from lightning_rl._utils import files
+from lightning_rl._utils.sizes import require_size
+from lightning_rl._utils.yaml_text import read_value
 from lightning_rl.cli import main
 from lightning_rl.cli.parser import Parser
 from lightning_rl.cli.trainer_cli import parse_fit_arguments

@@ -13,8 +13,8 @@ from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_rl._base import checkpoints, files
 from lightning_rl._lightning.cli import OpenCLI
+from lightning_rl._utils import files
 from lightning_rl.callbacks import (
     EnvStepProgressBar,
     EpsilonDecay,
@@ -23,6 +23,7 @@ from lightning_rl.callbacks import (
     RunCheckpoints,
     TargetUpdate,
 )
+from lightning_rl.checkpoints import storing
 from lightning_rl.cli import default_recipe, placement, run_folder
 from lightning_rl.cli.arguments import CONFIG_FLAGS, typed_settings, values_of
 from lightning_rl.cli.parser import ConfigAction, Parser
@@ -150,7 +151,7 @@ class TrainerCLI(OpenCLI):
             # Without `--print_config`, which is to show the derived settings too.
             first = parser.parse_args([arg for arg in args if not arg.startswith("--print_config")])
             settings = first[first.subcommand]
-            saved = checkpoints.read_file(settings.ckpt_path) if settings.ckpt_path else {}
+            saved = storing.read_file(settings.ckpt_path) if settings.ckpt_path else {}
             self._derived = saved.get(run_folder.DERIVED_KEY) or default_recipe.derive(settings)
             args = [*args[:place], f"--config={json.dumps(self._derived)}", *args[place:]]
         super().parse_arguments(parser, args)
@@ -172,8 +173,8 @@ class TrainerCLI(OpenCLI):
             return
         if not files.is_url(settings.ckpt_path):
             settings.ckpt_path = str(files.local_path(settings.ckpt_path, "ckpt_path"))
-        self._saved = checkpoints.read_file(settings.ckpt_path)
-        checkpoints.check_format(self._saved)
+        self._saved = storing.read_file(settings.ckpt_path)
+        storing.check_format(self._saved)
         settings.weights_only = True
         if self.config.subcommand != "fit":
             return
@@ -199,7 +200,7 @@ class TrainerCLI(OpenCLI):
             )
 
     def _goes_on_in_place(self) -> bool:
-        is_last = self._saved is not None and "side_files" in self._saved[checkpoints.SECTION]
+        is_last = self._saved is not None and "side_files" in self._saved[storing.SECTION]
         is_local = is_last and not files.is_url(self.settings.ckpt_path)
         return self.config.subcommand == "fit" and is_local
 
@@ -224,7 +225,7 @@ class TrainerCLI(OpenCLI):
         if self._derived and command == "fit":
             rank_zero_only(print)(default_recipe.summary(settings, self.model.observation_shape))
         if settings.initial_weights is not None and settings.ckpt_path is None:
-            checkpoints.load_weights(self.model, checkpoints.read_file(settings.initial_weights))
+            storing.load_weights(self.model, storing.read_file(settings.initial_weights))
         self.trainer = self.instantiate_trainer()
         placement.require_other_nodes(self.trainer)
 
@@ -277,7 +278,7 @@ class TrainerCLI(OpenCLI):
         options: dict[str, Any] = {"flush_secs": _SECONDS_BETWEEN_EVENT_FLUSHES}
         if self.subcommand == "fit" and self._saved is not None:
             # Hides what a killed run logged after its last save, so that there is one curve.
-            with checkpoints.reading_entries():
+            with storing.reading_entries():
                 state = self._saved.get(type(self.datamodule).__qualname__, {})
                 options["purge_step"] = state.get("env_steps", self._saved["global_step"]) + 1
         elif self._place.given is not None:

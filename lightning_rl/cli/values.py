@@ -17,9 +17,9 @@ import yaml
 from jsonargparse import Namespace, get_loader, set_dumper, set_loader
 from jsonargparse.typing import register_type
 
-from lightning_rl._base import yaml_text
-from lightning_rl._base.yaml_text import Quoted
 from lightning_rl._lightning.parser import OpenParser, Setting
+from lightning_rl._utils import yaml_text
+from lightning_rl._utils.yaml_text import Quoted
 from lightning_rl.errors import ConfigurationError
 
 _MODE = "lightning_rl"

@@ -6,15 +6,16 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
-from lightning_rl._base import checkpoints, seams, trust
-from lightning_rl._base.exactness import say_inexact
-from lightning_rl._base.saved_arguments import saved_arguments
-from lightning_rl._base.seeds import Stream, derive_seed
-from lightning_rl._base.sizes import require_size
 from lightning_rl._lightning.collectives import sum_over_ranks
 from lightning_rl._lightning.internals import is_fitting
 from lightning_rl._lightning.metrics import announce
 from lightning_rl._torchrl.actors import as_policy
+from lightning_rl._utils import seams
+from lightning_rl._utils.seeds import Stream, derive_seed
+from lightning_rl._utils.sizes import require_size
+from lightning_rl.checkpoints import storing, trust
+from lightning_rl.checkpoints.exactness import say_inexact
+from lightning_rl.checkpoints.saved_arguments import saved_arguments
 from lightning_rl.data.counts import Counts
 from lightning_rl.data.evaluation.episodes import film_episode
 from lightning_rl.data.evaluation.evaluator import Evaluator
@@ -171,7 +172,7 @@ class ActingDataModule(StreamDataModule):
         **overrides: Any,
     ) -> Self:
         """One with the saved run's env and counts. Keywords replace saved arguments."""
-        saved = saved_arguments(cls, checkpoints.read_file(checkpoint_path), hparams_file)
+        saved = saved_arguments(cls, storing.read_file(checkpoint_path), hparams_file)
         with trust.no_imports_beside(checkpoint_path):
             needed = {name: value for name, value in saved.items() if name not in overrides}
             return cls(**rebuilt_arguments(needed), **overrides)

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from lightning_rl._base.seams import Actor
-from lightning_rl._base.steps import Steps
+from lightning_rl._utils.seams import Actor
 from lightning_rl.envs.vector import Envs, Outcome
 from lightning_rl.policies import RecurrentEpsilonGreedy
+from lightning_rl.steps import Steps
 from lightning_rl.types import Array, Policy
 
 

@@ -5,12 +5,12 @@ from typing import Any, Self
 
 from torchrl.collectors import BaseCollector
 
-from lightning_rl._base.spaces import Spaces
 from lightning_rl._torchrl.parts import TorchRLParts
 from lightning_rl.data.pace import Pace
 from lightning_rl.data.sources.collector import LeanCollector
 from lightning_rl.data.sources.late_restarts import LateRestartCollector
 from lightning_rl.envs.source import EnvSource
+from lightning_rl.spaces import Spaces
 from lightning_rl.types import Policy
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
-from lightning_rl._base import exactness, seams
-from lightning_rl._base.seams import Feed, Source, State
-from lightning_rl._base.seeds import Stream, derive_seed
-from lightning_rl._base.steps import Steps
 from lightning_rl._lightning.collectives import sum_over_ranks
 from lightning_rl._lightning.metrics import announce
+from lightning_rl._utils import seams
+from lightning_rl._utils.seams import Feed, Source, State
+from lightning_rl._utils.seeds import Stream, derive_seed
+from lightning_rl.checkpoints import exactness
 from lightning_rl.data.collecting import Collecting
 from lightning_rl.data.evaluation.episodes import Scoreboard
 from lightning_rl.data.evaluation.final_info import FinalInfo
@@ -16,6 +16,7 @@ from lightning_rl.data.pace import Pace
 from lightning_rl.data.sources.exploration import held
 from lightning_rl.data.stream import StreamDataModule
 from lightning_rl.envs import checks
+from lightning_rl.steps import Steps
 from lightning_rl.types import Policy
 
 # Steps are stored in pieces of about this size, so that a long warm-up needs no more memory.

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_rl._base.seams import State
-from lightning_rl._base.steps import Steps
+from lightning_rl._utils.seams import State
+from lightning_rl.steps import Steps
 from lightning_rl.types import Rollout, Targets
 
 

@@ -9,14 +9,14 @@ from torchrl.collectors import BaseCollector
 from torchrl.data import ReplayBuffer
 from torchrl.data.replay_buffers import Sampler
 
-from lightning_rl._base import seams
-from lightning_rl._base.files import local_folder
-from lightning_rl._base.seeds import Stream, derive_seed
-from lightning_rl._base.sizes import require_size
-from lightning_rl._base.specs import plain_or_named
 from lightning_rl._lightning.metrics import announce
 from lightning_rl._torchrl.actors import as_policy
 from lightning_rl._torchrl.parts import TorchRLParts
+from lightning_rl._utils import seams
+from lightning_rl._utils.files import local_folder
+from lightning_rl._utils.seeds import Stream, derive_seed
+from lightning_rl._utils.sizes import require_size
+from lightning_rl.checkpoints.specs import plain_or_named
 from lightning_rl.data.acting import ActingDataModule
 from lightning_rl.data.counts import Counts
 from lightning_rl.data.evaluation.evaluator import Evaluator

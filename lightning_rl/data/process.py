@@ -6,14 +6,13 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from lightning_rl._base.seeds import Stream, derive_seed
-from lightning_rl._base.spaces import Spaces
 from lightning_rl._lightning.metrics import announce
-from lightning_rl.data.batch_room import require_room_for_batch, require_room_for_update
+from lightning_rl._utils.seeds import Stream, derive_seed
 from lightning_rl.data.counts import Counts
 from lightning_rl.data.stream import StreamDataModule
 from lightning_rl.envs.exact.processes import Process
 from lightning_rl.errors import ConfigurationError, require_choice, require_count
+from lightning_rl.spaces import Spaces
 from lightning_rl.types import KnownValues, Transition
 
 
@@ -50,7 +49,6 @@ class ProcessDataModule(StreamDataModule):
         self.sampling = require_choice("sampling", sampling, ("iid", "markov"))
         example = process.features(process.draw_states(1, np.random.default_rng(0)))
         self.observation_shape: tuple[int, ...] = example.shape[1:]
-        require_room_for_batch(min(self.batch_size, self.total_env_steps), self.observation_shape)
         self._record_hyperparameters(
             process=type(process).__name__, batch_size=self.batch_size, sampling=sampling
         )
@@ -62,9 +60,6 @@ class ProcessDataModule(StreamDataModule):
         super().setup(stage)
 
     def _start_run(self) -> None:
-        module, size = self.trainer.lightning_module, min(self.batch_size, self.total_env_steps)
-        if module.automatic_optimization:  # Sequential TD takes one sample at a time.
-            require_room_for_update(size, self.observation_shape, module)
         self._rng = np.random.default_rng(derive_seed(self.rank_seed(), Stream.SAMPLES))
         self._state = self.process.draw_states(1, self._rng)[0]
 

@@ -9,9 +9,8 @@ from typing import Any, Protocol, Self
 import torch
 from lightning.pytorch import Trainer
 
-from lightning_rl._base import seams
-from lightning_rl._base.sizes import require_size
-from lightning_rl.data.batch_room import require_room_for_batch, require_room_for_update
+from lightning_rl._utils import seams
+from lightning_rl._utils.sizes import require_size
 from lightning_rl.data.collecting import Collecting
 from lightning_rl.data.replay.batches import Replay, pinned, with_weights
 from lightning_rl.data.replay.one_hots import OneHots
@@ -51,7 +50,6 @@ class Recipe(Collecting):
                 "replay_buffer, buffer_dir and buffer_on_device each place the buffer. Keep one."
             )
         self.parts.check(LeanCollector, self.batch_size)
-        require_room_for_batch(self.batch_size or 1, self.spaces.observation_shape, self.n_step)
         require_size("batch_size", self.batch_size or 1)
 
     def shared_among(self, ranks: int) -> Self:
@@ -62,11 +60,7 @@ class Recipe(Collecting):
         )
 
     def new_replay(self, trainer: Trainer, gamma: float, seed: int) -> Replay:
-        steps, shape = self._new_steps(trainer, gamma), self.spaces.observation_shape
-        require_room_for_batch(
-            size := self.batch_size or self._most_stored(trainer), shape, self.n_step
-        )
-        require_room_for_update(size, shape, trainer.lightning_module)
+        steps = self._new_steps(trainer, gamma)
         storage, deliver = self.parts.storage(steps, StepBuffer, self.batch_size, self.spaces)
         deliver = deliver or with_weights
         batch_bytes = 2 * self.spaces.observation_bytes * (self.batch_size or 0)

@@ -5,10 +5,10 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_rl._base.seams import State
-from lightning_rl._base.steps import Steps
+from lightning_rl._utils.seams import State
 from lightning_rl.data.recipe import Recipe
 from lightning_rl.data.sources.exploration import with_exploration
+from lightning_rl.steps import Steps
 from lightning_rl.types import Policy
 
 

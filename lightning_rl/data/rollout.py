@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from lightning_rl._base import seams
-from lightning_rl._base.memory import RAM
-from lightning_rl._base.seeds import Stream, derive_seed
-from lightning_rl._base.sizes import require_size
+from lightning_rl._utils import seams
+from lightning_rl._utils.memory import RAM
+from lightning_rl._utils.seeds import Stream, derive_seed
+from lightning_rl._utils.sizes import require_size
 from lightning_rl.data.acting import ActingDataModule
 from lightning_rl.data.collecting import Collecting
 from lightning_rl.data.counts import Counts

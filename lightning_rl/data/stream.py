@@ -10,17 +10,18 @@ from typing import Any, Protocol, get_args
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 
-from lightning_rl._base import checkpoints, seams, specs
-from lightning_rl._base.seeds import Stream, derive_seed, seed_global_generators
-from lightning_rl._base.sizes import require_size
-from lightning_rl._base.spaces import Description
-from lightning_rl._base.supervision import Supervisor
 from lightning_rl._lightning import log_axis, pitfalls, ranks
 from lightning_rl._lightning.internals import is_fitting, record_hyperparameters
 from lightning_rl._lightning.limits import Limits
 from lightning_rl._lightning.metrics import announce, is_logging_update, log_scalars
+from lightning_rl._utils import seams
+from lightning_rl._utils.seeds import Stream, derive_seed, seed_global_generators
+from lightning_rl._utils.sizes import require_size
+from lightning_rl.checkpoints import specs, storing
+from lightning_rl.checkpoints.supervision import Supervisor
 from lightning_rl.data.counts import Counts, say_totals, warn_of_lost_updates
 from lightning_rl.errors import CheckpointError, ConfigurationError, require_choice, require_count
+from lightning_rl.spaces import Description
 
 _SECONDS_TO_CLOSE = 2
 
@@ -235,7 +236,7 @@ class StreamDataModule(LightningDataModule):
         """The clocks, which are equal on all ranks. Replay and envs are in `rank_state`."""
         return {"env_steps": self.env_steps, "batches": self._batches, "settings": {**self.hparams}}
 
-    @checkpoints.reading_entries()
+    @storing.reading_entries()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.env_steps, self._batches = (index(state_dict[k]) for k in ("env_steps", "batches"))
         if is_fitting(self.trainer):

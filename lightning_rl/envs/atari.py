@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from gymnasium.vector import AutoresetMode
 
-from lightning_rl._base.spaces import Spaces
 from lightning_rl.envs.atari_serve import Server
 from lightning_rl.envs.describe import describe_spaces
 from lightning_rl.envs.vector import Envs, Outcome
@@ -24,6 +23,7 @@ from lightning_rl.errors import (
     require_count,
     require_extra,
 )
+from lightning_rl.spaces import Spaces
 from lightning_rl.types import Array
 
 _FULL_SCREEN: dict[str, Any] = {"img_height": 210, "img_width": 160}

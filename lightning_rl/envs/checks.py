@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from lightning_rl._base.steps import Steps
 from lightning_rl.errors import ConfigurationError, NonFiniteError
+from lightning_rl.steps import Steps
 from lightning_rl.types import Array
 
 _LARGEST = float(np.finfo(np.float32).max)

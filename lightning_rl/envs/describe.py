@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from lightning_rl._base.sizes import LIMITS
+from lightning_rl._utils.sizes import LIMITS
 from lightning_rl.envs.reading import MASK_KEY, Reading
 from lightning_rl.errors import ConfigurationError
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lightning_rl._base import exactness
-from lightning_rl._base.seeds import Stream, derive_seed
-from lightning_rl._base.sizes import LIMITS
+from lightning_rl._utils.seeds import Stream, derive_seed
+from lightning_rl._utils.sizes import LIMITS
+from lightning_rl.checkpoints import exactness
 from lightning_rl.envs import checks
 from lightning_rl.envs.vector import Envs, Outcome
 from lightning_rl.types import Array

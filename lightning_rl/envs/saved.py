@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium as gym
 from torchrl.envs import EnvBase
 
-from lightning_rl._base import specs
+from lightning_rl.checkpoints import specs
 from lightning_rl.envs.atari import AtariOptions
 from lightning_rl.envs.reading import Reading
 from lightning_rl.envs.source import EnvSource

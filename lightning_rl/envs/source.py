@@ -14,9 +14,8 @@ from gymnasium.envs.registration import load_env_creator
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from torchrl.envs import EnvBase, TransformedEnv
 
-from lightning_rl._base.spaces import Spaces
-from lightning_rl._base.specs import describe, import_object, plain_or_named
 from lightning_rl._torchrl.their_envs import TorchRLEnvs
+from lightning_rl.checkpoints.specs import describe, import_object, plain_or_named
 from lightning_rl.envs import native, pitfalls
 from lightning_rl.envs.arguments import as_declared
 from lightning_rl.envs.atari import (
@@ -34,6 +33,7 @@ from lightning_rl.envs.users_vector import UsersVectorEnv
 from lightning_rl.envs.vector import Envs, GymEnvs, has_mask_method
 from lightning_rl.envs.workers import WorkerEnvs
 from lightning_rl.errors import ConfigurationError, require_extra, suggestion, warn
+from lightning_rl.spaces import Spaces
 from lightning_rl.theory.truth import Solution
 
 Wrapper = str | dict[str, Any] | Callable[[Any], Any]

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from lightning_rl._base.spaces import Spaces
 from lightning_rl.envs.describe import describe_spaces
 from lightning_rl.envs.reading import MASK_KEY, MASK_METHOD, Reading
 from lightning_rl.envs.vector import Envs, InfoReader, Outcome
+from lightning_rl.spaces import Spaces
 from lightning_rl.types import Array
 
 

@@ -10,12 +10,12 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import wrappers
 
-from lightning_rl._base import exactness
-from lightning_rl._base.spaces import Spaces
+from lightning_rl.checkpoints import exactness
 from lightning_rl.envs import checks
 from lightning_rl.envs.describe import describe_spaces
 from lightning_rl.envs.reading import MASK_KEY, MASK_METHOD, Reading
 from lightning_rl.errors import ConfigurationError
+from lightning_rl.spaces import Spaces
 from lightning_rl.types import Array
 
 _NUMBERS, _FLAGS = {float, int, np.float64, np.float32}, {bool, np.bool_}

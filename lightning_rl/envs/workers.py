@@ -18,11 +18,11 @@ import numpy as np
 import torch
 from gymnasium.vector import AsyncVectorEnv
 
-from lightning_rl._base import exactness
-from lightning_rl._base.seeds import seed_global_generators
-from lightning_rl._base.steps import joined
+from lightning_rl._utils.seeds import seed_global_generators
+from lightning_rl.checkpoints import exactness
 from lightning_rl.envs.vector import Envs, Outcome
 from lightning_rl.errors import LightningRLError
+from lightning_rl.steps import joined
 from lightning_rl.types import Array
 
 _SECONDS_TO_CLOSE = 2.0

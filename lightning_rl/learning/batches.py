@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from lightning_rl._torchrl import layout
-from lightning_rl.types import MaskedTransition, Transition
+from lightning_rl.types import Transition
 
 
 def as_transition(batch: Any, dtype: torch.dtype, gamma: float) -> Transition:
@@ -13,7 +13,7 @@ def as_transition(batch: Any, dtype: torch.dtype, gamma: float) -> Transition:
     if not isinstance(batch, tuple | list):
         is_ours = "next_observation" in batch
         batch = Transition(**batch) if is_ours else layout.to_transition(batch, gamma)
-    elif not isinstance(batch, Transition | MaskedTransition):
+    elif not isinstance(batch, Transition):
         batch = Transition(*batch)
     dtype = torch.float64 if dtype == torch.float64 else torch.float32
     expected = {"reward": dtype, "terminated": torch.bool, "discount": dtype, "weight": dtype}

@@ -6,12 +6,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from lightning_rl._base import seams
-from lightning_rl._base.seams import Head, Update
+from lightning_rl._utils import seams
+from lightning_rl._utils.seams import Head, Update
+from lightning_rl.distributions import ReturnDistribution
 from lightning_rl.errors import ConfigurationError, require_choice
 from lightning_rl.learning import losses, targets
 from lightning_rl.learning.batches import as_transition
-from lightning_rl.learning.distributions import ReturnDistribution
 from lightning_rl.learning.heads import DistributionHead, ScalarHead
 from lightning_rl.learning.losses import LOSSES, Loss
 from lightning_rl.learning.munchausen import Munchausen, soft_next_policy
@@ -20,7 +20,7 @@ from lightning_rl.learning.targets import RULES, TargetRule, bootstrap_discount
 from lightning_rl.networks.heads import Expectation
 from lightning_rl.networks.inference import first_weight, infer, run_network
 from lightning_rl.networks.scales import ScaledValues
-from lightning_rl.types import MaskedTransition, Transition
+from lightning_rl.types import Transition
 
 
 class QLearner:
@@ -49,7 +49,7 @@ class QLearner:
         action = batch.action.reshape(-1).long()
         each, q, error = self.head.loss(outputs, action, target)
         if self._cql_weight is not None:
-            legal = batch.action_mask if isinstance(batch, MaskedTransition) else None
+            legal = batch.action_mask
             each = each + self._cql_weight * cql_penalty(self.head.q_values(outputs), action, legal)
         priority = None if batch.weight is None else error.abs()
         return Update(losses.weighted_mean(each, batch.weight), q, priority)

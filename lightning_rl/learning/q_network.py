@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from lightning_rl.distributions import ImplicitQuantiles, ReturnDistribution
 from lightning_rl.errors import ConfigurationError, require_positive
-from lightning_rl.learning.distributions import ImplicitQuantiles, ReturnDistribution
 from lightning_rl.networks.building import module_from, output_shape
 from lightning_rl.networks.conv import ConvNet
 from lightning_rl.networks.encoders import Encoders

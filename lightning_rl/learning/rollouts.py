@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from lightning_rl._base.seams import Update
+from lightning_rl._utils.seams import Update
 from lightning_rl.learning.losses import squared_loss
 from lightning_rl.learning.targets import action_value
 from lightning_rl.networks.inference import evaluating, first_weight, run_network

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_rl._base.seams import Head
+from lightning_rl._utils.seams import Head
 from lightning_rl.types import Transition
 
 QFunction = Callable[[Tensor], Tensor]

@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import nn
 
-from lightning_rl._base import specs
+from lightning_rl.checkpoints import specs
 from lightning_rl.networks.inference import first_weight
 
 

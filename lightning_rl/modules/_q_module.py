@@ -11,22 +11,23 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from lightning_rl._base import seams, specs
-from lightning_rl._base.inputs import require_finite_rows
-from lightning_rl._base.sizes import require_size
-from lightning_rl._base.spaces import Description, Spaces
 from lightning_rl._lightning.adam import speed_up_adam
 from lightning_rl._lightning.collectives import sum_over_ranks
 from lightning_rl._lightning.metrics import announce, datamodule_of, log_agreed, log_scalars
 from lightning_rl._torchrl.layout import observations_of
+from lightning_rl._utils import seams
+from lightning_rl._utils.sizes import require_size
+from lightning_rl.checkpoints import specs
 from lightning_rl.errors import ConfigurationError, require_between
-from lightning_rl.learning.schedules import LinearDecay
 from lightning_rl.learning.targets import greedy_action
 from lightning_rl.modules._value_module import ValueModule
 from lightning_rl.modules._value_watch import ValueWatch
 from lightning_rl.networks.building import build
 from lightning_rl.networks.inference import run_network
 from lightning_rl.networks.scales import warn_of_faint_pixels
+from lightning_rl.schedules import LinearDecay
+from lightning_rl.spaces import Description, Spaces
+from lightning_rl.spaces.inputs import require_finite_rows
 from lightning_rl.types import Array, Episodes
 
 EPSILON_WITHOUT_SCHEDULE = 0.05

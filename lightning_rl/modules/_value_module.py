@@ -7,17 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_rl._base import checkpoints, specs
-from lightning_rl._base.inputs import require_finite_rows
-from lightning_rl._base.spaces import Spaces
 from lightning_rl._lightning import internals, pitfalls
 from lightning_rl._lightning.metrics import show_beside_hyperparameters
 from lightning_rl._lightning.update import LowOverheadModule
+from lightning_rl.checkpoints import specs, storing
+from lightning_rl.checkpoints.loading import load_module
 from lightning_rl.errors import CheckpointError, ConfigurationError, require_between, require_count
 from lightning_rl.learning.batches import as_transition
-from lightning_rl.modules._loading import load_module
 from lightning_rl.modules._loss_watch import LossWatch
 from lightning_rl.networks.trees import tell_tree
+from lightning_rl.spaces import Spaces
+from lightning_rl.spaces.inputs import require_finite_rows
 from lightning_rl.types import Array, Transition
 
 
@@ -97,18 +97,18 @@ class ValueModule(LowOverheadModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._loss_watch.check(self)
-        checkpoint[checkpoints.SECTION] = {
-            "format_version": checkpoints.FORMAT_VERSION,
+        checkpoint[storing.SECTION] = {
+            "format_version": storing.FORMAT_VERSION,
             "module": f"{type(self).__module__}.{type(self).__qualname__}",
             "spaces": self.spaces and self.spaces.description,
             "unlogged_losses": self.unlogged_losses,
         }
 
-    @checkpoints.reading_entries()
+    @storing.reading_entries()
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Refuses a checkpoint that does not fit."""
         is_fitting = internals.is_fitting(self)
-        description = checkpoints.check_format(checkpoint)["spaces"]
+        description = storing.check_format(checkpoint)["spaces"]
         for name, saved in checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {}).items():
             if specs.alike(now := self.hparams.get(name), saved):
                 continue
@@ -125,12 +125,12 @@ class ValueModule(LowOverheadModule):
         if is_fitting and self.trainer.precision == "64-true":
             self.double()  # Lightning would round the saved weights to float32 on their way in.
         if self.strict_loading:
-            checkpoints.require_fitting_weights(self, checkpoint)
+            storing.require_fitting_weights(self, checkpoint)
         if description is not None:
             self._require_same_terms(saved_spaces := Spaces(description))
             self.spaces = self.spaces or saved_spaces
         if is_fitting:
-            self.unlogged_losses = checkpoint[checkpoints.SECTION]["unlogged_losses"]
+            self.unlogged_losses = checkpoint[storing.SECTION]["unlogged_losses"]
 
     @classmethod
     def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:

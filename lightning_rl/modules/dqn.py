@@ -12,20 +12,20 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from lightning_rl._base import seams, specs
 from lightning_rl._lightning.collectives import gather_rows
 from lightning_rl._lightning.compiled_update import CompiledUpdate, learn
 from lightning_rl._lightning.internals import record_hyperparameters
 from lightning_rl._lightning.metrics import is_logging_update, log_agreed
+from lightning_rl._utils import seams
 from lightning_rl.callbacks.target_update import require_target_update
+from lightning_rl.checkpoints import specs
+from lightning_rl.distributions import ReturnDistribution
 from lightning_rl.errors import ConfigurationError, require_between, require_choice
 from lightning_rl.learning.augmentation import Augmentation, require_images
-from lightning_rl.learning.distributions import ReturnDistribution
 from lightning_rl.learning.learner import learner_for
 from lightning_rl.learning.losses import Loss
 from lightning_rl.learning.munchausen import Munchausen
 from lightning_rl.learning.q_network import build_q_network, default_network, require_outputs
-from lightning_rl.learning.schedules import LinearDecay
 from lightning_rl.learning.targets import TargetRule
 from lightning_rl.modules._following import FollowsNetwork
 from lightning_rl.modules._q_module import EPSILON_WITHOUT_SCHEDULE, QModule
@@ -33,6 +33,7 @@ from lightning_rl.networks.noisy import Noise
 from lightning_rl.networks.scales import Scale, learn_scales
 from lightning_rl.networks.trees import tell_tree
 from lightning_rl.policies import EpsilonGreedy
+from lightning_rl.schedules import LinearDecay
 from lightning_rl.types import Episodes, HeldOut, Transition
 
 _UPDATES_BETWEEN_SCALINGS = 16

@@ -6,12 +6,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from lightning_rl._base import specs
-from lightning_rl._base.inputs import require_finite_rows
-from lightning_rl._base.spaces import Description, Spaces
 from lightning_rl._lightning.internals import record_hyperparameters
 from lightning_rl._lightning.metrics import is_logging_update, log_agreed, log_scalars
 from lightning_rl._torchrl.layout import observations_of
+from lightning_rl.checkpoints import specs
 from lightning_rl.errors import ConfigurationError, require_choice, require_positive, warn
 from lightning_rl.learning.losses import squared_loss, weighted_mean
 from lightning_rl.learning.targets import bootstrap_discount
@@ -23,6 +21,8 @@ from lightning_rl.modules._value_module import ValueModule
 from lightning_rl.networks import TwoLayerReLU, UnitBall
 from lightning_rl.networks.building import module_from, output_shape
 from lightning_rl.networks.inference import infer, run_network
+from lightning_rl.spaces import Description, Spaces
+from lightning_rl.spaces.inputs import require_finite_rows
 from lightning_rl.types import KnownValues, Transition
 
 _PROJECTIONS = {"ball": project_onto_ball, "per_unit": project_each_unit}

@@ -11,20 +11,20 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from lightning_rl._base import specs
 from lightning_rl._lightning.collectives import gather_rows
 from lightning_rl._lightning.internals import has_trainer, record_hyperparameters
 from lightning_rl._lightning.metrics import is_logging_update
+from lightning_rl.checkpoints import specs
 from lightning_rl.errors import ConfigurationError, require_between, require_count, warn
 from lightning_rl.learning import rollouts
 from lightning_rl.learning.q_network import build_q_network, default_network, require_outputs
 from lightning_rl.learning.returns import q_lambda_returns
-from lightning_rl.learning.schedules import LinearDecay
 from lightning_rl.modules._q_module import EPSILON_WITHOUT_SCHEDULE, QModule
 from lightning_rl.networks.recurrent import Recurrent
 from lightning_rl.networks.scales import Scale, learn_scales
 from lightning_rl.networks.trees import tell_tree
 from lightning_rl.policies import NEEDS_MEMORY, EpsilonGreedy, RecurrentEpsilonGreedy
+from lightning_rl.schedules import LinearDecay
 from lightning_rl.types import Array, Episodes, Rollout, Targets
 
 _BYTES_TO_SCALE_BY = 1_000_000

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_rl._base import specs
+from lightning_rl.checkpoints import specs
 from lightning_rl.errors import ConfigurationError, LightningRLError
 from lightning_rl.networks.inference import first_weight, infer
 

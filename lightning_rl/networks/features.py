@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from lightning_rl._base.spaces import Spaces
 from lightning_rl.errors import ConfigurationError
+from lightning_rl.spaces import Spaces
 
 CONSTANT = 0.5
 """The last coordinate of every feature vector. It stands in for the network's biases."""

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from lightning_rl.errors import ConfigurationError
 
 if TYPE_CHECKING:
-    from lightning_rl.learning.distributions import ReturnDistribution
+    from lightning_rl.distributions import ReturnDistribution
 
 
 def dueling(value: Tensor, advantage: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_rl._base.memory import RAM
+from lightning_rl._utils.memory import RAM
 from lightning_rl.errors import require_count
 
 # A float32 weight, its gradient, its target copy and Adam's two moments.

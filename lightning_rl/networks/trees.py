@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
-from lightning_rl._base.trees import Tree
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.networks.inference import first_weight
+from lightning_rl.spaces.trees import Tree
 
 
 class TreeInput(nn.Module):

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, StrMethodFormatter
 
-from lightning_rl._base import files
+from lightning_rl._utils import files
 from lightning_rl.studies import statistics
 from lightning_rl.studies.fonts import fonts_for
 from lightning_rl.studies.results import Results, describe, short

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from lightning_rl._base import files
+from lightning_rl._utils import files
 from lightning_rl.errors import CheckpointError
 
 _SHARDS = ".shards"

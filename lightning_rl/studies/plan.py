@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning_rl._base.config_files import find_config, read_config, reading
-from lightning_rl._base.sizes import LIMITS
-from lightning_rl._base.yaml_text import load_as_typed, read_value, values_of, write_value
+from lightning_rl._utils.config_files import find_config, read_config, reading
+from lightning_rl._utils.sizes import LIMITS
+from lightning_rl._utils.yaml_text import load_as_typed, read_value, values_of, write_value
 from lightning_rl.errors import ConfigurationError, require_choice, require_count, suggestion
 from lightning_rl.studies.labels import Label, label_of_name, labels_of_values
 from lightning_rl.studies.measures import Measure

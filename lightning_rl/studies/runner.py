@@ -15,7 +15,7 @@ import psutil
 import torch
 from filelock import FileLock
 
-from lightning_rl._base import files
+from lightning_rl._utils import files
 from lightning_rl.callbacks.progress import progress_bar
 from lightning_rl.errors import LightningRLError
 from lightning_rl.studies.ownership import files_in

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning_rl._base import files
-from lightning_rl._base.spreadsheets import as_cell
+from lightning_rl._utils import files
+from lightning_rl._utils.spreadsheets import as_cell
 from lightning_rl.studies import statistics
 from lightning_rl.studies.labels import Label, one_line
 from lightning_rl.studies.results import Results

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning_rl._base import files
+from lightning_rl._utils import files
 from lightning_rl.errors import CheckpointError, ConfigurationError
 from lightning_rl.studies.folder_names import folder_names
 from lightning_rl.studies.measures import Scalars, are_scalars, read_scalars

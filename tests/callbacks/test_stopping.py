@@ -173,7 +173,7 @@ def test_nan_weights_are_never_saved():
 def test_a_folder_has_one_owner_and_its_lock_dies_with_it(capsys):
     main(["fit", *CARTPOLE])
     before = sorted(Path(LAST).parent.rglob("*"))
-    hold = "from lightning_rl._base.files import claim; import pathlib, time; "
+    hold = "from lightning_rl._utils.files import claim; import pathlib, time; "
     hold += "lock = claim(pathlib.Path('runs/cartpole-0')); print(flush=True); time.sleep(600)"
     longer = ["fit", f"--ckpt_path={LAST}", "--data.total_env_steps=1080"]
     with subprocess.Popen([sys.executable, "-c", hold], stdout=subprocess.PIPE) as owner:

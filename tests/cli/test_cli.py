@@ -7,7 +7,7 @@ import torch
 import yaml
 
 from lightning_rl import DQN
-from lightning_rl._base.config_files import find_config, read_config, shipped_configs
+from lightning_rl._utils.config_files import find_config, read_config, shipped_configs
 from lightning_rl.cli import main
 from tests.helpers import ROOT, assert_same, read_scalars, run_python
 

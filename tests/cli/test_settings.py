@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from lightning_rl import DQN
-from lightning_rl._base.config_files import read_config
+from lightning_rl._utils.config_files import read_config
 from lightning_rl.cli import main
 from lightning_rl.networks import MLP
 

@@ -7,9 +7,9 @@ from scipy.stats import chisquare
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 
 from lightning_rl import OnlineDataModule
-from lightning_rl._base.steps import Steps
 from lightning_rl.data import PrioritySampler, StepStorage, StepWriter
 from lightning_rl.data.replay.priorities import SumTree
+from lightning_rl.steps import Steps
 from tests.helpers import AfterUpdate, assert_same, fit, frozen_dqn
 from tests.toy_envs import Counter
 

@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torchrl.data import ReplayBuffer, SamplerWithoutReplacement
 
-from lightning_rl._base.steps import Steps
 from lightning_rl._torchrl.layout import from_steps
 from lightning_rl.data import StepStorage, StepWriter
 from lightning_rl.errors import CheckpointError, ConfigurationError
+from lightning_rl.steps import Steps
 
 GAMMA = 0.5
 

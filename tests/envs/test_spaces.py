@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from lightning_rl._base.spaces import Spaces
 from lightning_rl.envs import describe_spaces
 from lightning_rl.errors import ConfigurationError
+from lightning_rl.spaces import Spaces
 
 
 def translator(space):

@@ -8,8 +8,8 @@ import torch
 from examples.maintenance import MAINTENANCE
 from lightning_rl import DQN, OfflineDataModule
 from lightning_rl.cli import main
-from lightning_rl.data.evaluation.backups import Backups
-from lightning_rl.data.evaluation.judge import Judge, Judgement
+from lightning_rl.offline.backups import Backups
+from lightning_rl.offline.judge import Judge, Judgement
 from tests.helpers import frozen_dqn
 
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from lightning_rl import DQN, EpsilonDecay, OnlineDataModule, RunCheckpoints
-from lightning_rl._base.steps import Steps
 from lightning_rl.data import StepStorage
 from lightning_rl.networks.scales import Scale
+from lightning_rl.steps import Steps
 from tests.helpers import fit, frozen_dqn
 from tests.toy_envs import Counter
 

@@ -20,7 +20,7 @@ from lightning_rl import (
     RunCheckpoints,
     TargetUpdate,
 )
-from lightning_rl._base.config_files import shipped_configs
+from lightning_rl._utils.config_files import shipped_configs
 from lightning_rl.cli import main
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.types import Targets

@@ -10,7 +10,7 @@ import gymnasium as gym
 import pytest
 import torch
 
-from lightning_rl._base import files
+from lightning_rl._utils import files
 from lightning_rl.cli import main
 from tests.helpers import ROOT
 

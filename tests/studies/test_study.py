@@ -9,7 +9,7 @@ import pytest
 import torch
 import yaml
 
-from lightning_rl._base.config_files import shipped_configs
+from lightning_rl._utils.config_files import shipped_configs
 from lightning_rl.cli import main
 from lightning_rl.cli.trainer_cli import parse_fit_arguments
 from lightning_rl.studies.plan import read_study

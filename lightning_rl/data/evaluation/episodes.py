@@ -8,14 +8,14 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from lightning_rl._base.seeds import Stream, chance_of_its_own
-from lightning_rl._base.steps import Steps
+from lightning_rl._utils.seeds import Stream, chance_of_its_own
 from lightning_rl.data.actors import actor_for
 from lightning_rl.data.evaluation.final_info import FinalInfo
 from lightning_rl.envs import checks
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.vector import Envs
 from lightning_rl.errors import ConfigurationError, require_extra, warn
+from lightning_rl.steps import Steps
 from lightning_rl.types import Array, Episodes, Policy
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from lightning.pytorch import Trainer
 
-from lightning_rl._base.exactness import say_if_lost, say_inexact
-from lightning_rl._base.seeds import Stream, chance_of_its_own, derive_seed
-from lightning_rl._base.sizes import require_size
+from lightning_rl._utils.seeds import Stream, chance_of_its_own, derive_seed
+from lightning_rl._utils.sizes import require_size
+from lightning_rl.checkpoints.exactness import say_if_lost, say_inexact
 from lightning_rl.data.evaluation.episodes import play_episodes
 from lightning_rl.data.evaluation.final_info import FinalInfo
 from lightning_rl.data.evaluation.policy_values import exact_values, monte_carlo_values

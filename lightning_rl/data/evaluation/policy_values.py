@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from lightning_rl._base.seams import Actor, fits
+from lightning_rl._utils.seams import Actor, fits
 from lightning_rl.data.actors import PolicyActor
 from lightning_rl.envs import checks
 from lightning_rl.envs.source import EnvSource

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_rl._base import seams
-from lightning_rl._base.seams import State, Storage
+from lightning_rl._utils import seams
+from lightning_rl._utils.seams import State, Storage
 from lightning_rl.types import Transition
 
 Delivery = Callable[[Any, dict[Any, Any]], Any]
@@ -97,6 +97,6 @@ class Replay:
         self.buffer.sampler.load_state_dict(copy.deepcopy(state["sampler"]))  # Not mapped
         self._generator.set_state(state["generator"].clone())
         self._drawn = deque(
-            Transition._make(None if column is None else column.clone() for column in batch)
+            Transition(*(None if column is None else column.clone() for column in batch))
             for batch in state["drawn"]
         )

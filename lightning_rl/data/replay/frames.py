@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_rl._base.memory import Place
+from lightning_rl._utils.memory import Place
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.types import Array
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from torchrl.data import Storage
 from torchrl.data.replay_buffers import Sampler
 
+from lightning_rl import schedules
 from lightning_rl._torchrl.interfaces import DumpsItsState
 from lightning_rl.errors import ConfigurationError, require_between, require_positive
-from lightning_rl.learning import schedules
 from lightning_rl.types import Array
 
 # A wide tree is shallow, and each level costs a few NumPy calls whatever its width.

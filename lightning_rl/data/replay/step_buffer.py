@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from lightning_rl._base.seams import State
-from lightning_rl._base.steps import Steps
 from lightning_rl._torchrl.interfaces import buffer_around
+from lightning_rl._utils.seams import State
 from lightning_rl.data.replay.storage import StepStorage
+from lightning_rl.steps import Steps
 
 
 class StepBuffer:

@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_rl._base.files import local_folder
-from lightning_rl._base.memory import Place
-from lightning_rl._base.seams import View
-from lightning_rl._base.steps import Steps
 from lightning_rl._torchrl.interfaces import StorageInterface
+from lightning_rl._utils.files import local_folder
+from lightning_rl._utils.memory import Place
+from lightning_rl._utils.seams import View
 from lightning_rl.data.replay import views
 from lightning_rl.data.replay.frames import FrameRing
 from lightning_rl.data.replay.one_hots import OneHots
 from lightning_rl.errors import CheckpointError
 from lightning_rl.learning.returns import n_step_return
+from lightning_rl.steps import Steps
 from lightning_rl.types import Array, Transition
 
 BOOKKEEPING_BYTES_PER_STEP = 32

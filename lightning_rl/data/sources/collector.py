@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_rl._base.seeds import Stream, derive_seed
-from lightning_rl._base.steps import Steps
 from lightning_rl._torchrl.interfaces import CollectorInterface
+from lightning_rl._utils.seeds import Stream, derive_seed
 from lightning_rl.data.actors import actor_for
 from lightning_rl.envs.replayable import ReplayableEnvs
 from lightning_rl.envs.vector import Envs
+from lightning_rl.steps import Steps
 from lightning_rl.types import Policy
 
 

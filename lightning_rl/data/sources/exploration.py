@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_rl._base.steps import Steps
+from lightning_rl.steps import Steps
 from lightning_rl.types import Array, Policy
 
 _UNUSED_CHANCE = np.random.default_rng(0)

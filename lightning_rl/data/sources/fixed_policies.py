@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from lightning_rl._base import checkpoints, files, specs, trust
-from lightning_rl._base.spaces import Spaces
 from lightning_rl._torchrl.actors import as_policy
+from lightning_rl._utils import files
+from lightning_rl.checkpoints import specs, storing, trust
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.learning.q_network import build_q_network
 from lightning_rl.networks.trees import tell_tree
 from lightning_rl.policies import EpsilonGreedy, TablePolicy, Uniform, UniformInBox
+from lightning_rl.spaces import Spaces
 from lightning_rl.types import Array, Policy
 
 
@@ -28,7 +29,7 @@ def fixed_policy(
         _require_fit("The policy", choice.observation_shape, choice.num_actions, spaces)
         return EpsilonGreedy(choice.greedy_policy.network, choice.num_actions, epsilon)
     if names_a_checkpoint(choice):
-        with trust.no_imports_beside(choice), checkpoints.reading_entries():
+        with trust.no_imports_beside(choice), storing.reading_entries():
             return _from_checkpoint(choice, epsilon, spaces)
     if epsilon:
         raise ConfigurationError(
@@ -126,8 +127,8 @@ def _optimal(epsilon: float, source: EnvSource, gamma: float) -> Policy:
 
 
 def _from_checkpoint(path: str | Path, epsilon: float, spaces: Spaces) -> Policy:
-    checkpoint = checkpoints.read_file(path)
-    checkpoints.check_format(checkpoint)
+    checkpoint = storing.read_file(path)
+    storing.check_format(checkpoint)
     saved = checkpoint["hyper_parameters"]
     shape, actions = saved["observation_shape"], saved.get("num_actions")
     _require_fit(f"The policy in {path}", shape, actions, spaces)

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_rl._base.steps import Steps
 from lightning_rl.data.sources.collector import LeanCollector
+from lightning_rl.steps import Steps
 from lightning_rl.types import Policy
 
 _MOST_WAITING = 1000

@@ -6,11 +6,11 @@ from typing import Any, Self
 import gymnasium as gym
 import numpy as np
 
-from lightning_rl._base.memory import RAM
-from lightning_rl._base.spaces import Spaces
+from lightning_rl._utils.memory import RAM
 from lightning_rl.envs.describe import describe_spaces
 from lightning_rl.envs.reading import Reading
 from lightning_rl.errors import ConfigurationError
+from lightning_rl.spaces import Spaces
 from lightning_rl.types import Array
 
 _MOST_SWEEPS = 100_000

@@ -1,1 +1,0 @@
-"""What every layer needs: files, seeds, memory, spaces, specs, and the seams' protocols."""

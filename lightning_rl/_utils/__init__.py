@@ -1,0 +1,1 @@
+"""What every layer needs: files, seeds, memory and limits."""

@@ -1,0 +1,150 @@
+"""Reading and writing checkpoint files safely."""
+
+import contextlib
+import io
+import os
+import pickle
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import fsspec
+import torch
+from lightning.pytorch import LightningModule
+
+from lightning_rl._utils import files
+from lightning_rl.errors import CheckpointError, LightningRLError
+
+FORMAT_VERSION = 1
+SIDE_FILE_VERSION = 2
+SECTION = "lightning_rl"
+"""The key under which a checkpoint holds its format version, module name and spaces."""
+
+_MEND = "Copy it again, or use another checkpoint of the run."
+_ENTRIES = {"state_dict": dict, "pytorch-lightning_version": str, "global_step": int}
+_OPTIONAL_ENTRIES = {
+    **dict.fromkeys(("hyper_parameters", "datamodule_hyper_parameters", "loops"), dict),
+    **dict.fromkeys(("optimizer_states", "lr_schedulers"), list),
+}
+
+
+def read_file(
+    path: files.PathLike | IO[bytes], *, mapped: bool = False, map_location: Any = "cpu"
+) -> dict[str, Any]:
+    """Load tensors and plain data only, from a file or an fsspec URL.
+
+    With `mapped`, the tensors of a local file are not read into memory. Keep none of them: Windows
+    cannot replace or delete a file that is mapped.
+    """
+    load = partial(torch.load, map_location=map_location, weights_only=True)
+    try:
+        if not isinstance(path, str | os.PathLike):
+            content = load(path)
+        elif files.is_url(path):
+            content = load(io.BytesIO(_download(os.fspath(path))))
+        else:
+            content = load(path := files.local_path(path, "The checkpoint"), mmap=mapped)
+    except CheckpointError:
+        raise
+    except FileNotFoundError:
+        raise CheckpointError(f"There is no file at {path}. Check the path.") from None
+    except Exception as error:  # A damaged file can trip an unpickler in any way.
+        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+            raise CheckpointError(
+                f"{path} holds pickled objects, which are never loaded as they can run code. "
+                "Use a checkpoint that lightning_rl wrote."
+            ) from error
+        if isinstance(error, IsADirectoryError):
+            raise CheckpointError(f"{path} is a folder. Name its best.ckpt or last.ckpt.") from None
+        reason = error.strerror if isinstance(error, PermissionError) else None
+        raise CheckpointError(
+            f"{path} cannot be read: {reason or 'it is truncated, damaged or not a checkpoint'}. "
+            f"{_MEND}"
+        ) from error
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} is not a checkpoint. Use one that lightning_rl wrote.")
+    return content
+
+
+def _download(url: str) -> bytes:
+    try:
+        with fsspec.open(url, "rb") as file:
+            return file.read()
+    except FileNotFoundError:
+        raise
+    except (ImportError, ValueError, OSError) as error:
+        raise CheckpointError(f"fsspec cannot open {url}: {error}") from error
+
+
+def check_format(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Return the checkpoint's own section, if this release can read it."""
+    if checkpoint.get(SECTION) is None:
+        raise CheckpointError(
+            "The checkpoint has no lightning_rl format version, so another program wrote it. "
+            "Use one that a lightning_rl module wrote."
+        )
+    section: dict[str, Any] = _entry(checkpoint, SECTION, dict)
+    check_version(section, FORMAT_VERSION)
+    if section.get("spaces") is not None:
+        _entry(section, "spaces", dict)
+    for name, kind in (_ENTRIES | _OPTIONAL_ENTRIES).items():
+        if name in _ENTRIES or name in checkpoint:
+            _entry(checkpoint, name, kind)
+    return section
+
+
+def check_version(content: dict[str, Any], newest: int) -> None:
+    if (version := _entry(content, "format_version", int)) > newest:
+        raise CheckpointError(
+            f"The checkpoint has format version {version}, newer than the {newest} that this "
+            "release reads. Upgrade lightning_rl."
+        )
+
+
+def _entry(content: dict[str, Any], name: str, kind: type) -> Any:
+    if not isinstance(value := content.get(name), kind):
+        fault = f"is not a {kind.__name__}" if name in content else "is missing"
+        raise CheckpointError(f"The checkpoint is damaged: its entry {name!r} {fault}. {_MEND}")
+    return value
+
+
+def damage(error: BaseException) -> CheckpointError:
+    """What it means if `error` arises while a checkpoint's entries are read."""
+    fault = f"its entry {error} is missing" if isinstance(error, KeyError) else repr(error)
+    return CheckpointError(f"The checkpoint is damaged, or does not fit this run: {fault}. {_MEND}")
+
+
+@contextlib.contextmanager
+def reading_entries() -> Iterator[None]:
+    """Also a decorator."""
+    try:
+        yield
+    except LightningRLError:
+        raise
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        raise damage(error) from error
+
+
+@reading_entries()
+def load_weights(module: LightningModule, checkpoint: dict[str, Any]) -> None:
+    module.on_load_checkpoint(checkpoint)
+    module.load_state_dict(checkpoint["state_dict"], strict=module.strict_loading)
+
+
+def require_fitting_weights(module: LightningModule, checkpoint: dict[str, Any]) -> None:
+    saved, needed = (
+        {name: tuple(getattr(weight, "shape", ())) for name, weight in weights.items()}
+        for weights in (checkpoint["state_dict"], module.state_dict())
+    )
+    for name in (*needed, *saved):
+        if saved.get(name) != needed.get(name):
+            raise CheckpointError(
+                f"The saved weights do not fit the network: {name} is {saved.get(name, 'absent')} "
+                f"in the checkpoint and {needed.get(name, 'absent')} here. Use the network that "
+                "they were trained with."
+            )
+
+
+def write_file(content: dict[str, Any], path: Path) -> None:
+    files.write_whole(partial(torch.save, content), path)

@@ -1,0 +1,1 @@
+"""All that concerns logs: reading and writing them, learning from them, and judging by them."""

@@ -1,0 +1,113 @@
+"""A whole log, in the storage that a replay uses."""
+
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import torch
+from scipy.signal import lfilter
+
+from lightning_rl._utils.memory import RAM
+from lightning_rl.data.replay.one_hots import OneHots
+from lightning_rl.data.replay.storage import BOOKKEEPING_BYTES_PER_STEP, StepStorage
+from lightning_rl.spaces import Spaces
+from lightning_rl.steps import Steps
+from lightning_rl.types import Array, Transition
+
+_BYTES_PER_PIECE = 4_000_000
+
+
+def pieces(count: int, spaces: Spaces) -> Iterator[slice]:
+    """Runs of steps whose observations are small enough to be copied freely."""
+    size = max(1, min(8192, _BYTES_PER_PIECE // spaces.observation_bytes))
+    return (slice(start, min(start + size, count)) for start in range(0, count, size))
+
+
+@dataclass
+class Log:
+    """Episodes laid end to end. A step's index is its place in `storage`."""
+
+    spaces: Spaces
+    storage: StepStorage
+    bounds: Array
+    """The index of each episode's first step, and then the number of steps."""
+    action_masks: Array | None = None
+    """What was legal before each step."""
+    notes: list[str] = field(default_factory=list)
+    """How the source was understood."""
+    warnings: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, spaces: Spaces, steps: Iterable[Steps], count: int, frame_stack: int = 1) -> Self:
+        """From the `count` steps of a single env. An episode ends wherever one of them does."""
+        codes = spaces.one_hots()
+        one_hots = OneHots(spaces.observation_shape[0], codes) if codes else None
+        stored = 4 * one_hots.packed_width if one_hots else spaces.observation_bytes // frame_stack
+        needed = count * (stored + BOOKKEEPING_BYTES_PER_STEP)
+        RAM.require_room(needed, "The log", f"{count:,} steps", "Use fewer of its episodes.")
+        storage = StepStorage(count, frame_stack=frame_stack, one_hots=one_hots)
+        for piece in steps:
+            storage.append(piece.for_learning(clip_rewards=False))
+        storage.interrupt()
+        ends = np.flatnonzero(storage.columns["ended"][:count]) + 1
+        return cls(spaces, storage, np.append(0, ends))
+
+    def __len__(self) -> int:
+        return len(self.storage)
+
+    @property
+    def episodes(self) -> int:
+        return len(self.bounds) - 1
+
+    def column(self, name: str) -> Array:
+        """`action`, `reward`, `terminated`, or `ended` where the next step does not follow on."""
+        return self.storage.columns[name][: len(self)]
+
+    @property
+    def is_cut(self) -> Array:
+        """For each episode, whether it merely stops."""
+        return ~self.column("terminated")[self.bounds[1:] - 1]
+
+    def steps_of(self, episodes: Array) -> Array:
+        lengths = np.diff(self.bounds)[episodes]
+        before = lengths.cumsum() - lengths
+        return np.repeat(self.bounds[episodes] - before, lengths) + np.arange(lengths.sum())
+
+    def returns_to_go(self, gamma: float) -> Array:
+        """The discounted sum of the rewards from each step to its episode's last."""
+        sums = np.append(lfilter([1], [1, -gamma], self.column("reward")[::-1])[::-1], 0)
+        stops = np.repeat(self.bounds[1:], np.diff(self.bounds))
+        return sums[:-1] - gamma ** (stops - np.arange(len(self))) * sums[stops]
+
+    def transitions(self, index: Array) -> Transition:
+        return self.storage.view(self.storage, index)
+
+    def batch(self, index: Array) -> Transition:
+        batch = self.transitions(index)
+        if self.action_masks is None:
+            return batch
+        return batch._replace(action_mask=torch.from_numpy(self.action_masks[index]))
+
+    @cached_property
+    def fingerprint(self) -> int:
+        """Tells a resume whether the log is still the same."""
+        crc = zlib.crc32(self.bounds.tobytes())
+        for piece in pieces(len(self), self.spaces):
+            batch = self.batch(np.arange(piece.start, piece.stop))._replace(discount=None)
+            for part in batch:
+                crc = crc if part is None else zlib.crc32(part.numpy().tobytes(), crc)
+        return crc
+
+    def summary(self, source: object) -> str:
+        totals = np.add.reduceat(self.column("reward"), self.bounds[:-1], dtype=float)
+        cut = int(self.is_cut.sum())
+        lines = [
+            f"{self.episodes - cut:,} episodes terminate, and {cut:,} merely stop.",
+            f"An episode's rewards add up to {totals.mean():,.6g} on average.",
+            *self.notes,
+        ]
+        head = f"Read {len(self):,} steps in {self.episodes:,} episodes from {source}."
+        return "\n  ".join([head, *lines])

@@ -1,0 +1,187 @@
+"""From a table with a row for each step to a `Log`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lightning_rl.errors import ConfigurationError
+from lightning_rl.offline.env_terms import terms_of
+from lightning_rl.offline.log import Log, pieces
+from lightning_rl.offline.tables import cells, columns, leaks, observations, report
+from lightning_rl.offline.tables.endings import (
+    filled,
+    find_decisions,
+    find_terminations,
+    require_no_unnamed_flag,
+)
+from lightning_rl.offline.tables.options import TableOptions
+from lightning_rl.offline.tables.ordering import dates_that_run_back, in_order
+from lightning_rl.offline.tables.sheet import Sheet
+from lightning_rl.spaces import Spaces
+from lightning_rl.spaces.table_terms import TableTerms
+from lightning_rl.steps import Steps
+from lightning_rl.types import Array
+
+_MOST_ACTIONS = 1000
+_FEW_ACTIONS = 20
+
+
+class _Rows(NamedTuple):
+    """What the sorted rows hold. `action` and `reward` are 0 in a row that is only a last state."""
+
+    before: list[Array]
+    after: list[Array] | None
+    action: Array
+    reward: Array
+    terminated: Array
+    is_last: Array
+    next_masks: Array | None
+
+
+def read_table(path: Path, options: TableOptions, like: Spaces | None) -> Log:
+    """`like` are the spaces of an env or of a model, in whose terms the table is then read."""
+    known = None if like is None else terms_of(like)
+    earlier = known.roles if known else {}
+    named = [getattr(options, role, None) or "" for role in columns.USUAL_NAMES]
+    usual = [name for names in columns.USUAL_NAMES.values() for name in names]
+    sheet = Sheet.read(path, [*usual, *earlier.values(), *filter(None, named)], options.decimal)
+    roles = columns.find_roles(sheet, options, earlier)
+    sheet, is_last, warnings = in_order(sheet, roles["episode"], roles.get("step"))
+    if "step" not in roles and options.step is None:
+        warnings += dates_that_run_back(sheet, is_last)
+
+    if like and known and like.table:
+        features = columns.Features(observations.matching(sheet, known, None), {})
+    else:
+        features = columns.choose_features(sheet, roles, options, is_last)
+        if options.features is None and not options.stops_terminate:
+            require_no_unnamed_flag(sheet, roles, features.names, is_last)
+        if known:
+            features = features._replace(names=observations.matching(sheet, known, features.names))
+    decides = find_decisions(sheet, roles, is_last)
+    terminated = find_terminations(sheet, roles, is_last, decides, options.stops_terminate)
+    decisions, continuing = np.flatnonzero(decides), np.flatnonzero(decides & ~terminated)
+    decided = sheet if decides.all() else sheet.take(decisions)
+    parts = [(sheet, features.names)]
+    if next_names := _next_columns(sheet, features.names):
+        parts.append((sheet.take(continuing), next_names))
+
+    terms = _terms(parts, decided, roles, options, known)
+    spaces = Spaces({**(like.description if like else terms.spaces()), "table": terms.description})
+    before, *after = (
+        [
+            observations.values_of(rows, *pair)
+            for pair in zip(names, terms.columns.values(), strict=True)
+        ]
+        for rows, names in parts
+    )
+    if after:  # What follows a termination is never looked at, so it may be blank.
+        after = [[filled(own, continuing, new) for own, new in zip(before, after[0], strict=True)]]
+    action = cells.known_codes(decided, roles["action"], terms.actions)
+    masks = columns.read_masks(sheet, terms.actions)
+    if masks is not None and not (is_legal := masks[decisions, action]).all():
+        problem = f"the row's {columns.MASK_PREFIX} columns forbid this action. Mend one of them."
+        decided.refuse(roles["action"], int(is_legal.argmin()), problem)
+    next_masks = None if masks is None else _next_masks(sheet, terms, masks, is_last, terminated)
+    reward = cells.numbers(decided, roles["reward"])
+    action, reward = (filled(np.zeros(len(sheet), x.dtype), decisions, x) for x in (action, reward))
+    rows = _Rows(
+        before, after[0] if after else None, action, reward, terminated, is_last, next_masks
+    )
+
+    used = np.flatnonzero(decides & (terminated | ~is_last | bool(after)))
+    if not len(used):
+        raise ConfigurationError(
+            f"No row of {path} has a next observation, as each episode has one row and merely "
+            f"stops. Check the column {roles['episode']!r}. If nothing follows a decision, set "
+            "table.stops_terminate to true."
+        )
+    log = Log.of(spaces, _steps(rows, used, spaces, terms), len(used))
+    episode = np.append(0, is_last[:-1].cumsum())[used]
+    log.bounds = np.flatnonzero(np.diff(episode, prepend=-1, append=-1))
+    log.action_masks = None if masks is None else masks[used]
+    strays = columns.stray_masks(sheet, terms.actions).items()
+    features.left_out.update((name, why) for name, why in strays if name not in features.names)
+    log.notes = list(
+        report.notes(log, roles, features, terms, len(decisions) - len(used), bool(after))
+    )
+    leaking = [
+        name
+        for (name, labels), values in zip(terms.columns.items(), before, strict=True)
+        if leaks.gives_away(values, labels is not None, reward, is_last)
+    ]
+    log.warnings = [*warnings, *report.warnings(log, leaking, terms)]
+    return log
+
+
+def _next_masks(
+    sheet: Sheet, terms: TableTerms, masks: Array, is_last: Array, terminated: Array
+) -> Array:
+    """The next row's. After an episode's last row all is legal, unless columns say otherwise."""
+    following, cut = np.roll(masks, -1, 0) | is_last[:, None], np.flatnonzero(is_last & ~terminated)
+    prefix = columns.NEXT_PREFIX + columns.MASK_PREFIX
+    if (given := columns.read_masks(sheet.take(cut), terms.actions, prefix)) is not None:
+        following[cut] = given
+    return following
+
+
+def _next_columns(sheet: Sheet, names: Sequence[str]) -> list[str]:
+    found = {name: columns.next_column(sheet, name) for name in names}
+    lacking = [name for name, column in found.items() if column is None]
+    # Where only some features have one, the next row has all that they say.
+    return [] if lacking else [str(column) for column in found.values()]
+
+
+def _terms(
+    parts: Sequence[tuple[Sheet, Sequence[str]]],
+    decided: Sheet,
+    roles: Mapping[str, str],
+    options: TableOptions,
+    known: TableTerms | None,
+) -> TableTerms:
+    sheet, names = parts[0]
+    if known:
+        kinds = (labels for _, labels in known.description["columns"])
+        described = [[name, labels] for name, labels in zip(names, kinds, strict=True)]
+        actions = known.actions.labels
+    else:
+        coded = [sheet.require(name, "table.categories names") for name in options.categories]
+        described = observations.own_columns([each for each in parts if len(each[0])], coded)
+        cells.require_no_stand_ins(decided, roles["action"], "or give that action another name")
+        actions = cells.labelled(decided, roles["action"])[1]
+        if len(actions) > _MOST_ACTIONS or len(actions) > max(_FEW_ACTIONS, len(decided) / 2):
+            raise ConfigurationError(
+                f"The column {roles['action']!r} of {sheet.path} has {len(actions):,} different "
+                "actions, and Q-learning needs a few that recur. Round them, or group them."
+            )
+    return TableTerms({"columns": described, "actions": actions, "roles": dict(roles)})
+
+
+def _steps(rows: _Rows, used: Array, spaces: Spaces, terms: TableTerms) -> Iterator[Steps]:
+    for piece in pieces(len(used), spaces):
+        here = used[piece]
+        later = here + ~rows.is_last[here]
+        before = [values[here] for values in rows.before]
+        after = [values[later] for values in rows.before]
+        following = used[piece.start + 1 : piece.stop + 1]
+        stops = np.append(following, -1)[: len(here)] != later
+        if rows.after is not None:
+            given = [values[here] for values in rows.after]
+            # The storage keeps an observation once, unless it is told that the next one differs.
+            stops |= np.any([one != other for one, other in zip(given, after, strict=True)], 0)
+            after = given
+        masks = None if rows.next_masks is None else rows.next_masks[here]
+        fields: list[Any] = [
+            spaces.from_flat(terms.flat(before)),
+            rows.action[here],
+            spaces.from_flat(terms.flat(after)),
+            rows.reward[here],
+            rows.terminated[here],
+            stops & ~rows.terminated[here],
+            None,
+            masks,
+        ]
+        fields = [None if field is None else field[:, None] for field in fields]
+        yield Steps(*fields)
