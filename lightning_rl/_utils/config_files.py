@@ -1,16 +1,23 @@
-"""Finding and reading config files."""
+"""Finding, reading and writing config files, which are YAML 1.2."""
 
 import contextlib
+import io
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
 import yaml
+from ruamel.yaml import YAML, SafeConstructor, SafeRepresenter, ScalarNode, YAMLError
 
-from lightning_rl._utils import files, yaml_text
+from lightning_rl._utils import files
 from lightning_rl.errors import ConfigurationError, suggestion
 
 _PACKAGE = Path(__file__).parents[1]
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+# Editors and web pages put tabs and no-break spaces around a key, and at the end of a line.
+_BLANKS = re.compile(r"[ \t\xa0]+(?=#|\r?$)|^[ \xa0-]*(\w+:[ \t\xa0]*)?", re.MULTILINE)
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -37,10 +44,15 @@ def find_config(name: str | Path, beside: Path | None = None, *, what: str = "co
     )
 
 
-def read_config(path: Path, load: Callable[[str], Any] = yaml_text.load) -> dict[str, Any]:
-    """The settings in a YAML file."""
+def read_config(path: Path, load: Callable[[str], Any] | None = None) -> dict[str, Any]:
+    """The settings in a YAML file, in whichever encoding an editor saved it."""
     with reading(path):
-        settings = load(files.read_text(path))
+        content = path.read_bytes()
+        found = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=10).best()
+        if found is None:
+            raise ConfigurationError(f"{path} is not text. Save it as UTF-8.")
+        text = _BLANKS.sub(lambda blanks: re.sub(r"\s", " ", blanks[0]), str(found))
+        settings = (load or load_yaml)(text)
     if settings is not None and not isinstance(settings, dict):
         raise ConfigurationError(f"{path} must hold `key: value` lines, as dqn/cartpole does.")
     return settings or {}
@@ -51,6 +63,61 @@ def reading(path: Path) -> Iterator[None]:
     """Turns a fault in the YAML into a message that names its file."""
     try:
         yield
-    except (yaml.YAMLError, OSError, RecursionError) as error:
-        problem = str(error).replace('in "<unicode string>", ', "at ")
+    except (YAMLError, yaml.YAMLError, OSError, RecursionError) as error:
+        problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
         raise ConfigurationError(f"{path} cannot be read as YAML: {problem}") from None
+
+
+def read_value(text: str) -> Any:
+    """What the text of a flag would mean as a value in a config file, or else that text."""
+    try:
+        value = load_yaml(text)
+    except (YAMLError, ValueError):
+        return text
+    is_enclosed = text.lstrip().startswith(("{", "[", "'", '"'))
+    is_scalar = isinstance(value, int | float) or text.strip() in ("null", "~")
+    return value if is_enclosed or is_scalar else text
+
+
+def load_yaml(text: str) -> Any:
+    return _yaml().load(text)
+
+
+def dump(value: Any, *, inline: bool = False) -> str:
+    """As the text of a file, or `inline` as that of a flag."""
+    writer, text = _yaml(), io.StringIO()
+    writer.default_flow_style, writer.width = inline, 10**9
+    writer.dump([value] if inline else value, text)
+    return text.getvalue().strip()[1:-1] if inline else text.getvalue()
+
+
+def _yaml() -> YAML:
+    made = YAML(typ="safe", pure=True)
+    made.Constructor, made.Representer = _Constructor, _Representer
+    made.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    return made
+
+
+class _Constructor(SafeConstructor):
+    def number(self, node: ScalarNode) -> float:
+        """`1e5` is an int, so that it can be a count."""
+        value = self.construct_yaml_float(node)
+        is_count = "e" in node.value.lower() and value.is_integer() and abs(value) < 1e16
+        return int(value) if is_count else value
+
+    def check_mapping_key(self, node: Any, key_node: Any, mapping: Any, key: Any, _: Any) -> bool:
+        if key in mapping:
+            line = key_node.start_mark.line + 1
+            raise YAMLError(f"the key {key!r} is given twice, again on line {line}. Keep one.")
+        return True
+
+
+class _Representer(SafeRepresenter):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+_Constructor.add_constructor("tag:yaml.org,2002:float", _Constructor.number)
+# A checkpoint cannot hold a date.
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", _Constructor.construct_yaml_str)
+_Constructor.add_constructor("tag:yaml.org,2002:value", _Constructor.construct_yaml_str)

@@ -35,7 +35,7 @@ class ConfigAction(ActionConfigFile):
             self.apply_config(parser, cfg, self.dest, values)
             return
         path = find_config(values)
-        settings = yaml_text.dump(read_config(path))
+        settings = yaml_text.dump(read_config(path, yaml_text.load))
         with contextlib.chdir(path.parent):  # A config names other configs relative to itself.
             self.apply_config(parser, cfg, self.dest, settings)
 
