@@ -43,7 +43,7 @@ class TorchRLEnvs(Envs):
         entries = first.observation_spec
         keys = [key for key in entries.keys(True, True) if key != "action_mask"]
         self._keys = next(([key] for key in ("observation", "pixels") if key in keys), keys)
-        self._is_masked = "action_mask" in entries.keys(True, True)
+        self._is_masked = reading.obeys_masks and "action_mask" in entries.keys(True, True)
         self._action_spec = first.full_action_spec[first.action_key]
         parts = spaces.Tuple([_as_space(entries[key]) for key in self._keys])
         action_space = _as_space(self._action_spec, is_action=True)

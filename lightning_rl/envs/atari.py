@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -91,14 +91,6 @@ class AtariOptions:
             count = require_count(name, getattr(self, name), minimum=least, maximum=most)
             setattr(self, name, count)
         self.serve_after_steps = optional_count("serve_after_steps", self.serve_after_steps)
-
-
-def atari_settings(options: AtariOptions) -> dict[str, Any]:
-    """What a resume compares. An option that older checkpoints lack is left out while unset."""
-    settings = asdict(options)
-    if options.serve_after_steps is None:
-        del settings["serve_after_steps"]
-    return settings
 
 
 def registered_game(env_id: str, options: AtariOptions) -> dict[str, Any] | None:

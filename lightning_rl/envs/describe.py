@@ -22,7 +22,7 @@ def describe_spaces(
     observation = _observation(observation_space, reading.keeps_structure)
     if reading.keeps_structure and "parts" in observation:
         observation["is_tree"] = True
-    if reading.finds_masks and has_mask_entry(observation_space):
+    if reading.obeys_masks and has_mask_entry(observation_space):
         observation["mask_key"] = MASK_KEY
     is_joint = isinstance(action_space, spaces.MultiDiscrete | spaces.MultiBinary)
     action = _joint(action_space) if is_joint and reading.joins_actions else _action(action_space)

@@ -6,8 +6,7 @@ from typing import Any
 import gymnasium as gym
 from torchrl.envs import TransformedEnv
 
-from lightning_rl.envs.describe import has_mask_entry, is_readable, leaves_of
-from lightning_rl.envs.reading import MASK_KEY, MASK_METHOD, Reading
+from lightning_rl.envs.describe import is_readable, leaves_of
 
 # By name, as Stable-Baselines3's and CleanRL's are not ours to import.
 _KEEP_STATISTICS = {"NormalizeObservation", "NormalizeReward", "VecNorm", "VecNormV2"}
@@ -37,26 +36,10 @@ def of_wrappers(env: Any) -> Iterator[str]:
         )
 
 
-def of_unread_parts(
-    space: gym.Space[Any], has_mask_method: bool, reading: Reading
-) -> Iterator[str]:
-    masks = {
-        f"the observation's {MASK_KEY!r}": has_mask_entry(space),
-        f"env.{MASK_METHOD}()": has_mask_method,
-    }
-    if not reading.finds_masks and any(masks.values()):
-        yield (
-            f"The mask in {' and in '.join(filter(masks.get, masks))} is ignored, and only "
-            f"info[{MASK_KEY!r}] restricts the actions. To obey it, set data.action_masks='any'."
-        )
+def of_unread_parts(space: gym.Space[Any]) -> Iterator[str]:
     for name, leaf in leaves_of(space):
         if not is_readable(leaf):
             yield f"The observation's {name!r} is left out, as it has no fixed shape."
-        elif name and len(leaf.shape or ()) >= 3 and not reading.keeps_structure:
-            yield (
-                f"The image {name!r} is flattened into one vector with the other parts. "
-                "To give it convolutions, set data.observations='structured'."
-            )
 
 
 def _layers(env: Any) -> Iterator[Any]:

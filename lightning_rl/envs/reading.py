@@ -11,23 +11,23 @@ MASK_KEY, MASK_METHOD, SUCCESS_KEY = "action_mask", "action_masks", "is_success"
 
 @dataclass(frozen=True)
 class Reading:
-    """The defaults read what `describe_spaces` always has."""
+    """The defaults are those of an `OnlineDataModule`."""
 
-    keeps_structure: bool = False
+    keeps_structure: bool = True
     """Trees stay trees, every kind of picture stays bytes, and a leaf such as text is left out."""
-    finds_masks: bool = False
-    """Masks also come from a Dict observation or a method of the env, and not only from `info`."""
-    joins_actions: bool = False
+    obeys_masks: bool = True
+    """A mask comes from `info`, else from a Dict observation, else from a method of the env."""
+    joins_actions: bool = True
     info_keys: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> Self:
         """From the arguments of an `OnlineDataModule`."""
-        observations = settings.get("observations", "flat")
-        masks, keys = settings.get("action_masks", "info"), settings.get("info_keys") or ()
+        observations = settings.get("observations", "structured")
+        masks, keys = settings.get("action_masks", "any"), settings.get("info_keys") or ()
         return cls(
             require_choice("observations", observations, ("flat", "structured")) == "structured",
-            require_choice("action_masks", masks, ("info", "any")) == "any",
+            masks != "none",
             joins_actions=settings.get("policy") is None,
             info_keys=(keys,) if isinstance(keys, str) else tuple(keys),
         )

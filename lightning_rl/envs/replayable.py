@@ -22,7 +22,6 @@ class _Moment(NamedTuple):
     step: int
     seeded_at: Array
     observation: Array
-    when_seeded: exactness.Fingerprint
 
 
 class ReplayableEnvs:
@@ -63,8 +62,6 @@ class ReplayableEnvs:
             self._seeded_at = self._seeded_at.copy()
             self._seeded_at[indices] = step
             self._oldest_seed = int(self._seeded_at.min())
-        if 0 in seeds:  # What a seeded reset leaves different cannot be replayed.
-            self._when_seeded = self.envs.fingerprint()
 
     def _require_a_legal_action(self) -> None:
         if self.envs.action_mask is not None:
@@ -104,7 +101,7 @@ class ReplayableEnvs:
         self._rewound = True
 
     def _now(self) -> _Moment:
-        return _Moment(self._step, self._seeded_at, self.envs.observation, self._when_seeded)
+        return _Moment(self._step, self._seeded_at, self.envs.observation)
 
     def state_dict(self) -> dict[str, Any]:
         moment = self._mark if self._rewound else self._now()
@@ -119,18 +116,15 @@ class ReplayableEnvs:
             "actions": torch.tensor(actions.reshape(-1, *self._action_shape)[first:last]),
             "rewards": torch.tensor(rewards.reshape(-1, self.envs.num_envs)[first:last]),
             "observation": torch.tensor(moment.observation),
-            "when_seeded": moment.when_seeded,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
         """Play up to the saved moment. If that leads elsewhere, start anew and return `False`."""
         if (fault := self._replay(state)) is None:
             self.mark()
-            saved, name = state.get("when_seeded", {}), self._name()
-            exactness.say_if_lost(f"the env {name}", saved, self._when_seeded, _MEND)
             return True
         exactness.say_inexact(f"the env {self._name()} cannot be restored, as {fault}")
-        self._restart(state.get("step", self._step))
+        self._restart(state["step"])
         return False
 
     def _replay(self, state: dict[str, Any]) -> str | None:
@@ -155,13 +149,12 @@ class ReplayableEnvs:
             self._reseed(np.flatnonzero(seeded_at == self._step))
         if not np.array_equal(self.envs.observation, state["observation"].numpy()):
             return elsewhere
-        self._actions = bytearray(actions.tobytes())
-        if "rewards" in state:
-            rewards = np.frombuffer(bytes(self._rewards)).reshape(is_waiting.shape)
-            if not (is_waiting | (rewards == state["rewards"].numpy())).all():
-                reason = f"the env {self._name()} paid other rewards for the same seed and actions."
-                exactness.say_inexact(f"{reason} {_MEND}")
-            self._rewards = bytearray(state["rewards"].numpy().tobytes())
+        paid = np.frombuffer(bytes(self._rewards)).reshape(is_waiting.shape)
+        saved = state["rewards"].numpy()
+        if (np.abs(paid - saved) > 0)[~is_waiting].any():
+            reason = f"the env {self._name()} paid other rewards for the same seed and actions."
+            exactness.say_inexact(f"{reason} {_MEND}")
+        self._actions, self._rewards = bytearray(actions.tobytes()), bytearray(saved.tobytes())
         return None
 
     def _name(self) -> str:

@@ -6,6 +6,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +16,7 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from torchrl.envs import EnvBase, TransformedEnv
 
 from lightning_rl._torchrl.their_envs import TorchRLEnvs
+from lightning_rl._utils.seeds import chance_of_its_own
 from lightning_rl.checkpoints.specs import describe, import_object, plain_or_named
 from lightning_rl.envs import native, pitfalls
 from lightning_rl.envs.arguments import as_declared
@@ -22,7 +24,6 @@ from lightning_rl.envs.atari import (
     AtariEnvs,
     AtariOptions,
     FilmedAtariEnv,
-    atari_settings,
     registered_game,
 )
 from lightning_rl.envs.atari_scores import human_normalised
@@ -30,7 +31,7 @@ from lightning_rl.envs.checks import old_api_error
 from lightning_rl.envs.exact.tabular import TabularMDP
 from lightning_rl.envs.reading import Reading
 from lightning_rl.envs.users_vector import UsersVectorEnv
-from lightning_rl.envs.vector import Envs, GymEnvs, has_mask_method
+from lightning_rl.envs.vector import Envs, GymEnvs
 from lightning_rl.envs.workers import WorkerEnvs
 from lightning_rl.errors import ConfigurationError, require_extra, suggestion, warn
 from lightning_rl.spaces import Spaces
@@ -68,6 +69,8 @@ class EnvSource:
         self.workers, self._one_a_worker = 0, False
         self._trains_natively = False
         self._made: set[int] = set()
+        self.has_masks = False
+        """Whether a reset env gives an action mask that is obeyed. `layout` finds out."""
         self.repeats_an_env = False
         """Whether the factory has returned one object more than once."""
         if atari is not None and self._game is None:
@@ -96,7 +99,7 @@ class EnvSource:
         return {
             "env_kwargs": plain_or_named(self._kwargs),
             "wrappers": [_name_of(wrapper) for wrapper in self._wrappers],
-            "atari": atari_settings(self._atari) if self.is_atari else None,
+            "atari": asdict(self._atari) if self.is_atari else None,
         }
 
     @cached_property
@@ -170,14 +173,11 @@ class EnvSource:
         if isinstance(first, EnvBase):
             envs = TorchRLEnvs(first, self.make_one, num_envs, reading)
         elif isinstance(first, gym.vector.VectorEnv):
-            envs = vector = UsersVectorEnv(first, reading)
-            space = first.single_observation_space
-            remarks += pitfalls.of_unread_parts(space, vector.has_mask_method, reading)
+            envs = UsersVectorEnv(first, reading)
+            remarks += pitfalls.of_unread_parts(first.single_observation_space)
         else:
             envs = GymEnvs([first, *self._others(first, num_envs - 1)], reading)
-            remarks += pitfalls.of_unread_parts(
-                first.observation_space, has_mask_method(first), reading
-            )
+            remarks += pitfalls.of_unread_parts(first.observation_space)
         envs.remarks = remarks
         return envs
 
@@ -204,6 +204,10 @@ class EnvSource:
                 )
             for remark in probe.remarks:
                 warn(remark)
+            if self.reading.obeys_masks and probe.spaces.num_actions and not self.is_atari:
+                with chance_of_its_own(0):
+                    probe.reset(dict.fromkeys(range(probe.num_envs), 0))
+                self.has_masks = probe.action_mask is not None
             return probe.spaces, probe.frame_stack
 
     def make_filmed(self) -> Envs:

@@ -32,10 +32,10 @@ class UsersVectorEnv(Envs):
             type(env) is AsyncVectorEnv and env.shared_memory
         )
         self.restarts_late = self._mode is AutoresetMode.NEXT_STEP and not self._is_stock
-        self.has_mask_method = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv) and all(
+        has_mask_method = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv) and all(
             env.unwrapped.call("has_wrapper_attr", MASK_METHOD)
         )
-        self._calls_for_masks = reading.finds_masks and self.has_mask_method
+        self._calls_for_masks = reading.obeys_masks and has_mask_method
 
     def reset(self, seeds: Mapping[int, int]) -> None:
         seed = [seeds[index] for index in range(self.num_envs)] if self._is_stock else seeds[0]

@@ -10,7 +10,6 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import wrappers
 
-from lightning_rl.checkpoints import exactness
 from lightning_rl.envs import checks
 from lightning_rl.envs.describe import describe_spaces
 from lightning_rl.envs.reading import MASK_KEY, MASK_METHOD, Reading
@@ -79,8 +78,8 @@ class Envs(ABC):
         """The user's own object behind the first env, if there is one."""
         return None
 
-    def fingerprint(self) -> exactness.Fingerprint:
-        return exactness.fingerprint(self.first)
+    def fingerprint(self) -> dict[str, int]:
+        return {}
 
     def render(self) -> Any:
         """A picture of the first env, or `None`. See `EnvSource.make_filmed`."""
@@ -106,7 +105,7 @@ class InfoReader:
         return {MASK_KEY: observation[key] if (key := self._spaces.mask_key) else call()}
 
     def with_mask(self, masks: Array | None, index: int, info: Any) -> Array | None:
-        mask = info.get(MASK_KEY) if info else None
+        mask = info.get(MASK_KEY) if info and self._reading.obeys_masks else None
         if self._spaces.num_actions is None or (mask is None and masks is None):
             return None
         if masks is None:
@@ -141,7 +140,7 @@ class GymEnvs(Envs):
         first, reading = envs[0], reading or Reading()
         self.spaces = Spaces(describe_spaces(first.observation_space, first.action_space, reading))
         self._infos = InfoReader(self.spaces, reading, self.num_envs)
-        self._finds_masks = reading.finds_masks and bool(
+        self._finds_masks = reading.obeys_masks and bool(
             self.spaces.mask_key or has_mask_method(first)
         )
         self._shape = (self.num_envs, *self.spaces.observation_shape)

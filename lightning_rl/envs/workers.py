@@ -19,7 +19,6 @@ import torch
 from gymnasium.vector import AsyncVectorEnv
 
 from lightning_rl._utils.seeds import seed_global_generators
-from lightning_rl.checkpoints import exactness
 from lightning_rl.envs.vector import Envs, Outcome
 from lightning_rl.errors import LightningRLError
 from lightning_rl.steps import joined
@@ -54,11 +53,8 @@ class WorkerEnvs(Envs):
         )
         return Outcome._make(joined(name, parts, self._shapes) for name, parts in columns)
 
-    def fingerprint(self) -> exactness.Fingerprint:
-        return self._ask("relay", "fingerprint")[0]
-
     def lift_time_limit(self) -> None:
-        self._ask("relay", "lift_time_limit")
+        self._ask("lift_time_limit")
 
     def branch(self, seeds: Sequence[int]) -> None:
         self._ask("branch", list(seeds))
@@ -156,8 +152,8 @@ class _Host(gym.Env[Any, Any]):
     def branch(self, seeds: Sequence[int]) -> None:
         self._envs.branch([seeds[index] for index in self._share])
 
-    def relay(self, method: str) -> Any:
-        return getattr(self._envs, method)()
+    def lift_time_limit(self) -> None:
+        self._envs.lift_time_limit()
 
     def close(self) -> None:
         if self._envs is not None:

@@ -16,13 +16,11 @@ from minari.dataset.minari_storage import MinariStorage
 from minari.storage import get_dataset_path
 
 from lightning_rl.envs.describe import describe_spaces
-from lightning_rl.envs.reading import MASK_KEY, Reading
+from lightning_rl.envs.reading import MASK_KEY
 from lightning_rl.errors import ConfigurationError, LightningRLError, NonFiniteError
 from lightning_rl.offline.log import Log
 from lightning_rl.spaces import Description, Spaces
 from lightning_rl.steps import Steps
-
-_READING = Reading(keeps_structure=True, finds_masks=True, joins_actions=True)
 
 
 def read_dataset(name: str, path: Path, like: Spaces | None) -> Log:
@@ -42,9 +40,7 @@ def read_dataset(name: str, path: Path, like: Spaces | None) -> Log:
             raise ValueError("it does not state its spaces, and Minari would run its env for them")
         dataset = minari.MinariDataset(folder)
         if like is None or like.description["observation"].get("is_row"):
-            like = Spaces(
-                describe_spaces(dataset.observation_space, dataset.action_space, _READING)
-            )
+            like = Spaces(describe_spaces(dataset.observation_space, dataset.action_space))
         like.require_discrete_actions()
         if not dataset.total_steps:
             raise ValueError("it has no steps")

@@ -3,12 +3,13 @@ import pytest
 from gymnasium import spaces
 
 from lightning_rl.envs import describe_spaces
+from lightning_rl.envs.reading import Reading
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.spaces import Spaces
 
 
 def translator(space):
-    return Spaces(describe_spaces(space, spaces.Discrete(2)))
+    return Spaces(describe_spaces(space, spaces.Discrete(2), Reading(keeps_structure=False)))
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,8 @@ from torch import nn
 
 from lightning_rl import DQN, OnlineDataModule, RunCheckpoints
 from lightning_rl.cli import main
+from lightning_rl.envs.reading import Reading
+from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigurationError, NonFiniteError
 from lightning_rl.export import export
 from tests.helpers import batches_of, fit
@@ -95,9 +97,10 @@ def test_every_kind_of_picture_gets_convolutions_and_is_stored_as_bytes(shape, c
     assert (first.in_channels, data.replay_buffer[0].observation.dtype) == (channels, torch.uint8)
 
 
-def test_flattening_an_image_gets_a_warning():
-    with pytest.warns(UserWarning, match="image 'grid' is flattened"):
-        short(partial(Shows, spaces.Dict(grid=TREE["grid"])), observations="flat")
+@pytest.mark.filterwarnings("error")
+def test_flat_observations_are_one_vector():
+    data = short(partial(Shows, spaces.Dict(grid=TREE["grid"])), observations="flat")
+    assert data.observation_shape == (105,)
 
 
 @pytest.mark.parametrize(
@@ -180,12 +183,15 @@ def test_the_default_recipe_obeys_a_mask_wherever_it_is(where, capsys):
     assert "Mean score: 4" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    ("where", "named"), [("observation", "'action_mask'"), ("method", r"action_masks\(\)")]
-)
-def test_a_mask_that_is_ignored_gets_a_warning(where, named):
-    with pytest.warns(UserWarning, match=f"{named} is ignored"):
-        short(partial(Alternates, where))
+@pytest.mark.parametrize("where", ["info", "observation", "method", "nowhere"])
+@pytest.mark.parametrize("settings", [{}, {"action_masks": "none"}], ids=["default", "none"])
+def test_a_mask_is_found_unless_none_is_wanted(where, settings):
+    source = EnvSource(partial(Alternates, where), reading=Reading.of(settings))
+    source.layout(1)
+    (envs := source.make(1)).reset({0: 0})
+    is_masked = where != "nowhere" and not settings
+    assert source.has_masks == is_masked
+    assert (envs.step(np.array([0])).next_action_mask is not None) == is_masked
 
 
 def test_a_mask_in_the_observation_binds_act_predict_and_export():
