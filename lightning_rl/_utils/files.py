@@ -14,7 +14,6 @@ from filelock import BaseFileLock, FileLock, Timeout
 from lightning_rl.errors import CheckpointError, ConfigurationError
 
 PathLike = str | os.PathLike[str]
-DRAFTS = ".*.partial"
 # A `Path` has only one slash left, and a single letter is a Windows drive.
 _URL = re.compile(r"(\w+::)*(?!file:)[a-z][a-z0-9+]+:/", re.IGNORECASE)
 # It takes a file with no text for one that it could not decode.
@@ -83,12 +82,17 @@ def write_text(text: str, path: Path) -> None:
     write_whole(lambda file: file.write(text.encode()), path)
 
 
+def draft_of(path: Path) -> Path:
+    """What `write_whole` leaves behind if this process is killed."""
+    return path.with_name(f".{path.name[:100]}.{os.getpid()}.partial")
+
+
 def write_whole(write: Callable[[IO[bytes]], object], path: Path) -> None:
     """Write beside `path`, sync, then rename: `path` always holds a whole file, old or new."""
     target = Path(os.path.realpath(path))  # A link stays a link.
     if os.path.exists(target) and not target.is_file():
         raise ConfigurationError(f"Cannot write {path}, which is no ordinary file. Name another.")
-    draft = target.with_name(f".{target.name[:100]}.{os.getpid()}.partial")
+    draft = draft_of(target)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("wb") as file:

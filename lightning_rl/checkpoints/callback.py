@@ -118,7 +118,7 @@ class RunCheckpoints(FoundByName):
                     f"or resume that run: {self.how_to_resume()}"
                 )
         self._note_best(best and best["best"])
-        self._files.remove_drafts()
+        self._files.tidy()
         self._fit.before_start()
 
     @property

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-import shutil
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -20,6 +20,8 @@ from lightning_rl.errors import CheckpointError, LightningRLError, NonFiniteErro
 
 BEST, LAST, INTERRUPTED = "best.ckpt", "last.ckpt", "interrupted.ckpt"
 _SIDE_FOLDERS = {LAST: "state", INTERRUPTED: "interrupted"}
+_RECORD = ".leftovers"
+_REMOVABLE = re.compile(r"rank\d+\.pt|\..+\.partial")
 
 
 class RunFiles:
@@ -41,11 +43,42 @@ class RunFiles:
             self._lock.release()
             self._lock = None
 
-    def remove_drafts(self) -> None:
-        """Those that a killed process left."""
-        for draft in self.folder.glob(files.DRAFTS) if self._trainer.is_global_zero else ():
-            with contextlib.suppress(OSError):
-                draft.unlink()
+    def tidy(self) -> None:
+        """Remove the recorded files that no checkpoint needs: nothing is judged by its name."""
+
+        def tidy() -> None:
+            if self._trainer.local_rank or not (record := self.folder / _RECORD).exists():
+                return
+            with contextlib.suppress(OSError, CheckpointError):  # Then the next save tries again.
+                needed = {*self._side_files_of(LAST), *self._side_files_of(INTERRUPTED)}
+                for name in record.read_text(errors="replace").splitlines():
+                    if name not in needed:
+                        _remove(self.folder, name)
+                record.unlink()
+
+        self._on_every_rank(tidy)
+
+    def _record(self, *names: str) -> None:
+        """Before they are written or given up, so that a kill leaves none unaccounted for."""
+        with contextlib.suppress(OSError), (self.folder / _RECORD).open("a") as record:
+            record.write("".join(f"{name}\n" for name in names))
+
+    def _side_files_of(self, name: str) -> list[str]:
+        """None, unless a run wrote the file under that name."""
+        if not (path := self.folder / name).exists():
+            return []
+        try:
+            listed = storing.read_file(path)[storing.SECTION]["side_files"]
+        except (CheckpointError, KeyError):
+            if name == LAST:
+                raise CheckpointError(f"{path} is not a checkpoint of this run.") from None
+            return []
+        ranks = range(listed["ranks"] if listed["folder"].startswith(_SIDE_FOLDERS[name]) else 0)
+        return [f"{listed['folder']}/rank{rank}.pt" for rank in ranks]
+
+    def _write_file(self, content: dict[str, Any], name: str) -> None:
+        self._record(files.draft_of(Path(name)).as_posix())
+        storing.write_file(content, self.folder / name)
 
     def notes_of(self, name: str) -> dict[str, Any] | None:
         """The own section of a checkpoint in the folder, if that is there."""
@@ -75,9 +108,10 @@ class RunFiles:
     def write(self, name: str, checkpoint: dict[str, Any]) -> None:
         def write() -> None:
             if self._trainer.is_global_zero:
-                storing.write_file(checkpoint, self.folder / name)
+                self._write_file(checkpoint, name)
 
         self._on_every_rank(write)
+        self.tidy()
 
     def write_with_side_files(
         self, name: str, checkpoint: dict[str, Any], rank_state: dict[str, Any]
@@ -90,26 +124,41 @@ class RunFiles:
             "folder": side,
             "ranks": trainer.world_size,
         }
-        side_file = self.folder / side / f"rank{trainer.global_rank}.pt"
-        content = {"format_version": storing.SIDE_FILE_VERSION, **rank_state}
+        side_file = f"{side}/rank{trainer.global_rank}.pt"
+
+        def write_side_file() -> None:
+            taken = name == INTERRUPTED and (self.folder / name).exists()
+            if taken and not self._side_files_of(name):
+                raise CheckpointError(f"{self.folder / name} is not this run's, so it is kept.")
+            self._record(side_file)
+            self._write_file({"format_version": storing.SIDE_FILE_VERSION, **rank_state}, side_file)
+            with contextlib.suppress(CheckpointError):
+                self._record(*self._side_files_of(INTERRUPTED), *self._side_files_of(LAST))
+
         try:
-            self._on_every_rank(lambda: storing.write_file(content, side_file))
+            self._on_every_rank(write_side_file)
         except CheckpointError:
-            shutil.rmtree(side_file.parent, ignore_errors=True)
+            self.tidy()
             raise
         if trainer.num_nodes > 1:  # First, so that all nodes have one if rank 0 has.
             self._on_every_rank(lambda: self._keep_a_copy(name, checkpoint, side))
         self.write(name, checkpoint)
-        if trainer.local_rank == 0:
-            self._remove_older(name, side)
+        if (
+            name == LAST
+            and trainer.world_size == 1
+            and (outdated := self._side_files_of(INTERRUPTED))
+        ):
+            self._record(*outdated)
+            (self.folder / INTERRUPTED).unlink()
+            self.tidy()
         if trainer.is_global_zero and not self._are_known_to_load:
             self._are_known_to_load = True
-            _warn_of_objects(self.folder / name, side_file)
+            _warn_of_objects(self.folder / name, self.folder / side_file)
 
     def _keep_a_copy(self, name: str, checkpoint: dict[str, Any], side: str) -> None:
         """On a node that does not see the files of rank 0."""
         if self._trainer.local_rank == 0 and not (self.folder / side / "rank0.pt").exists():
-            storing.write_file(checkpoint, self.folder / name)
+            self._write_file(checkpoint, name)
 
     def level_copies(self) -> None:
         """Before a resume reads them. A kill may have come between one node's and another's."""
@@ -117,14 +166,6 @@ class RunFiles:
             mine = path.read_bytes() if self._trainer.local_rank == 0 and path.exists() else None
             leading = self._trainer.strategy.broadcast(mine)
             self._on_every_rank(partial(_replace, path, mine, leading))
-
-    def _remove_older(self, name: str, kept: str) -> None:
-        if name == LAST:
-            (self.folder / INTERRUPTED).unlink(missing_ok=True)
-        for prefix in {_SIDE_FOLDERS[name], _SIDE_FOLDERS[INTERRUPTED]}:
-            for old in self.folder.glob(f"{prefix}-[0-9]*-[0-9]*"):
-                if old.name != kept:
-                    shutil.rmtree(old, ignore_errors=True)
 
     def _on_every_rank(self, work: Callable[[], None]) -> None:
         """Return once all ranks are done, or raise on all if one could not."""
@@ -137,6 +178,17 @@ class RunFiles:
             ranks = range(trainer.world_size)
             causes = [trainer.strategy.broadcast(str(failure or ""), rank) for rank in ranks]
             raise failure or CheckpointError(next(filter(None, causes)))
+
+
+def _remove(folder: Path, name: str) -> None:
+    """And its side folder, unless the user keeps something there."""
+    path = folder / name
+    # The record may have come with a stranger's run.
+    if path.resolve().is_relative_to(folder.resolve()) and _REMOVABLE.fullmatch(path.name):
+        path.unlink(missing_ok=True)
+        if path.parent != folder:
+            with contextlib.suppress(OSError):
+                path.parent.rmdir()
 
 
 def _replace(path: Path, mine: bytes | None, leading: bytes | None) -> None:

@@ -246,6 +246,51 @@ def test_another_runs_folder_is_not_overwritten():
         fit_to(200, "run")
 
 
+def files_in(folder):
+    return {p.relative_to(folder).as_posix() for p in Path(folder).rglob("*") if p.is_file()}
+
+
+def test_only_what_the_run_wrote_is_ever_removed():
+    mine = ["state-2024-01-survey/answers.csv", "state-34-0.backup/rank0.pt", "state-7-0/rank0.pt"]
+    mine += ["interrupted-1-2/rank0.pt", "interrupted.ckpt", ".x.partial", "state-20-1/notes.txt"]
+    for name in mine[:-1]:
+        Path("run", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("run", name).write_text(name)
+    fit_to(200, "run")
+    (side,) = {name for name in files_in("run") if name.endswith(".pt")} - {*mine}
+    mine[-1] = side.replace("rank0.pt", "notes.txt")
+    Path("run", mine[-1]).write_text(mine[-1])
+    fit_to(240, "run", resume=True)
+    assert [Path("run", name).read_text() for name in mine] == mine
+    assert files_in("run") - {*mine, ".lock", "best.ckpt"} == {"last.ckpt", "state-25-0/rank0.pt"}
+
+
+@pytest.mark.parametrize("renames", [0, 1, 2])
+def test_what_a_killed_save_left_is_removed_by_the_resume(renames, monkeypatch):
+    fit_to(200, "run")
+    rename, done = Path.replace, []
+
+    def copy_the_moment(draft, target):
+        if len(done) == renames:
+            shutil.copytree("run", "killed")
+        done.append(rename(draft, target))
+        if len(done) == renames == 2:
+            shutil.copytree("run", "killed")
+            done.append(None)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", copy_the_moment)
+        fit_to(240, "run", resume=True)
+    for draft in Path("killed").rglob("*.partial"):  # As if of another process.
+        draft.rename(str(draft).replace(str(os.getpid()), "1"))
+    record = Path("killed/.leftovers")
+    record.write_text(record.read_text().replace(str(os.getpid()), "1"))
+    assert len(files_in("killed")) > len(files_in("run")) + 1
+    fit_to(280, "killed", resume=True)
+    assert files_in("killed") - {".lock", "best.ckpt"} == {"last.ckpt", "state-30-0/rank0.pt"}
+    assert len(list(Path("killed").glob("state-*"))) == 1
+
+
 def test_conflicts_and_damage_are_named_and_change_nothing(capsys):
     main(["fit", *CARTPOLE])
     run = Path(LAST).parent
