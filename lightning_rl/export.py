@@ -3,7 +3,6 @@
 import io
 import logging
 import warnings
-from collections.abc import Iterator
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from lightning_rl.learning.targets import greedy_action
 from lightning_rl.modules import DQN, PQN, NeuralTD
 from lightning_rl.networks.inference import first_weight, run_network
 from lightning_rl.networks.recurrent import Recurrent
-from lightning_rl.spaces import Description, Spaces
+from lightning_rl.spaces import Leaf, Spaces
 
 __all__ = ["export"]
 
@@ -40,9 +39,7 @@ def export(
     if path.suffix == ".onnx":
         require_extra("onnx", "onnxscript", "Writing ONNX")
     deployed = _Deployed(module).cpu().eval().requires_grad_(False)
-    # A batch of 1 would be taken for a fixed size.
-    examples = _examples("observation", deployed.space)
-    inputs = {name: torch.stack([one, one]) for name, one in examples}
+    inputs = dict(map(_example, deployed.spaces.leaves))
     if not isinstance(module, NeuralTD) and action_mask:
         inputs["action_mask"] = torch.ones(2, module.num_actions, dtype=torch.bool)
     outputs = ["actions", "q_values"] if deployed.is_policy else ["values"]
@@ -74,7 +71,6 @@ class _Deployed(nn.Module):
     def __init__(self, module: DQN | PQN | NeuralTD) -> None:
         super().__init__()
         self.spaces = module.spaces or Spaces.of_floats(module.observation_shape)
-        self.space = self.spaces.description["observation"]
         self.is_policy = not isinstance(module, NeuralTD)
         if not isinstance(module, NeuralTD):
             self.network = deepcopy(module.network)
@@ -85,15 +81,7 @@ class _Deployed(nn.Module):
             self.mask_entries = nn.Buffer(torch.tensor(joint.mask_entries))
 
     def forward(self, *inputs: Tensor) -> Any:
-        given = iter(inputs)
-        encoded: Any
-        if (tree := self.spaces.tree) is None:
-            encoded = _encode(self.space, given)
-        else:
-            leaves = {
-                name: leaf.spaces.description["observation"] for name, leaf in tree.leaves.items()
-            }
-            encoded = {name: _encode(space, given) for name, space in leaves.items()}
+        encoded, given = self._encoded(inputs), inputs[len(self.spaces.leaves) :]
         if isinstance(self.network, Recurrent):
             *masks, memory = given
             output, hidden = self.network(encoded, memory)
@@ -109,12 +97,20 @@ class _Deployed(nn.Module):
             return action, output, self.network.memory_after(hidden, best)
         return action, output
 
+    def _encoded(self, inputs: tuple[Tensor, ...]) -> Tensor | dict[str, Tensor]:
+        """`Spaces.encode` for a batch of tensors."""
+        codes = list(map(_encode, self.spaces.leaves, inputs))
+        if self.spaces.tree:
+            return dict(zip(self.spaces.tree.shapes, codes, strict=True))
+        if self.spaces.has_parts:
+            return torch.cat([code.flatten(1).float() for code in codes], 1)
+        return codes[0]
+
     def _observed_mask(self, inputs: tuple[Tensor, ...]) -> Tensor | None:
         if self.spaces.mask_key is None:
             return None
-        names = [name.split(".")[1] for name, _ in _examples("observation", self.space)]
-        named, joint = zip(names, inputs, strict=False), self.spaces.joint_actions
-        parts = [each for name, each in named if name == self.spaces.mask_key]
+        pairs, joint = zip(self.spaces.leaves, inputs, strict=False), self.spaces.joint_actions
+        parts = [each for leaf, each in pairs if leaf.path[0] == self.spaces.mask_key]
         mask = torch.cat([part.flatten(1) for part in parts], 1) != 0
         shape = tuple(parts[0].shape[1:]) if len(parts) == 1 else (mask.shape[1],)
         if joint and joint.is_of_single_choices(shape):
@@ -122,30 +118,21 @@ class _Deployed(nn.Module):
         return mask
 
 
-def _examples(name: str, space: Description) -> Iterator[tuple[str, Tensor]]:
-    if space["type"] == "Box":
-        yield name, torch.zeros(space["shape"], dtype=getattr(torch, space["stored_as"]))
-    elif "parts" not in space:
-        yield name, torch.tensor(space["start"]).reshape(space.get("shape", ()))
-    for key, part in space.get("parts", ()):
-        yield from _examples(f"{name}.{key}", part)
+def _example(leaf: Leaf) -> tuple[str, Tensor]:
+    """The name of a leaf's input, and a batch for it. One of 1 would be taken for a fixed size."""
+    if leaf.choices:
+        one = torch.tensor([choice.start for choice in leaf.choices]).reshape(leaf.env_shape)
+    else:
+        one = torch.zeros(leaf.env_shape, dtype=getattr(torch, leaf.dtype.name))
+    return f"observation.{leaf.name}" if leaf.path else "observation", torch.stack([one, one])
 
 
-def _encode(space: Description, inputs: Iterator[Tensor]) -> Tensor:
-    """`Spaces.encode` for a batch of tensors."""
-    if "parts" in space:
-        parts = [_encode(part, inputs).flatten(1).float() for _, part in space["parts"]]
-        return torch.cat(parts, 1)
-    batch = next(inputs)
-    if space["type"] == "Discrete":
-        return _one_hot(batch, space["n"], space["start"])
-    if space["type"] == "MultiDiscrete":
-        entries = zip(batch.flatten(1).unbind(1), space["n"], space["start"], strict=True)
-        return torch.cat([_one_hot(*entry) for entry in entries], 1)
-    if space.get("channels_last"):
+def _encode(leaf: Leaf, batch: Tensor) -> Tensor:
+    if leaf.channels_last:
         return batch.movedim(-1, -3)
-    return batch if space["shape"] else batch[:, None]
-
-
-def _one_hot(values: Tensor, size: int, start: int) -> Tensor:
-    return (values[:, None] == torch.arange(start, start + size)).float()
+    batch = batch if leaf.env_shape else batch[:, None]
+    if not leaf.choices:
+        return batch
+    entries = zip(batch.flatten(1).unbind(1), leaf.choices, strict=True)
+    codes = [entry[:, None] == torch.arange(choice.start, choice.stop) for entry, choice in entries]
+    return torch.cat(codes, 1).float()

@@ -11,6 +11,7 @@ from lightning_rl import DQN, NeuralTD, OnlineDataModule
 from lightning_rl.cli import main
 from lightning_rl.distributions import Categorical, ImplicitQuantiles
 from lightning_rl.envs import describe_spaces
+from lightning_rl.envs.reading import Reading
 from lightning_rl.export import export
 from lightning_rl.networks import ConvNet, Impala, UnitBall
 from tests.helpers import fit, run_python
@@ -83,7 +84,9 @@ def test_compound_observations_masks_and_the_action_offset_in_both_formats():
         "d": spaces.MultiDiscrete([[2], [3]], start=[[-1], [0]]),
     }
     space, model = spaces.Dict(parts, seed=0), DQN((59,), 3)
-    model.set_spaces(describe_spaces(space, spaces.Discrete(3, start=-1)))
+    model.set_spaces(
+        describe_spaces(space, spaces.Discrete(3, start=-1), Reading(keeps_structure=False))
+    )
     seen = [space.sample() for _ in range(50)]
     masks = ~np.eye(3, dtype=bool)[np.arange(50) % 3]
     expected = [model.act(one, action_mask=mask) for one, mask in zip(seen, masks, strict=True)]

@@ -8,7 +8,7 @@ from tensordict import TensorDictBase
 
 from lightning_rl._torchrl.layout import observations_of
 from lightning_rl.errors import ConfigurationError
-from lightning_rl.spaces import Description, Spaces
+from lightning_rl.spaces import Description, Leaf, Spaces
 from lightning_rl.types import Array
 
 
@@ -35,20 +35,18 @@ def encoded(data: TensorDictBase, spaces: Spaces) -> Array:
         if len(entries) != len(space["parts"]):
             raise ConfigurationError("TorchRL has no Tuple observations. Give the env a Dict.")
         entry = {key: part for (key, _), part in zip(space["parts"], entries, strict=True)}
-    rows = _rows(space, entry, math.prod(data.batch_size))
-    return np.stack([spaces.encode(row) for row in rows])
+    columns = [_column(leaf, entry, math.prod(data.batch_size)) for leaf in spaces.leaves]
+    return np.stack([spaces.encode(spaces.nest(row)) for row in zip(*columns, strict=True)])
 
 
-def _rows(space: Description, entry: Any, count: int) -> Any:
+def _column(leaf: Leaf, entry: Any, count: int) -> Array:
     """Each row as Gymnasium would give it. TorchRL makes discrete values one-hot by default."""
-    if "parts" in space:
-        parts = {key: _rows(part, entry[key], count) for key, part in space["parts"]}
-        return [{key: rows[row] for key, rows in parts.items()} for row in range(count)]
-    array = entry.detach().cpu().numpy()
-    if space["type"] == "Discrete" and array.size == count * space["n"] > count:
-        return array.reshape(count, -1).argmax(axis=1) + space["start"]
-    if space["type"] == "Box" and array.size == count * math.prod(space["shape"]):
-        return array.reshape(count, *array.shape[max(0, array.ndim - len(space["shape"])) :])
+    array = leaf.part_of(entry).detach().cpu().numpy()
+    if array.size == count * leaf.size:
+        if not leaf.choices:
+            return array.reshape(count, *array.shape[max(0, array.ndim - len(leaf.env_shape)) :])
+        if len(leaf.choices) == 1 < leaf.size:
+            return array.reshape(count, -1).argmax(axis=1) + leaf.choices[0].start
     return array.reshape(count, -1)
 
 

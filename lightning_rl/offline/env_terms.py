@@ -1,10 +1,9 @@
 """An env's spaces as the columns of a table."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
-from lightning_rl.spaces import Description, Spaces
+from lightning_rl.spaces import Leaf, Spaces
 from lightning_rl.spaces.table_terms import TableTerms
 
 
@@ -16,22 +15,13 @@ def terms_of(spaces: Spaces) -> TableTerms:
     actions: list[Any] = list(range(start, start + count))
     if (joint := spaces.joint_actions) is not None:
         actions = [" ".join(map(str, each.ravel())) for each in joint.table]
-    columns = list(_columns(spaces.description["observation"], ""))
+    columns = [column for leaf in spaces.leaves for column in _columns(leaf)]
     return TableTerms({"columns": columns, "actions": actions})
 
 
-def _columns(space: Description, path: str) -> Iterator[list[Any]]:
-    for key, part in space.get("parts", ()):
-        is_named = path or isinstance(key, str)
-        yield from _columns(part, f"{path}.{key}".lstrip(".") if is_named else f"observation.{key}")
-    name = path or "observation"
-    entries: list[Any] = []
-    if space["type"] == "Box":
-        entries = [None] * math.prod(space["shape"])
-    elif space["type"] == "Discrete":
-        entries = [list(range(space["start"], space["start"] + space["n"]))]
-    elif space["type"] == "MultiDiscrete":
-        pairs = zip(space["start"], space["n"], strict=True)
-        entries = [list(range(start, start + size)) for start, size in pairs]
+def _columns(leaf: Leaf) -> Iterator[list[Any]]:
+    is_named = leaf.path and isinstance(leaf.path[0], str)
+    name = leaf.name if is_named else ".".join(map(str, ("observation", *leaf.path)))
+    entries: list[Any] = [list(choice) for choice in leaf.choices] or [None] * leaf.size
     for index, labels in enumerate(entries):
-        yield [f"{name}_{index}" if entries[1:] else name, labels]
+        yield [f"{name}_{index}" if len(entries) > 1 else name, labels]

@@ -91,7 +91,8 @@ def write_dataset(
         raise ConfigurationError(f"{folder} exists already. Name another dataset, or delete it.")
     folder.parent.mkdir(parents=True, exist_ok=True)
     draft = Path(tempfile.mkdtemp(prefix=".partial-", dir=folder.parent))
-    space, action_space = (_space(like.description[key]) for key in ("observation", "action"))
+    space = like.nest((_space(leaf.description) for leaf in like.leaves), _joined)
+    action_space = _space(like.description["action"])
     try:
         (draft / "new").mkdir()  # With the usual permissions, which a temporary folder lacks.
         storage = MinariStorage.new(
@@ -126,10 +127,11 @@ def _buffer(steps: Steps, first_mask: Any, like: Spaces, space: Space[Any]) -> E
     return EpisodeBuffer(**columns, infos=infos)
 
 
+def _joined(kind: str, parts: dict[Any, Space[Any]]) -> Space[Any]:
+    return spaces.Dict(list(parts.items())) if kind == "Dict" else spaces.Tuple(parts.values())
+
+
 def _space(space: Description) -> Space[Any]:
-    if "parts" in space:
-        parts = [(key, _space(part)) for key, part in space["parts"]]
-        return spaces.Dict(parts) if space["type"] == "Dict" else spaces.Tuple(dict(parts).values())
     if space["type"] == "Discrete":
         return spaces.Discrete(space["n"], start=space["start"])
     if space["type"] == "Box":

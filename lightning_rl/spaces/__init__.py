@@ -1,21 +1,112 @@
 """Spaces as plain data, so that a checkpoint can act with no env and no Gymnasium present."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import reduce
+from itertools import accumulate
+from operator import getitem
 from typing import Any, Self
 
 import numpy as np
 import torch
 
 from lightning_rl._utils.sizes import LIMITS
-from lightning_rl.errors import ConfigurationError, LightningRLError
-from lightning_rl.spaces.inputs import as_mask
-from lightning_rl.spaces.joint_actions import JointActions
+from lightning_rl.errors import ConfigurationError
+from lightning_rl.spaces.inputs import JointActions, as_mask
 from lightning_rl.spaces.table_terms import TableTerms
 from lightning_rl.spaces.trees import Tree
 from lightning_rl.types import Array
 
 Description = Mapping[str, Any]
+
+
+class Leaf:
+    """A Box, or discrete values: a whole observation, or the part of one that `path` leads to."""
+
+    def __init__(self, description: Description, path: tuple[str | int, ...]) -> None:
+        self.description, self.path = description, path
+        self.name = ".".join(map(str, path))
+        self.env_shape: tuple[int, ...] = tuple(description.get("shape", ()))
+        self.dtype = np.dtype(description.get("stored_as", "float32"))
+        self.channels_last: bool = description.get("channels_last", False)
+        starts, sizes = (np.ravel(description.get(key, ())).tolist() for key in ("start", "n"))
+        self.choices = [range(low, low + size) for low, size in zip(starts, sizes, strict=True)]
+        """The values that each discrete entry can take. A Box has no such entries."""
+        self._box_shape = box = self.env_shape or (1,)
+        box = (*box[:-3], box[-1], *box[-3:-1]) if self.channels_last else box
+        self.shape: tuple[int, ...] = (sum(sizes),) if self.choices else box
+        """Once encoded."""
+        self.size = math.prod(self.shape)
+        self._is_pixels = self.dtype == np.uint8
+
+    def part_of(self, observation: Any) -> Any:
+        return reduce(getitem, self.path, observation)
+
+    def column_of(self, batch: Any) -> Any:
+        """Its value in each row. At any depth, a list of rows may stand for a batch of parts."""
+        for depth, key in enumerate(self.path):
+            if not isinstance(batch, Mapping | tuple):
+                return [reduce(getitem, self.path[depth:], row) for row in batch]
+            batch = getitem(batch, key)
+        return batch
+
+    def encode(self, observation: Any) -> Array:
+        """Its part of the whole `observation`, as a network takes it."""
+        try:
+            value = self.part_of(observation) if self.path else observation
+            if self.choices:
+                return self._one_hot(value)
+            box = _as_bytes(value) if self._is_pixels else np.asarray(value, self.dtype)
+            if box.shape != self._box_shape:
+                if box.squeeze().shape != tuple(size for size in self._box_shape if size != 1):
+                    raise ValueError(f"its shape is {box.shape}")
+                box = box.reshape(self._box_shape)
+            return np.moveaxis(box, -1, -3) if self.channels_last else box
+        except (ValueError, TypeError, KeyError, IndexError) as error:
+            raise ConfigurationError(
+                f"An observation does not fit the observation space {self}: {error}. Make the "
+                "env's observation_space describe what it returns. Give `act` one such "
+                "observation at a time."
+            ) from error
+
+    def _one_hot(self, values: Any) -> Array:
+        code, first = np.zeros(self.size, np.float32), 0
+        entries = np.asarray(values).ravel().tolist()
+        if len(entries) != len(self.choices):
+            raise ValueError(f"its shape is {np.shape(values)}")
+        for value, choice in zip(entries, self.choices, strict=True):
+            if not choice.start <= value < choice.stop or value % 1:
+                raise ValueError(f"{value} is not a whole number from {choice[0]} to {choice[-1]}")
+            code[first + int(value) - choice.start] = 1
+            first += len(choice)
+        return code
+
+    def decode(self, code: Array) -> Any:
+        if not self.choices:
+            box = code.reshape(self.shape)
+            box = np.moveaxis(box, -3, -1) if self.channels_last else box
+            return box.reshape(self.env_shape).astype(self.dtype)
+        pieces = zip(self.choices, _split(code, map(len, self.choices)), strict=True)
+        values = np.reshape([choice[piece.argmax()] for choice, piece in pieces], self.env_shape)
+        return values.item() if self.description["type"] == "Discrete" else values
+
+    def bounds(self) -> Array:
+        """The least and the greatest value of each encoded coordinate, shaped `(2, size)`."""
+        ends = self.description.get("low", -np.inf), self.description.get("high", np.inf)
+        ends = (-1, 1) if self.choices else ends  # A one-hot code needs no centring.
+        return np.array([np.broadcast_to(np.ravel(end), self.size) for end in ends], dtype=float)
+
+    def __str__(self) -> str:
+        """Much as Gymnasium prints it."""
+        space, where = self.description, f" of its part {self.name!r}" if self.path else ""
+        if self.choices:
+            return f"{space['type']}({space['n']}, start={space['start']}){where}"
+        low, high = self.bounds()
+        return f"Box({low.min():g}, {high.max():g}, {self.env_shape}, {self.dtype}){where}"
+
+
+def _as_python(kind: str, parts: dict[Any, Any]) -> Any:
+    return parts if kind == "Dict" else tuple(parts.values())
 
 
 class Spaces:
@@ -32,20 +123,17 @@ class Spaces:
 
     def __init__(self, description: Description) -> None:
         self.description = description
-        self._observation = description["observation"]
-        _require_few_values(self._observation, description["action"])
-        self.tree = (
-            Tree(list(_leaves(self._observation))) if self._observation.get("is_tree") else None
-        )
-        self.observation_shape = (self.tree.size,) if self.tree else _shape(self._observation)
-        stored_as = "uint8" if self.tree else self._observation.get("stored_as", "float32")
-        self.observation_dtype = np.dtype(stored_as)
+        self._observation, action = description["observation"], description["action"]
+        self.leaves = list(_leaves(self._observation))
+        self.has_parts = "parts" in self._observation
+        self.num_actions: int | None = action.get("n")
+        self._require_few_values()
+        self.tree = Tree(self.leaves) if self._observation.get("is_tree") else None
+        self.observation_shape, self.observation_dtype = self._encoded_layout()
+        self.observation_bytes = math.prod(self.observation_shape) * self.observation_dtype.itemsize
         self.network_shape: Any = self.tree.shapes if self.tree else self.observation_shape
         """What a network is built for: one shape, or one for each leaf."""
         self.mask_key: str | None = self._observation.get("mask_key")
-        self.observation_bytes = math.prod(self.observation_shape) * self.observation_dtype.itemsize
-        action = description["action"]
-        self.num_actions: int | None = action.get("n")
         self.action_start: int = action.get("start", 0)
         self.action_shape = tuple(action.get("shape", ()))
         self.joint_actions = JointActions(action) if "sizes" in action else None
@@ -57,6 +145,22 @@ class Spaces:
         box = {"type": "Box", "shape": list(shape), "stored_as": "float32"}
         action = {"type": "Discrete", "n": num_actions, "start": 0} if num_actions else {}
         return cls({"observation": box, "action": action})
+
+    def _encoded_layout(self) -> tuple[tuple[int, ...], np.dtype[Any]]:
+        if self.tree:
+            return (self.tree.size,), np.dtype(np.uint8)
+        if self.has_parts:
+            return (sum(leaf.size for leaf in self.leaves),), np.dtype(np.float32)
+        return self.leaves[0].shape, self.leaves[0].dtype
+
+    def _require_few_values(self) -> None:
+        most, codes = LIMITS["discrete_values"], sum(x.size for x in self.leaves if x.choices)
+        for name, size in (("observation", codes), ("action", self.num_actions or 0)):
+            if size > most:
+                raise ConfigurationError(
+                    f"The {name} space needs {size:,} inputs or outputs, above the limit of "
+                    f"{most:,}. Describe it by features in a Box, or by several smaller values."
+                )
 
     def require_discrete_actions(self) -> int:
         if self.num_actions is None:
@@ -71,32 +175,29 @@ class Spaces:
         """The network's input for one raw observation. It may share memory with the original."""
         if self.table and self._is_row(observation):
             return self.from_flat(self.table.flat_row(observation))[0]
-        try:
-            return (
-                self.tree.pack(observation)
-                if self.tree
-                else _encode(self._observation, observation)
-            )
-        except LightningRLError:
-            raise
-        except (ValueError, TypeError, KeyError, IndexError) as error:
-            raise ConfigurationError(
-                f"An observation does not fit the observation space {_name(self._observation)}: "
-                f"{error}. Make the env's observation_space describe what it returns. Give `act` "
-                "one such observation at a time."
-            ) from error
+        if not self.has_parts:
+            return self.leaves[0].encode(observation)
+        codes = [leaf.encode(observation).ravel() for leaf in self.leaves]
+        return self.tree.pack(codes) if self.tree else np.concatenate(codes, dtype=np.float32)
 
     def _is_row(self, observation: Any) -> bool:
         """Where a table was read for an env, the model takes the observations of both."""
+        if self._observation.get("is_row"):
+            return True
         if not isinstance(observation, Mapping):
-            return self._observation.get("is_row", False)
-        keys = [key for key, _ in self._observation.get("parts", ())]
-        return self._observation.get("is_row") or not keys or not observation.keys() >= set(keys)
+            return False
+        return not (self.has_parts and all(leaf.path[0] in observation for leaf in self.leaves))
+
+    def decode(self, code: Array) -> Any:
+        """The env's observation for one encoded observation."""
+        pieces = _split(self.to_flat(code[None])[0], (leaf.size for leaf in self.leaves))
+        return self.nest(map(Leaf.decode, self.leaves, pieces))
 
     def from_flat(self, flat: Array) -> Array:
         """Encoded observations, from rows of all their numbers and one-hot codes."""
         if self.tree:
-            return np.stack([self.tree.pack(_decode(self._observation, row)) for row in flat])
+            sizes = [leaf.size for leaf in self.leaves]
+            return np.stack([self.tree.pack(_split(row, sizes)) for row in flat])
         return flat.reshape(-1, *self.observation_shape).astype(self.observation_dtype, copy=False)
 
     def to_flat(self, encoded: Array) -> Array:
@@ -104,19 +205,31 @@ class Spaces:
         leaves = self.tree.unpack(torch.tensor(encoded)).values() if self.tree else [encoded]
         return np.hstack([np.asarray(leaf).reshape(len(encoded), -1) for leaf in leaves])
 
-    def decode(self, code: Array) -> Any:
-        """The env's observation for one encoded observation."""
-        return _decode(self._observation, self.to_flat(code[None])[0] if self.tree else code)
+    def nest(
+        self, values: Iterable[Any], join: Callable[[str, dict[Any, Any]], Any] = _as_python
+    ) -> Any:
+        """One value for each leaf, in the observation's form. `join` makes a Dict or a Tuple."""
+        remaining = iter(values)
+
+        def build(space: Description) -> Any:
+            if "parts" not in space:
+                return next(remaining)
+            return join(space["type"], {key: build(part) for key, part in space["parts"]})
+
+        return build(self._observation)
 
     def rows_of(self, observations: Any) -> Sequence[Any]:
         """Single observations, from a list of them or from a vector env's batch."""
-        return _rows(self._observation, observations)
+        if not (self.has_parts and isinstance(observations, Mapping | tuple)):
+            return observations
+        columns = [leaf.column_of(observations) for leaf in self.leaves]
+        return [self.nest(row) for row in zip(*columns, strict=True)]
 
     def env_actions(self, indices: Array) -> Array:
         """The env's own actions for a network's."""
-        return (
-            self.joint_actions.table[indices] if self.joint_actions else indices + self.action_start
-        )
+        if self.joint_actions:
+            return self.joint_actions.table[indices]
+        return indices + self.action_start
 
     def mask(self, given: Any, name: str) -> Array:
         """Which of the network's actions a mask of the env's allows."""
@@ -126,57 +239,27 @@ class Spaces:
 
     def one_hots(self) -> list[tuple[int, int]]:
         """The first column and the width of each one-hot code in an encoded observation."""
-        return [] if self.tree else list(_one_hots(self._observation, 0))
+        codes, first = [], 0
+        for leaf in () if self.tree else self.leaves:
+            widths = [len(choice) for choice in leaf.choices]
+            codes += zip(accumulate(widths, initial=first), widths, strict=False)
+            first += leaf.size
+        return codes
 
     def observation_bounds(self) -> Array:
         """The least and the greatest value of each encoded coordinate, shaped `(2, size)`."""
-        return _bounds(self._observation)
+        return np.hstack([leaf.bounds() for leaf in self.leaves])
 
 
-def _shape(space: Description) -> tuple[int, ...]:
-    match space["type"]:
-        case "Box":
-            shape = tuple(space["shape"]) or (1,)
-            return (*shape[:-3], shape[-1], *shape[-3:-1]) if space.get("channels_last") else shape
-        case "Discrete":
-            return (space["n"],)
-        case _:
-            return (sum(_part_sizes(space)),)
-
-
-def _leaves(space: Description, *path: Any) -> Iterator[tuple[tuple[Any, ...], Spaces]]:
+def _leaves(space: Description, *path: str | int) -> Iterator[Leaf]:
     if "parts" not in space:
-        yield path, Spaces({"observation": space, "action": {}})
+        yield Leaf(space, path)
     for key, part in space.get("parts", ()):
         yield from _leaves(part, *path, key)
 
 
-def _rows(space: Description, batch: Any) -> Any:
-    if "parts" not in space or not isinstance(batch, Mapping | tuple):
-        return batch
-    parts = {key: _rows(part, batch[key]) for key, part in space["parts"]}
-    return [dict(zip(parts, row, strict=True)) for row in zip(*parts.values(), strict=True)]
-
-
-def _encode(space: Description, value: Any) -> Array:
-    match space["type"]:
-        case "Box":
-            is_pixels = space["stored_as"] == "uint8"
-            box = _as_bytes(value) if is_pixels else np.asarray(value, space["stored_as"])
-            shape = tuple(space["shape"]) or (1,)
-            if box.shape != shape:
-                if box.squeeze().shape != tuple(size for size in shape if size != 1):
-                    raise ValueError(f"its shape is {box.shape}")
-                box = box.reshape(shape)
-            return np.moveaxis(box, -1, -3) if space.get("channels_last") else box
-        case "Discrete":
-            return _one_hot(np.asarray(value).item(), space["n"], space["start"])
-        case "MultiDiscrete":
-            entries = zip(np.ravel(value), space["n"], space["start"], strict=True)
-            return np.concatenate([_one_hot(*entry) for entry in entries])
-        case _:
-            parts = [_encode(part, value[key]).ravel() for key, part in space["parts"]]
-            return np.concatenate(parts, dtype=np.float32)
+def _split(row: Array, sizes: Iterable[int]) -> list[Array]:
+    return np.split(row, list(accumulate(sizes))[:-1])
 
 
 def _as_bytes(value: Any) -> Array:
@@ -189,78 +272,3 @@ def _as_bytes(value: Any) -> Array:
     if not np.array_equal(pixels, given):
         raise ValueError(f"it holds {given[pixels != given][0]}, not a whole number up to 255")
     return pixels
-
-
-def _one_hots(space: Description, first: int) -> Iterator[tuple[int, int]]:
-    if space["type"] == "Discrete":
-        yield first, space["n"]
-    for size in space["n"] if space["type"] == "MultiDiscrete" else ():
-        yield first, size
-        first += size
-    for _, part in space.get("parts", ()):
-        yield from _one_hots(part, first)
-        first += math.prod(_shape(part))
-
-
-def _require_few_values(observation: Description, action: Description) -> None:
-    most, is_coded = LIMITS["discrete_values"], any(_one_hots(observation, 0))
-    for space, size in (
-        (observation, is_coded and _shape(observation)[0]),
-        (action, action.get("n")),
-    ):
-        if size and size > most:
-            raise ConfigurationError(
-                f"The space {_name(space)} needs {size:,} inputs or outputs, above the limit of "
-                f"{most:,}. Describe it by features in a Box, or by several smaller values."
-            )
-
-
-def _name(space: Description) -> str:
-    """Much as Gymnasium prints it."""
-    if "parts" in space:
-        return f"{space['type']}({', '.join(f'{k}: {_name(v)}' for k, v in space['parts'])})"
-    if "sizes" in space:
-        return f"{space['type']}({space['sizes']})"
-    if space["type"] != "Box":
-        return f"{space['type']}({space['n']}, start={space['start']})"
-    low, high = np.min(space.get("low", -np.inf)), np.max(space.get("high", np.inf))
-    return f"Box({low:g}, {high:g}, {tuple(space['shape'])}, {space['stored_as']})"
-
-
-def _one_hot(value: float, size: int, start: int) -> Array:
-    if not start <= value < start + size or value % 1:
-        raise ValueError(f"{value} is not a whole number from {start} to {start + size - 1}")
-    code = np.zeros(size, dtype=np.float32)
-    code[int(value) - start] = 1
-    return code
-
-
-def _part_sizes(space: Description) -> list[int]:
-    if space["type"] == "MultiDiscrete":
-        return list(space["n"])
-    return [math.prod(_shape(part)) for _, part in space["parts"]]
-
-
-def _decode(space: Description, code: Array) -> Any:
-    if space["type"] == "Box":
-        box = code.reshape(_shape(space))
-        box = np.moveaxis(box, -3, -1) if space.get("channels_last") else box
-        return box.reshape(space["shape"]).astype(space["stored_as"])
-    if space["type"] == "Discrete":
-        return int(code.argmax()) + space["start"]
-    pieces = np.split(code, np.cumsum(_part_sizes(space))[:-1])
-    if space["type"] == "MultiDiscrete":
-        return (np.array([p.argmax() for p in pieces]) + space["start"]).reshape(space["shape"])
-    pairs = zip(space["parts"], pieces, strict=True)
-    parts = {key: _decode(part, piece) for (key, part), piece in pairs}
-    return parts if space["type"] == "Dict" else tuple(parts.values())
-
-
-def _bounds(space: Description) -> Array:
-    size = math.prod(_shape(space))
-    if "parts" in space:
-        return np.hstack([_bounds(part) for _, part in space["parts"]])
-    if space["type"] != "Box":
-        return np.repeat([[-1.0], [1.0]], size, axis=1)  # A one-hot code needs no centring.
-    ends = (space.get("low", -np.inf), space.get("high", np.inf))
-    return np.array([np.broadcast_to(np.ravel(end), size) for end in ends], dtype=float)

@@ -4,11 +4,8 @@ Collectors, buffers and samplers carry such a row like any other array. It becom
 tensors again at the network's input.
 """
 
-import math
 from collections.abc import Sequence
-from functools import reduce
-from operator import getitem
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -18,53 +15,46 @@ from lightning_rl.errors import NonFiniteError
 from lightning_rl.types import Array
 
 if TYPE_CHECKING:
-    from lightning_rl.spaces import Spaces
+    from lightning_rl.spaces import Leaf
 
 _ALIGNMENT = 4
 
 
-class Leaf(NamedTuple):
-    path: tuple[Any, ...]
-    spaces: "Spaces"
-    """Those of the leaf alone."""
-    place: slice
-    dtype: np.dtype[Any]
-    """`uint8` for pixels, `int32` for the hot columns of discrete values, else `float32`."""
-
-
 class Tree:
-    """Leaves are named by their keys joined with dots, such as `arm.angle` or `0`."""
+    """Leaves are named by their keys joined with dots, such as `arm.angle` or `0`.
 
-    def __init__(self, leaves: Sequence[tuple[tuple[Any, ...], "Spaces"]]) -> None:
-        self.leaves: dict[str, Leaf] = {}
+    A Box is kept in its stored dtype, and discrete values as the `int32` of their hot columns.
+    """
+
+    def __init__(self, leaves: Sequence["Leaf"]) -> None:
+        self.shapes = {leaf.name: leaf.shape for leaf in leaves}
         self.size = 0
-        for path, spaces in leaves:
-            codes = len(spaces.one_hots())
-            dtype = np.dtype(np.int32) if codes else spaces.observation_dtype
-            size = dtype.itemsize * (codes or math.prod(spaces.observation_shape))
-            place = slice(self.size, self.size + size)
-            self.leaves[".".join(map(str, path))] = Leaf(path, spaces, place, dtype)
+        self._places = []
+        for leaf in leaves:
+            dtype = np.dtype(np.int32) if leaf.choices else leaf.dtype
+            size = dtype.itemsize * (len(leaf.choices) or leaf.size)
+            self._places.append((leaf, slice(self.size, self.size + size), dtype))
             self.size += size + -size % _ALIGNMENT
-        self.shapes = {name: leaf.spaces.observation_shape for name, leaf in self.leaves.items()}
 
-    def pack(self, observation: Any) -> Array:
+    def pack(self, codes: Sequence[Array]) -> Array:
+        """From each leaf, encoded and flattened."""
         row = np.zeros(self.size, np.uint8)
-        for name, leaf in self.leaves.items():
-            code = leaf.spaces.encode(reduce(getitem, leaf.path, observation))
-            if leaf.dtype.kind == "f" and not np.isfinite(code).all():  # Bytes would hide it.
-                raise NonFiniteError(f"The observation's {name!r} holds NaN or an infinite value.")
-            entries = np.flatnonzero(code) if leaf.dtype.kind == "i" else code.ravel()
-            row[leaf.place].view(leaf.dtype)[:] = entries
+        for (leaf, place, dtype), code in zip(self._places, codes, strict=True):
+            if dtype.kind == "f" and not np.isfinite(code).all():  # Bytes would hide it.
+                raise NonFiniteError(
+                    f"The observation's {leaf.name!r} holds NaN or an infinite value."
+                )
+            row[place].view(dtype)[:] = np.flatnonzero(code) if leaf.choices else code
         return row
 
     def unpack(self, rows: Tensor) -> dict[str, Tensor]:
         """Each leaf of a batch: a Box in its stored dtype, and discrete values one-hot."""
         batch, rows = rows.shape[:-1], rows.reshape(-1, self.size).to(torch.uint8)
         leaves = {}
-        for name, leaf in self.leaves.items():
-            entries = rows[:, leaf.place].view(getattr(torch, leaf.dtype.name))
-            if leaf.dtype.kind == "i":
-                blank = torch.zeros(len(rows), *self.shapes[name], device=rows.device)
+        for leaf, place, dtype in self._places:
+            entries = rows[:, place].view(getattr(torch, dtype.name))
+            if leaf.choices:
+                blank = torch.zeros(len(rows), leaf.size, device=rows.device)
                 entries = blank.scatter_(1, entries.long(), 1.0)
-            leaves[name] = entries.reshape(*batch, *self.shapes[name])
+            leaves[leaf.name] = entries.reshape(*batch, *leaf.shape)
         return leaves
