@@ -1,0 +1,57 @@
+act_with: online
+action_masks: any
+as_tensordict: false
+atari: null
+augmentation: null
+batch_size: 8
+buffer_size: 200
+clip_rewards: false
+counts: total
+cql_alpha: 0.0
+cut_at_exploration: true
+distribution: null
+dueling: true
+env: CartPole-v1
+env_kwargs: {}
+env_steps_per_collect: 8
+eval_epsilon: 0.0
+gamma: 0.99
+info_keys: []
+loss: squared
+lr_scheduler:
+  class_path: lightning_rl.learning.schedules.LinearDecay
+  init_args: {}
+munchausen: null
+n_step: 8
+native_vector: false
+network:
+  class_path: lightning_rl.networks.encoders.Encoders
+  init_args:
+    hidden_sizes: !!python/tuple
+    - 8
+    - 8
+noisy_std: null
+num_actions: 2
+num_envs: 8
+observation_shape: !!python/tuple
+- 4
+observations: structured
+optimizer:
+  class_path: torch.optim.adam.Adam
+  init_args:
+    weight_decay: 0.0
+policy: null
+policy_epsilon: 0.0
+replay_buffer: null
+sampler: null
+scale_observations: true
+scale_rewards: true
+seed: 0
+single_instance: false
+target_rule: double
+total_env_steps: 200
+transform: null
+updates_per_collect: 8
+warmup_env_steps: 40
+warmup_hold: 32
+wrappers: []

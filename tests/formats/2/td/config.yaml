@@ -1,0 +1,110 @@
+seed_everything: 0
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: 1
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: null
+  min_epochs: null
+  max_steps: 11
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: 0.25
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: 0
+  log_every_n_steps: null
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: runs
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  class_path: lightning_rl.NeuralTD
+  init_args:
+    width: 8
+    gamma: 0.99
+    step_size: 3.0
+    sequential: false
+    features:
+      class_path: lightning_rl.networks.UnitBall
+      init_args:
+        center: null
+        scale: 0.1
+    network: null
+    projection: null
+    radius: null
+data:
+  class_path: lightning_rl.OnlineDataModule
+  init_args:
+    env: FrozenLake-v1
+    total_env_steps: 320
+    num_envs: 4
+    batch_size: 8
+    buffer_size: 200
+    warmup_env_steps: 64
+    env_steps_per_collect: 32
+    updates_per_collect: 3
+    n_step: 8
+    seed: null
+    policy: optimal
+    policy_epsilon: 0.0
+    env_kwargs: null
+    wrappers: []
+    atari: null
+    clip_rewards: null
+    collector: null
+    sampler: null
+    transform: null
+    as_tensordict: false
+    replay_buffer: null
+    buffer_dir: null
+    buffer_on_device: false
+    val_episodes: 2
+    test_episodes: 20
+    max_eval_episode_steps: 27000
+    probe_states: 50
+    rollouts_per_probe: 10
+    cut_at_exploration: false
+    observations: flat
+    action_masks: info
+    info_keys: []
+    env_workers: 0
+    single_instance: false
+    counts: total
+    warmup_hold: 1
+    native_vector: false
+    eval_epsilon: 0.0
+target_update: null
+epsilon: null
+penalty_decay: null
+checkpoints:
+  every_n_seconds: 600.0
+  every_n_updates: null
+  monitor: null
+  mode: max
+threads: 1
+initial_weights: null
+ckpt_path: null

@@ -1,0 +1,42 @@
+action_masks: info
+as_tensordict: false
+atari: null
+batch_size: 8
+buffer_size: 200
+clip_rewards: false
+counts: total
+cut_at_exploration: false
+env: FrozenLake-v1
+env_kwargs: {}
+env_steps_per_collect: 32
+eval_epsilon: 0.0
+features:
+  class_path: lightning_rl.networks.features.UnitBall
+  init_args:
+    scale: 0.1
+gamma: 0.99
+info_keys: []
+n_step: 8
+native_vector: false
+network: null
+num_envs: 4
+observation_shape: !!python/tuple
+- 16
+observations: flat
+policy: optimal
+policy_epsilon: 0.0
+projection: null
+radius: null
+replay_buffer: null
+sampler: null
+seed: 0
+sequential: false
+single_instance: false
+step_size: 3.0
+total_env_steps: 320
+transform: null
+updates_per_collect: 3
+warmup_env_steps: 64
+warmup_hold: 1
+width: 8
+wrappers: []
