@@ -26,7 +26,6 @@ from benchmarks.races import race, whole_run
 from benchmarks.workloads import WORKLOADS
 from lightning_rl._lightning import adam
 from lightning_rl._lightning.update import LowOverheadModule
-from lightning_rl.modules._following import FollowsNetwork
 
 
 def shortcuts(repeats: int) -> str:
@@ -44,7 +43,7 @@ def shortcuts(repeats: int) -> str:
             return with_it / speed() - 1
 
     removals = {
-        name: mock.patch.object(LowOverheadModule, name, getattr(FollowsNetwork, name))
+        name: mock.patch.object(LowOverheadModule, name, getattr(NetworkOwner, name))
         for name in ("__setattr__", "clip_gradients")
     }
     removals["Adam"] = mock.patch.dict(adam.SHORT_ROUTES, clear=True)

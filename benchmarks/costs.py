@@ -16,13 +16,13 @@ from typing import Any
 import lightning as L
 import numpy as np
 import torch
+from lightning_rl.data.replay.batches import Replay
+from lightning_rl.data.replay.step_buffer import StepBuffer
 
 from benchmarks.workloads import WORKLOADS
 from lightning_rl import DQN, NeuralTD, OnlineDataModule, ProcessDataModule, TargetUpdate
 from lightning_rl.checkpoints import storing
 from lightning_rl.data import LeanCollector, PrioritySampler, StepStorage
-from lightning_rl.data.replay.batches import Replay
-from lightning_rl.data.replay.step_buffer import StepBuffer
 from lightning_rl.envs import Sphere
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.policies import Uniform

@@ -1,5 +1,6 @@
 """Learning the distribution of the return, and not only its mean."""
 
+import copy
 from abc import ABC, abstractmethod
 from functools import partial
 
@@ -8,10 +9,11 @@ from torch import Tensor, nn
 
 from lightning_rl._utils.sizes import require_size
 from lightning_rl.errors import ConfigurationError, require_between, require_count
-from lightning_rl.learning.losses import categorical_loss, quantile_loss
+from lightning_rl.functional import categorical_loss, project_onto_support, quantile_loss
 
 __all__ = ["Categorical", "ImplicitQuantiles", "Quantiles", "ReturnDistribution"]
 
+_USUAL_HORIZON = 100.0
 _require_outputs = partial(require_size, limit="outputs_per_action")
 
 
@@ -19,6 +21,12 @@ class ReturnDistribution(nn.Module, ABC):
     """What K outputs for each action mean, and how they are trained."""
 
     outputs_per_action: int
+    suits_any_unit = False
+    """Whether it has no range in the env's units, so that the rewards may be rescaled."""
+
+    def for_discount(self, gamma: float) -> "ReturnDistribution":
+        """Itself, or a copy with the settings that it derives from γ."""
+        return self
 
     @abstractmethod
     def mean(self, outputs: Tensor) -> Tensor:
@@ -42,18 +50,36 @@ class Categorical(ReturnDistribution):
     """C51: the outputs are the logits of evenly spaced returns.
 
     Args:
-        low: The least discounted return that can be held.
-        high: The greatest.
+        low: The least discounted return that can be held. By default that of a reward of −1 at
+            every step, in the learnt unit of reward.
+        high: The greatest. By default that of a reward of 1.
         num_atoms: The number of returns from `low` to `high`.
     """
 
-    def __init__(self, *, low: float = -10.0, high: float = 10.0, num_atoms: int = 51) -> None:
+    def __init__(
+        self, *, low: float | None = None, high: float | None = None, num_atoms: int = 51
+    ) -> None:
         super().__init__()
-        if not -torch.inf < low < high < torch.inf:
-            raise ConfigurationError(f"low must be finite and below high, but is {low} to {high}.")
         self.outputs_per_action = _require_outputs("num_atoms", num_atoms, minimum=2)
-        self.built_by = partial(Categorical, low=float(low), high=float(high), num_atoms=num_atoms)
-        self.low, self.high = float(low), float(high)
+        self.suits_any_unit = not (low or high)
+        self.built_by = partial(Categorical, low=low, high=high, num_atoms=num_atoms)
+        self._ends = low, high
+        self.span(_USUAL_HORIZON)
+
+    def span(self, horizon: float) -> None:
+        """Set each end that was not given to the return of this many steps."""
+        low, high = self._ends
+        self.low = float(min(high or 0, 0) - horizon if low is None else low)
+        self.high = float(max(low or 0, 0) + horizon if high is None else high)
+        if not -torch.inf < self.low < self.high < torch.inf:
+            raise ConfigurationError(f"low must be finite and below high, but is {low} to {high}.")
+
+    def for_discount(self, gamma: float) -> "Categorical":
+        if None not in self._ends:
+            return self
+        spanned = copy.copy(self)
+        spanned.span(1 / (1 - gamma) if gamma < 1 else _USUAL_HORIZON)
+        return spanned
 
     def support(self, like: Tensor) -> Tensor:
         """The returns. Not a buffer, which loaded weights would replace and bfloat16 would warp."""
@@ -83,6 +109,8 @@ class Quantiles(ReturnDistribution):
         kappa: Errors below this, in units of return, count by their square. That steadies
             learning but draws the quantiles towards the mean; 0 gives true quantiles.
     """
+
+    suits_any_unit = True
 
     def __init__(self, *, num_quantiles: int = 32, kappa: float = 1.0) -> None:
         super().__init__()
@@ -114,7 +142,7 @@ class ImplicitQuantiles(ReturnDistribution):
         kappa: Errors below this, in units of return, count by their square.
     """
 
-    _needs_fractions = True
+    suits_any_unit = True
 
     def __init__(
         self,
@@ -145,17 +173,3 @@ class ImplicitQuantiles(ReturnDistribution):
     def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
         quantiles, fractions = outputs.chunk(2, -1)
         return quantile_loss(quantiles, target, self.kappa, fractions.detach())
-
-
-def project_onto_support(atoms: Tensor, mass: Tensor, support: Tensor) -> Tensor:
-    """Share the mass of each atom `(B, J)` between its neighbours in an even `support` `(K,)`.
-
-    This is eq. 7 of Bellemare et al. 2017. The upper neighbour is the next point and not the
-    ceiling, so an atom that falls exactly on a point keeps its mass.
-    """
-    last = len(support) - 1
-    place = ((atoms - support[0]) * (last / (support[-1] - support[0]))).clamp(0, last)
-    lower = place.nan_to_num().floor().clamp(max=last - 1)
-    upper_mass, index = mass * (place - lower), lower.long()
-    projected = mass.new_zeros(len(mass), last + 1).scatter_add(1, index, mass - upper_mass)
-    return projected.scatter_add(1, index + 1, upper_mass)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lightning_rl._utils import files
 from lightning_rl.errors import ConfigurationError, require_extra
-from lightning_rl.learning.targets import greedy_action
+from lightning_rl.functional import greedy_action
 from lightning_rl.modules import DQN, PQN, NeuralTD
 from lightning_rl.networks.inference import first_weight, run_network
 from lightning_rl.networks.recurrent import Recurrent

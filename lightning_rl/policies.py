@@ -1,5 +1,7 @@
 """Policies: encoded observations in, actions out, as NumPy arrays."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import nn
@@ -8,10 +10,14 @@ from lightning_rl.errors import ConfigurationError
 from lightning_rl.networks.inference import ArrayInference, evaluating, first_weight
 from lightning_rl.networks.noisy import Noise
 from lightning_rl.networks.recurrent import Recurrent
-from lightning_rl.types import Array
+from lightning_rl.types import Array, Policy
 
 __all__ = ["EpsilonGreedy", "Uniform"]
 
+NEEDS_MASK = (
+    "This model has learnt under action masks, so its best action may be illegal. Give it the "
+    "env's action_mask beside each observation."
+)
 NEEDS_MEMORY = (
     "This model has memory, so one observation alone does not decide its action. Call "
     "`action, memory = model.act_with_memory(observation, memory)`, with None at the first step."
@@ -153,3 +159,56 @@ class RecurrentEpsilonGreedy:
         """What `step` would have returned as its `memory`, had it chosen `actions`."""
         hidden = torch.from_numpy(memory[:, : self.network.size])
         return self.network.memory_after(hidden, torch.from_numpy(actions)).numpy()
+
+
+class Held:
+    """Makes the same draws at every step, so a random action stays for as long as it is legal."""
+
+    def __init__(self, policy: Policy, seed: int) -> None:
+        self._policy, self._seed = policy, seed
+
+    def __call__(
+        self, observations: Array, rng: np.random.Generator, action_mask: Array | None = None
+    ) -> Array:
+        return self._policy(observations, np.random.default_rng(self._seed), action_mask)
+
+
+class Actor:
+    """A policy over the steps of a set of envs. It carries each env's memory, if there is any.
+
+    Args:
+        state: That of the actor before, or `None` if all episodes start now.
+    """
+
+    def __init__(self, policy: Any, rng: np.random.Generator, state: Any = None) -> None:
+        self._policy, self._rng = policy, rng
+        self.has_memory = isinstance(policy, RecurrentEpsilonGreedy)
+        self._memory, self._has_ended = state or (None, False)
+        self._earlier: list[Array] = []
+
+    @property
+    def state(self) -> Any:
+        return (self._memory, self._has_ended) if self.has_memory else None
+
+    @property
+    def memories(self) -> Array | None:
+        """What it had before each step that `note_ends` has heard of."""
+        return np.array(self._earlier) if self.has_memory else None
+
+    def act(self, observations: Array, masks: Array | None) -> Array:
+        if not self.has_memory:
+            return self._policy(observations, self._rng, masks)
+        self._before = self._memory
+        actions, self._memory = self._policy.step(observations, self._before, self._rng, masks)
+        return actions
+
+    def overrule(self, actions: Array) -> None:
+        """Hear that these are taken in place of what `act` chose."""
+        if self.has_memory:
+            self._memory = self._policy.memory_after(self._memory, actions)
+
+    def note_ends(self, ended: Array, restarts_late: bool) -> None:
+        """An episode's end clears that env's memory."""
+        self._earlier.append(np.zeros_like(self._memory) if self._before is None else self._before)
+        self._memory[ended | (self._has_ended & restarts_late)] = 0
+        self._has_ended = ended

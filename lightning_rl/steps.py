@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import torch
 
 from lightning_rl.types import Array
 
@@ -69,6 +70,14 @@ class Steps(NamedTuple):
         columns = zip(cls._fields, zip(*pieces, strict=True), strict=True)
         fields: list[Any] = [joined(name, parts, shapes, axis) for name, parts in columns]
         return cls(*fields)
+
+    def as_tensors(self) -> dict[str, torch.Tensor]:
+        """For a side file."""
+        return {k: torch.tensor(array) for k, array in self._asdict().items() if array is not None}
+
+    @classmethod
+    def from_tensors(cls, saved: dict[str, torch.Tensor]) -> Self:
+        return cls(**{name: tensor.numpy().copy() for name, tensor in saved.items()})
 
     def between(self, start: int, stop: int) -> Self:
         fields: list[Any] = [None if array is None else array[start:stop] for array in self]

@@ -1,6 +1,6 @@
 """The batches that datamodules yield, and what they and the callbacks need of each other."""
 
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -22,6 +22,10 @@ __all__ = [
 ]
 
 Array = NDArray[Any]
+State = dict[str, Any]
+"""Tensors and plain data, which `torch.load(weights_only=True)` reads back."""
+Auto = Literal["auto"]
+"""The default of an argument whose value is derived from the data or from other arguments."""
 
 
 class Transition(NamedTuple):
@@ -55,6 +59,16 @@ class Transition(NamedTuple):
 
 
 collate_with_gaps(Transition)
+
+
+class Update(NamedTuple):
+    """What one batch gives. Only `loss` is a single number, and only it is to be differentiated."""
+
+    loss: Tensor
+    q: Tensor
+    """Q(s, a) of each sample."""
+    priority: Tensor | None
+    """For a batch with weights: each sample's absolute TD error, or its loss in distribution."""
 
 
 class Rollout(NamedTuple):
@@ -145,6 +159,8 @@ class EnvStepClock(Protocol):
 
     env_steps: int
     total_env_steps: int
+    first_budget: int
+    """The `total_env_steps` with which the run began. A resume may have raised that."""
 
     @property
     def policy_starts_at(self) -> int:

@@ -15,12 +15,11 @@ from lightning_rl import DQN, OnlineDataModule, RunCheckpoints, TargetUpdate, Tr
 from lightning_rl.distributions import ImplicitQuantiles
 from lightning_rl.envs import AtariOptions
 from lightning_rl.errors import ConfigurationError
-from lightning_rl.learning.augmentation import shift_images
 from lightning_rl.networks import ConvNet, Expectation, Impala
-from lightning_rl.networks.implicit import QuantileFunction
+from lightning_rl.networks.heads import QuantileFunction
 from lightning_rl.networks.noisy import NoisyLinear
 from lightning_rl.policies import EpsilonGreedy
-from lightning_rl.q_learning import Augmentation, Munchausen
+from lightning_rl.q_learning import Augmentation, Munchausen, shift_images
 from tests.helpers import assert_same, fit, make_trainer
 
 

@@ -5,6 +5,8 @@ from functools import partial
 
 import pytest
 import torch
+from lightning_rl.data.replay.batches import Replay
+from lightning_rl.data.replay.step_buffer import StepBuffer
 
 from lightning_rl import (
     DQN,
@@ -15,8 +17,6 @@ from lightning_rl import (
     Transition,
 )
 from lightning_rl.data import LeanCollector, PrioritySampler, StepStorage
-from lightning_rl.data.replay.batches import Replay
-from lightning_rl.data.replay.step_buffer import StepBuffer
 from lightning_rl.distributions import Categorical, ImplicitQuantiles
 from lightning_rl.envs import Ring
 from lightning_rl.envs.source import EnvSource

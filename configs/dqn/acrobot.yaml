@@ -14,6 +14,9 @@ model:
       init_args: {lr: 1.0e-3}
     lr_scheduler:
       class_path: lightning_rl.schedules.LinearDecay
+    loss: huber
+    scale_observations: false
+    scale_rewards: false
 data:
   class_path: lightning_rl.OnlineDataModule
   init_args:
@@ -27,6 +30,12 @@ data:
     warmup_env_steps: 4_000
     n_step: 8
     val_episodes: 20
+    buffer_size: 100_000
+    warmup_hold: 1
+    cut_at_exploration: false
+    observations: flat
+    test_episodes: 20
+    max_eval_episode_steps: 27_000
 target_update:
   every_n_updates: 50
 epsilon:
@@ -35,3 +44,4 @@ epsilon:
   env_steps: 30_000
 trainer:
   accelerator: cpu
+  val_check_interval: 0.05

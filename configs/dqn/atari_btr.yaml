@@ -18,6 +18,10 @@ model:
     optimizer:
       class_path: torch.optim.Adam
       init_args: {lr: 1.0e-4, eps: 1.953125e-5} # 0.005 over the batch size
+    scale_observations: false
+    scale_rewards: false
+    lr_scheduler: null
+    augmentation: null
 data:
   class_path: lightning_rl.OnlineDataModule
   init_args:
@@ -37,6 +41,11 @@ data:
       init_args: {alpha: 0.2}
     eval_epsilon: 0.001
     test_episodes: 100
+    warmup_hold: 1
+    cut_at_exploration: false
+    observations: flat
+    val_episodes: 10
+    max_eval_episode_steps: 27_000
 target_update:
   every_n_updates: 500
 epsilon:
@@ -45,3 +54,4 @@ epsilon:
   env_steps: 2_000_000
 trainer:
   gradient_clip_val: 10
+  val_check_interval: 0.05

@@ -27,6 +27,8 @@ model:
     lr_scheduler:
       class_path: lightning_rl.schedules.LinearDecay
       init_args: {end_factor: 0.05}
+    scale_observations: false
+    scale_rewards: false
 data:
   class_path: lightning_rl.OnlineDataModule
   init_args:
@@ -52,6 +54,10 @@ data:
     eval_epsilon: 0.001
     val_episodes: 10
     test_episodes: 30
+    warmup_hold: 1
+    cut_at_exploration: false
+    observations: flat
+    max_eval_episode_steps: 27_000
 target_update:
   every_n_updates: 100
 epsilon:

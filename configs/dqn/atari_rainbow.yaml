@@ -15,6 +15,10 @@ model:
     optimizer:
       class_path: torch.optim.Adam
       init_args: {lr: 6.25e-5, eps: 1.5e-4}
+    scale_observations: false
+    scale_rewards: false
+    lr_scheduler: null
+    augmentation: null
 data:
   class_path: lightning_rl.OnlineDataModule
   init_args:
@@ -43,5 +47,14 @@ data:
     sampler:
       class_path: lightning_rl.data.PrioritySampler
       init_args: {alpha: 0.5, beta_start: 0.4, beta_end: 1.0}
+    warmup_hold: 1
+    cut_at_exploration: false
+    observations: flat
+    val_episodes: 10
+    test_episodes: 20
+    max_eval_episode_steps: 27_000
+    eval_epsilon: 0.0
 target_update:
   every_n_updates: 2_000
+trainer:
+  val_check_interval: 0.05

@@ -9,6 +9,13 @@ model:
     optimizer:
       class_path: torch.optim.Adam
       init_args: {lr: 1.0e-4, eps: 1.5e-4}
+    loss: huber
+    dueling: false
+    scale_observations: false
+    scale_rewards: false
+    lr_scheduler: null
+    distribution: null
+    augmentation: null
 data:
   class_path: lightning_rl.OnlineDataModule
   init_args:
@@ -34,9 +41,19 @@ data:
     env_steps_per_collect: 4
     updates_per_collect: 1
     n_step: 3
+    warmup_hold: 1
+    cut_at_exploration: false
+    observations: flat
+    val_episodes: 10
+    test_episodes: 20
+    max_eval_episode_steps: 27_000
+    sampler: null
+    eval_epsilon: 0.0
 target_update:
   every_n_updates: 2_000
 epsilon:
   start: 1.0
   end: 0.01
   env_steps: 250_000
+trainer:
+  val_check_interval: 0.05

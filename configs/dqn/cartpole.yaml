@@ -13,6 +13,10 @@ model:
       init_args: {lr: 2.0e-3}
     lr_scheduler:
       class_path: lightning_rl.schedules.LinearDecay
+    loss: huber
+    dueling: false
+    scale_observations: false
+    scale_rewards: false
 data:
   class_path: lightning_rl.OnlineDataModule
   init_args:
@@ -25,6 +29,13 @@ data:
     updates_per_collect: 1
     warmup_env_steps: 800
     n_step: 5
+    buffer_size: 100_000
+    warmup_hold: 1
+    cut_at_exploration: false
+    observations: flat
+    val_episodes: 10
+    test_episodes: 20
+    max_eval_episode_steps: 27_000
 target_update:
   every_n_updates: 50
 epsilon:
@@ -33,3 +44,4 @@ epsilon:
   env_steps: 10_000
 trainer:
   accelerator: cpu
+  val_check_interval: 0.05

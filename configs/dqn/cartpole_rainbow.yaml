@@ -18,6 +18,8 @@ model:
       init_args: {lr: 2.0e-3}
     lr_scheduler:
       class_path: lightning_rl.schedules.LinearDecay
+    scale_observations: false
+    scale_rewards: false
 data:
   class_path: lightning_rl.OnlineDataModule
   init_args:
@@ -32,7 +34,15 @@ data:
     n_step: 5
     sampler:
       class_path: lightning_rl.data.PrioritySampler
+    buffer_size: 100_000
+    warmup_hold: 1
+    cut_at_exploration: false
+    observations: flat
+    val_episodes: 10
+    test_episodes: 20
+    max_eval_episode_steps: 27_000
 target_update:
   every_n_updates: 50
 trainer:
   accelerator: cpu
+  val_check_interval: 0.05

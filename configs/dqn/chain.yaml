@@ -13,6 +13,10 @@ model:
     optimizer:
       class_path: torch.optim.SGD
       init_args: {lr: 0.5, momentum: 0.0}
+    dueling: false
+    scale_observations: false
+    scale_rewards: false
+    lr_scheduler: null
 data:
   class_path: lightning_rl.OnlineDataModule
   init_args:
@@ -27,6 +31,12 @@ data:
     warmup_env_steps: 0
     n_step: 1
     val_episodes: 1
+    num_envs: 1
+    warmup_hold: 1
+    cut_at_exploration: false
+    observations: flat
+    test_episodes: 20
+    max_eval_episode_steps: 27_000
 target_update:
   every_n_updates: 100 # M
   reset_optimizer: true
@@ -39,3 +49,4 @@ trainer:
   accelerator: cpu
   callbacks:
     - class_path: lightning_rl.OuterLoopDiagnostics
+  val_check_interval: 0.05

@@ -14,6 +14,9 @@ model:
       init_args: {lr: 3.0e-3}
     lr_scheduler:
       class_path: lightning_rl.schedules.LinearDecay
+    dueling: false
+    scale_observations: false
+    scale_rewards: false
 data:
   class_path: lightning_rl.OnlineDataModule
   init_args:
@@ -28,6 +31,11 @@ data:
     warmup_env_steps: 8_000
     n_step: 1 # Longer returns would value the exploring policy, not the greedy one.
     val_episodes: 100
+    warmup_hold: 1
+    cut_at_exploration: false
+    observations: flat
+    test_episodes: 20
+    max_eval_episode_steps: 27_000
 target_update:
   every_n_updates: 20
 epsilon:
@@ -42,3 +50,4 @@ trainer:
   accelerator: cpu
   callbacks:
     - class_path: lightning_rl.OuterLoopDiagnostics
+  val_check_interval: 0.05

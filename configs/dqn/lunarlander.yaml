@@ -15,6 +15,8 @@ model:
       init_args: {lr: 1.0e-3}
     lr_scheduler:
       class_path: lightning_rl.schedules.LinearDecay
+    scale_observations: false
+    scale_rewards: false
 data:
   class_path: lightning_rl.OnlineDataModule
   init_args:
@@ -28,6 +30,12 @@ data:
     env_steps_per_collect: 32
     updates_per_collect: 3
     n_step: 10
+    warmup_hold: 1
+    cut_at_exploration: false
+    observations: flat
+    val_episodes: 10
+    test_episodes: 20
+    max_eval_episode_steps: 27_000
 target_update:
   every_n_updates: 50
 epsilon:
@@ -36,3 +44,4 @@ epsilon:
   env_steps: 50_000
 trainer:
   accelerator: cpu
+  val_check_interval: 0.05

@@ -20,6 +20,9 @@ model:
       init_args: {lr: 1.0e-3, eps: 1.0e-5}
     lr_scheduler:
       class_path: lightning_rl.schedules.LinearDecay
+    loss: huber
+    scale_observations: false
+    scale_rewards: false
 data:
   class_path: lightning_rl.OnlineDataModule
   init_args:
@@ -35,6 +38,10 @@ data:
     n_step: 5
     val_episodes: 20
     test_episodes: 50
+    warmup_hold: 1
+    cut_at_exploration: false
+    observations: flat
+    max_eval_episode_steps: 27_000
 target_update:
   every_n_updates: 200
 epsilon:
@@ -42,3 +49,5 @@ epsilon:
   end: 0.01
   env_steps: 100_000
   curve: geometric
+trainer:
+  val_check_interval: 0.05

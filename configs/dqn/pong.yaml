@@ -25,6 +25,9 @@ model:
     lr_scheduler:
       class_path: lightning_rl.schedules.LinearDecay
       init_args: {end_factor: 0.05}
+    scale_observations: false
+    scale_rewards: false
+    augmentation: null
 data:
   class_path: lightning_rl.OnlineDataModule
   init_args:
@@ -54,6 +57,11 @@ data:
       class_path: lightning_rl.data.PrioritySampler
     val_episodes: 3
     test_episodes: 10
+    warmup_hold: 1
+    cut_at_exploration: false
+    observations: flat
+    max_eval_episode_steps: 27_000
+    eval_epsilon: 0.0
 target_update:
   every_n_updates: 100
 epsilon:
@@ -61,3 +69,5 @@ epsilon:
   end: 0.01
   env_steps: 50_000
   curve: geometric
+trainer:
+  val_check_interval: 0.05

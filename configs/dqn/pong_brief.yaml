@@ -28,6 +28,9 @@ model:
     lr_scheduler:
       class_path: lightning_rl.schedules.LinearDecay
       init_args: {end_factor: 0.05}
+    scale_observations: false
+    scale_rewards: false
+    augmentation: null
 data:
   class_path: lightning_rl.OnlineDataModule
   init_args:
@@ -45,6 +48,11 @@ data:
     val_episodes: 1
     test_episodes: 10
     max_eval_episode_steps: 5_000
+    warmup_hold: 1
+    cut_at_exploration: false
+    observations: flat
+    sampler: null
+    eval_epsilon: 0.0
 target_update:
   every_n_updates: 93 # 100 outer loops
 epsilon:

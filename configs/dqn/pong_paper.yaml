@@ -11,6 +11,12 @@ model:
     optimizer: # Open
       class_path: torch.optim.Adam
       init_args: {lr: 1.0e-4}
+    dueling: false
+    scale_observations: false
+    scale_rewards: false
+    lr_scheduler: null
+    distribution: null
+    augmentation: null
 data:
   class_path: lightning_rl.OnlineDataModule
   init_args:
@@ -37,6 +43,14 @@ data:
     warmup_env_steps: 32 # Open
     n_step: 1
     val_episodes: 2
+    num_envs: 1
+    warmup_hold: 1
+    cut_at_exploration: false
+    observations: flat
+    test_episodes: 20
+    max_eval_episode_steps: 27_000
+    sampler: null
+    eval_epsilon: 0.0
 target_update:
   every_n_updates: 1_000 # M is open.
 epsilon:
@@ -52,3 +66,4 @@ trainer:
         max_episodes: 200
         window_episodes: 20
         patience_episodes: 50 # Open
+  val_check_interval: 0.05

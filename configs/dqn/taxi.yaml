@@ -14,6 +14,9 @@ model:
       init_args: {lr: 1.0e-2}
     lr_scheduler:
       class_path: lightning_rl.schedules.LinearDecay
+    dueling: false
+    scale_observations: false
+    scale_rewards: false
 data:
   class_path: lightning_rl.OnlineDataModule
   init_args:
@@ -28,6 +31,11 @@ data:
     n_step: 1
     val_episodes: 50
     test_episodes: 500
+    buffer_size: 100_000
+    warmup_hold: 1
+    cut_at_exploration: false
+    observations: flat
+    max_eval_episode_steps: 27_000
 target_update:
   every_n_updates: 40
 epsilon:
@@ -36,3 +44,4 @@ epsilon:
   env_steps: 60_000
 trainer:
   accelerator: cpu
+  val_check_interval: 0.05

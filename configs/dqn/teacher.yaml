@@ -17,6 +17,10 @@ model:
     optimizer:
       class_path: torch.optim.SGD
       init_args: {lr: 10.0, momentum: 0.8}
+    dueling: false
+    scale_observations: false
+    scale_rewards: false
+    lr_scheduler: null
 data:
   class_path: lightning_rl.OnlineDataModule
   init_args:
@@ -31,6 +35,12 @@ data:
     updates_per_collect: 100 # M
     warmup_env_steps: 0
     n_step: 1
+    warmup_hold: 1
+    cut_at_exploration: false
+    observations: flat
+    val_episodes: 10
+    test_episodes: 20
+    max_eval_episode_steps: 27_000
 target_update:
   every_n_updates: 100 # M
   reset_optimizer: true
@@ -41,3 +51,4 @@ trainer:
   accelerator: cpu
   callbacks:
     - class_path: lightning_rl.OuterLoopDiagnostics
+  val_check_interval: 0.05

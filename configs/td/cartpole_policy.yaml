@@ -29,5 +29,7 @@ data:
     test_episodes: 100
     probe_states: 60
     rollouts_per_probe: 30
+    max_eval_episode_steps: 27_000
 trainer:
   accelerator: cpu
+  val_check_interval: 0.05

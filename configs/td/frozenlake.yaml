@@ -23,5 +23,9 @@ data:
     env_steps_per_collect: 640
     updates_per_collect: 10
     n_step: 8
+    val_episodes: 10
+    test_episodes: 20
+    max_eval_episode_steps: 27_000
 trainer:
   accelerator: cpu
+  val_check_interval: 0.05

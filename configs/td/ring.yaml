@@ -7,6 +7,7 @@ model:
     gamma: 0.5
     step_size: 0.5
     sequential: true # Each batch is a run of single-sample updates: Algorithm 1 exactly.
+    features: null
 data:
   class_path: lightning_rl.ProcessDataModule
   init_args:
@@ -19,3 +20,4 @@ data:
 trainer:
   accelerator: cpu
   log_every_n_steps: 1
+  val_check_interval: 0.05

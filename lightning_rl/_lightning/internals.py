@@ -30,8 +30,13 @@ def is_accumulating(trainer: Trainer) -> bool:
 def record_hyperparameters(owner: HyperparametersMixin, **plain_values: Any) -> None:
     """Like `save_hyperparameters`, but of plain descriptions and not of the arguments given."""
     owner._set_hparams(plain_values)
-    owner._hparams_initial = dict(plain_values)  # type: ignore[attr-defined]
+    owner._hparams_initial = dict(owner.hparams)  # type: ignore[attr-defined]
     owner._log_hyperparams = True
+
+
+def arguments_of(local_names: dict[str, Any]) -> dict[str, Any]:
+    """Those of a constructor, from its `locals()`."""
+    return {name: each for name, each in local_names.items() if name not in ("self", "__class__")}
 
 
 def validation_is_due(trainer: Trainer) -> bool:

@@ -9,6 +9,9 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
+SHOWN = ("train/return", "val/return", "val/error", "val/estimate")
+"""The scores that a progress bar shows."""
+
 
 def is_logging_update(trainer: Trainer) -> bool:
     """Whether the update under way is one to log: every `log_every_n_steps`-th, and the last."""
@@ -60,9 +63,26 @@ def announce(trainer: Trainer, text: str) -> None:
 
 
 def log_agreed(module: LightningModule, scalars: Mapping[str, Any]) -> None:
-    """`log_dict` of values that are equal on all ranks already, and so need no exchange."""
+    """`log` of values that are equal on all ranks already, and so need no exchange."""
     if module.trainer.world_size > 1:
         for name in scalars:
             advice = re.escape(f"It is recommended to use `self.log({name!r}")
             warnings.filterwarnings("ignore", message=advice)
-    module.log_dict(scalars, batch_size=1)
+    for name, value in scalars.items():
+        module.log(name, value, batch_size=1, prog_bar=name in SHOWN)
+
+
+def log_value_figure(trainer: Trainer, tag: str, true: torch.Tensor, learned: torch.Tensor) -> None:
+    """Learned against true values. A perfect fit lies on the diagonal."""
+    boards = tensorboards(trainer)
+    if not (boards and trainer.is_global_zero):
+        return
+    from matplotlib.figure import Figure  # Not at the top: acting must not need matplotlib.
+
+    figure = Figure(figsize=(4, 4), layout="constrained")
+    axes = figure.subplots()
+    axes.axline((float(true.mean()),) * 2, slope=1, color="0.6", linewidth=1)
+    axes.plot(true.cpu(), learned.cpu(), ".", markersize=8 if len(true) < 100 else 2)
+    axes.set(xlabel="true value", ylabel="learned value")
+    for board in boards:
+        board.experiment.add_figure(tag, figure, current_step(trainer), close=False)

@@ -13,9 +13,10 @@ from torchrl.data import OneHot, TensorSpec
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from lightning_rl._torchrl import observations
-from lightning_rl._utils import seams
+from lightning_rl._utils import protocols
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.networks.inference import first_weight
+from lightning_rl.policies import NEEDS_MASK
 from lightning_rl.spaces import Spaces
 from lightning_rl.spaces.inputs import require_finite_rows
 from lightning_rl.types import Agent, Array
@@ -32,7 +33,7 @@ def as_actor(model: nn.Module, *, action_spec: TensorSpec | None = None) -> Tens
         action_spec: Says whether actions are one-hot or indices. By default it is that of the env
             whose rollout or collector calls the actor; called by hand, the actor writes indices.
     """
-    seams.require(model, Agent, "as_actor", "Pass a DQN.")
+    protocols.require(model, Agent, "as_actor", "Pass a DQN.")
     return _GreedyActor(model, action_spec)
 
 
@@ -54,6 +55,8 @@ class _GreedyActor(TensorDictModule):  # type: ignore[misc]
                 f"Row {masks.any(axis=1).argmin()} of action_mask allows no action. Leave one "
                 "legal, or end the episode there."
             )
+        if masks is None and getattr(model, "needs_mask", False):
+            raise ConfigurationError(NEEDS_MASK)
         chosen = model.greedy_policy(seen, np.random.default_rng(0), masks)
         action = torch.as_tensor(chosen).reshape((*shape, *chosen.shape[1:]))
         spec = _spec_of_calling_env() if self.action_spec is None else self.action_spec

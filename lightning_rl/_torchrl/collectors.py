@@ -1,4 +1,4 @@
-"""TorchRL's `Collector` and `MultiSyncCollector` as sources."""
+"""TorchRL's `Collector` and `MultiSyncCollector` with the methods of ours."""
 
 import copy
 import multiprocessing
@@ -17,13 +17,12 @@ from torchrl.weight_update import SharedMemWeightSyncScheme
 
 from lightning_rl._torchrl import layout, observations
 from lightning_rl._torchrl.our_envs import AsTorchRLEnv, worker_env
-from lightning_rl._utils.seams import State
 from lightning_rl.envs import checks
 from lightning_rl.envs.source import EnvSource
-from lightning_rl.errors import ConfigurationError, LightningRLError, warn
+from lightning_rl.errors import ConfigurationError, LightningRLError
 from lightning_rl.spaces import Spaces
 from lightning_rl.steps import Steps
-from lightning_rl.types import Policy
+from lightning_rl.types import Policy, State
 
 
 class _CollectorSource:
@@ -72,7 +71,7 @@ class _CollectorSource:
 
 
 class UsersCollector(_CollectorSource):
-    """The `Source` of a collector that its user built, with envs and a policy of its own."""
+    """A collector that its user built, with envs and a policy of its own."""
 
     def __init__(self, collector: BaseCollector, spaces: Spaces, num_envs: int) -> None:
         policy = getattr(collector, "policy", None)
@@ -81,16 +80,8 @@ class UsersCollector(_CollectorSource):
         self._spaces, self._num_envs = spaces, num_envs
         self._latest: Steps | None = None
         self._rows_read = 0
-        self._epsilons: set[float] = set()
 
     def collect(self, vector_steps: int, policy: Policy) -> Steps:
-        if len(self._epsilons) < 2 and (epsilon := getattr(policy, "epsilon", None)) is not None:
-            self._epsilons.add(epsilon)
-            if len(self._epsilons) == 2:
-                warn(
-                    "The ε schedule does not reach a collector that is built already, which "
-                    "explores as its own policy does. Give that an EGreedyModule."
-                )
         return self._take_safely(vector_steps)
 
     def _read(self, batch: TensorDictBase) -> Steps:
@@ -146,7 +137,7 @@ class UsersCollector(_CollectorSource):
 
 
 class StockCollection(_CollectorSource):
-    """The `Source` that runs our envs and policies in a stock collector. A worker gets one env."""
+    """Runs our envs and policies in a stock collector. A worker gets one env."""
 
     def __init__(
         self,

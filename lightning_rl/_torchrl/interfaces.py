@@ -1,4 +1,4 @@
-"""What TorchRL asks of a collector, a storage, a sampler and a writer, beyond what our seams do."""
+"""What TorchRL asks of a collector, a storage, a sampler and a writer."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,7 +17,7 @@ from lightning_rl.steps import Steps
 
 
 class CollectorInterface(BaseCollector):  # type: ignore[misc]
-    """Makes a `Source` that steps `envs` with a policy, and never copies it, a collector."""
+    """Makes a collector of a class whose `collect` steps `envs` with a policy that is no copy."""
 
     total_frames = -1
 

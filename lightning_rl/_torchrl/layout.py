@@ -141,3 +141,21 @@ def _entry(batch: Any, *keys: str) -> Any:
         "'observation' and 'action', and under 'next' it has 'observation', 'reward' and "
         "'terminated'. Rename the entries, for example with RenameTransform."
     )
+
+
+def as_transition(batch: Any, dtype: torch.dtype, gamma: float) -> Transition:
+    """From a tuple or a mapping of a transition's fields, or a TensorDict in TorchRL's"""
+    if not isinstance(batch, tuple | list):
+        is_ours = "next_observation" in batch
+        batch = Transition(**batch) if is_ours else to_transition(batch, gamma)
+    elif not isinstance(batch, Transition):
+        batch = Transition(*batch)
+    dtype = torch.float64 if dtype == torch.float64 else torch.float32
+    expected = {"reward": dtype, "terminated": torch.bool, "discount": dtype, "weight": dtype}
+    mended = {
+        name: column.reshape(-1).to(wanted)
+        for name, wanted in expected.items()
+        if (column := getattr(batch, name)) is not None
+        and (column.dtype != wanted or column.ndim != 1)
+    }
+    return batch._replace(**mended) if mended else batch

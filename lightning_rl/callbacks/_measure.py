@@ -6,7 +6,7 @@ from lightning.pytorch import Trainer
 from torch import nn
 
 from lightning_rl._lightning.metrics import datamodule_of
-from lightning_rl._utils import seams
+from lightning_rl._utils import protocols
 from lightning_rl.networks.inference import ArrayInference
 from lightning_rl.theory.truth import Solution
 from lightning_rl.types import Array, Policy, Transition
@@ -27,7 +27,7 @@ class OnlineData(Protocol):
 
 
 def online_data(trainer: Trainer, user: str) -> OnlineData:
-    return seams.require(datamodule_of(trainer), OnlineData, user, "Use an OnlineDataModule.")
+    return protocols.require(datamodule_of(trainer), OnlineData, user, "Use an OnlineDataModule.")
 
 
 def errors_of(network: nn.Module, solution: Solution) -> dict[str, float]:

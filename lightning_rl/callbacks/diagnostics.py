@@ -7,11 +7,11 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_rl._lightning.metrics import datamodule_of, log_scalars
-from lightning_rl._utils import seams
+from lightning_rl._torchrl.layout import as_transition
+from lightning_rl._utils import protocols
 from lightning_rl.callbacks._measure import OnlineData, errors_of
 from lightning_rl.callbacks.target_update import require_target_update
-from lightning_rl.learning.batches import as_transition
-from lightning_rl.learning.targets import action_value
+from lightning_rl.functional import action_value
 from lightning_rl.networks.inference import infer
 from lightning_rl.types import HasTargetNetwork
 
@@ -28,7 +28,7 @@ class OuterLoopDiagnostics(Callback):
         self._clock = require_target_update(trainer)
         self._outer_loop = self._clock.outer_loops(trainer)
         self._previous = copy.deepcopy(cast(HasTargetNetwork, pl_module).target_network)
-        self._data = data if seams.fits(data := datamodule_of(trainer), OnlineData) else None
+        self._data = data if protocols.fits(data := datamodule_of(trainer), OnlineData) else None
         self._solution = None if self._data is None else self._data.solution()
         if self._solution is not None and trainer.global_step == 0:
             _log(trainer, errors_of(self._previous, self._solution))

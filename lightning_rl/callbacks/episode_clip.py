@@ -4,7 +4,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_rl._lightning.internals import add_summary
 from lightning_rl._lightning.metrics import current_step, tensorboards
-from lightning_rl._utils import seams
+from lightning_rl._utils import protocols
 from lightning_rl._utils.clips import as_gif
 from lightning_rl._utils.sizes import require_size
 from lightning_rl.callbacks._measure import online_data
@@ -40,5 +40,5 @@ class EpisodeClip(Callback):
 
 
 def _film(trainer: Trainer, module: LightningModule, env_steps: int) -> list[Array]:
-    agent = seams.require(module, Agent, "EpisodeClip", "Use a module that acts.")
+    agent = protocols.require(module, Agent, "EpisodeClip", "Use a module that acts.")
     return online_data(trainer, "EpisodeClip").film(agent.greedy_policy, env_steps)

@@ -6,7 +6,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_rl import schedules
 from lightning_rl._lightning.metrics import datamodule_of
-from lightning_rl._utils import seams
+from lightning_rl._utils import protocols
 from lightning_rl.callbacks.target_update import require_target_update
 from lightning_rl.errors import (
     ConfigurationError,
@@ -32,7 +32,12 @@ class EpsilonSchedule(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
             policy, user = getattr(pl_module, "behaviour_policy", pl_module), type(self).__name__
-            seams.require(policy, Explores, user, "Let behaviour_policy be an EpsilonGreedy.")
+            protocols.require(policy, Explores, user, "Let behaviour_policy be an EpsilonGreedy.")
+            if getattr(datamodule_of(trainer), "has_built_collector", False):
+                raise ConfigurationError(
+                    f"{user} cannot reach a collector that is built already, which explores as its "
+                    "own policy does. Remove the callback, and give that policy an EGreedyModule."
+                )
 
     # Lightning fetches a batch before `on_train_batch_start`, which is too late for its collection.
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -44,6 +49,8 @@ class EpsilonSchedule(Callback):
 
 class EpsilonDecay(EpsilonSchedule):
     """Moves ε from `start` to `end`, and holds it there. Equal values give a constant ε.
+
+    By default the decay takes three tenths of the budget with which the run began.
 
     Args:
         start: ε at the start of the run.
@@ -73,9 +80,9 @@ class EpsilonDecay(EpsilonSchedule):
         if budget_share is not None:
             require_between("budget_share", budget_share, 0, 1, ends="(]")
         lengths = sum(length is not None for length in (env_steps, outer_loops, budget_share))
-        if lengths > 1 or (lengths == 0 and start != end):
+        if lengths > 1:
             raise ConfigurationError(
-                "EpsilonDecay needs its length as exactly one of env_steps, outer_loops and "
+                "EpsilonDecay takes its length as one of env_steps, outer_loops and "
                 f"budget_share, but got env_steps={env_steps}, outer_loops={outer_loops} and "
                 f"budget_share={budget_share}. Set the others to null."
             )
@@ -86,16 +93,21 @@ class EpsilonDecay(EpsilonSchedule):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        if stage == "fit" and (self.env_steps or self.budget_share):
+        if stage == "fit" and not self.outer_loops and self.start != self.end:
             mend = "Use an OnlineDataModule. With a plain DataLoader, remove the callback."
-            self._clock = seams.require(datamodule_of(trainer), EnvStepClock, "EpsilonDecay", mend)
+            self._clock = protocols.require(
+                datamodule_of(trainer), EnvStepClock, "EpsilonDecay", mend
+            )
 
     def epsilon(self, trainer: Trainer) -> float:
-        progress = 1.0
-        if self.env_steps or self.budget_share:
-            length = self.env_steps or cast(float, self.budget_share) * self._clock.total_env_steps
-            # No hook runs between the warm-up and the first collection after it.
-            progress = max(self._clock.env_steps, self._clock.policy_starts_at) / length
-        elif self.outer_loops:
+        if self.start == self.end:
+            return self.end
+        if self.outer_loops:
             progress = require_target_update(trainer).outer_loops(trainer) / self.outer_loops
+        else:
+            clock = self._clock
+            length = self.env_steps or (self.budget_share or 0) * clock.total_env_steps
+            length = length or max(1, clock.first_budget * 3 // 10)
+            # No hook runs between the warm-up and the first collection after it.
+            progress = max(clock.env_steps, clock.policy_starts_at) / length
         return _CURVES[self.curve](self.start, self.end, progress)

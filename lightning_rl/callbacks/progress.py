@@ -7,10 +7,9 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm.auto import tqdm
 
-from lightning_rl._lightning.metrics import clock_unit, datamodule_of
-from lightning_rl._utils import seams
+from lightning_rl._lightning.metrics import SHOWN, clock_unit, datamodule_of
+from lightning_rl._utils import protocols
 
-_SHOWN = ("train/return", "val/return", "val/error", "val/estimate")
 _SECONDS_BETWEEN_LINES_IN_A_FILE = 30
 
 
@@ -34,7 +33,7 @@ class EnvStepProgressBar(ProgressBar):
         self._enabled = True
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._enabled and seams.fits(clock := datamodule_of(trainer), HasBudget):
+        if self._enabled and protocols.fits(clock := datamodule_of(trainer), HasBudget):
             self._clock, unit = clock, clock_unit(trainer).replace("_", " ")
             self._bar = progress_bar(clock.env_steps, clock.total_env_steps, unit)
 
@@ -45,7 +44,7 @@ class EnvStepProgressBar(ProgressBar):
     def _show_scores(self, trainer: Trainer) -> None:
         if self._bar is not None:
             metrics = trainer.callback_metrics
-            scores = {name: f"{metrics[name]:.4g}" for name in _SHOWN if name in metrics}
+            scores = {name: f"{metrics[name]:.4g}" for name in SHOWN if name in metrics}
             self._bar.set_postfix(scores, refresh=False)
 
     def on_train_end(self, trainer: Trainer, *_: Any) -> None:

@@ -4,9 +4,9 @@ from typing import Any, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_rl._utils import seams
+from lightning_rl._utils import protocols
 from lightning_rl.errors import ConfigurationError, require_between, require_count
-from lightning_rl.learning.weights import move_towards
+from lightning_rl.functional import move_towards
 from lightning_rl.types import HasTargetNetwork
 
 OUTER_LOOPS_KEY = "outer_loops"
@@ -26,7 +26,7 @@ class TargetUpdate(Callback):
 
     def __init__(
         self,
-        every_n_updates: int,
+        every_n_updates: int = 50,
         tau: float = 1.0,
         *,
         reset_optimizer: bool = False,
@@ -45,7 +45,7 @@ class TargetUpdate(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
-            seams.require(pl_module, HasTargetNetwork, "TargetUpdate", "Remove TargetUpdate.")
+            protocols.require(pl_module, HasTargetNetwork, "TargetUpdate", "Remove TargetUpdate.")
             self._extra_loops = 0
 
     def on_save_checkpoint(
@@ -80,16 +80,15 @@ def require_target_update(trainer: Trainer) -> TargetUpdate:
     """The trainer's `TargetUpdate`, which is the clock of the outer loops."""
     found = [callback for callback in trainer.callbacks if isinstance(callback, TargetUpdate)]  # type: ignore[attr-defined]
     module = trainer.lightning_module
-    if not found and module is not None and not seams.fits(module, HasTargetNetwork):
+    if not found and module is not None and not protocols.fits(module, HasTargetNetwork):
         raise ConfigurationError(
             f"{type(module).__name__} has no target network, and so no outer loops. Remove the "
             "setting or the callback that counts them."
         )
     if not found:
         raise ConfigurationError(
-            "There is no TargetUpdate callback, so the target network would never move. Add "
-            "`callbacks=[TargetUpdate(every_n_updates=50)]` to the Trainer, or "
-            "`target_update: {every_n_updates: 50}` to the config."
+            "There is no TargetUpdate callback, so the target network would never move. Add one to "
+            "the Trainer, or in a DQN's own configure_callbacks, keep what super() returns."
         )
     if len(found) > 1:
         raise ConfigurationError(f"There are {len(found)} TargetUpdate callbacks. Keep one.")

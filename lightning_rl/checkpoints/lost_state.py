@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_rl._lightning.metrics import datamodule_of
-from lightning_rl._utils import seams
+from lightning_rl._utils import protocols
 from lightning_rl.checkpoints import exactness
 from lightning_rl.checkpoints.exactness import Fingerprint
 from lightning_rl.checkpoints.supervision import Supervised
@@ -67,6 +67,6 @@ class LostState:
             for part in parts:
                 seen[name := f"the {kind} {type(part).__name__}"] += 1
                 yield name if seen[name] == 1 else f"{name} number {seen[name]}", part
-        if seams.fits(data := datamodule_of(trainer), Supervised):
+        if protocols.fits(data := datamodule_of(trainer), Supervised):
             for name, part in data.users_parts().items():
                 yield f"data.{name} ({type(part).__name__})", part

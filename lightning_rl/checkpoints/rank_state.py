@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_rl._lightning.internals import is_accumulating
-from lightning_rl._utils import seams
+from lightning_rl._utils import protocols
 from lightning_rl._utils.seeds import GlobalChance
 
 
@@ -28,7 +28,7 @@ def capture(trainer: Trainer) -> dict[str, Any]:
     }
     if not trainer.is_global_zero:  # The checkpoint has those of rank 0.
         state["buffers"] = dict(module.named_buffers())
-        if seams.fits(module, WatchesLosses):
+        if protocols.fits(module, WatchesLosses):
             state["unlogged_losses"] = module.unlogged_losses
     return state
 
@@ -49,7 +49,7 @@ def restore_module(trainer: Trainer, state: dict[str, Any]) -> None:
             saved := state.get("buffers", {}).get(name)
         ) is not None and saved.shape == buffer.shape:
             buffer.copy_(saved)
-    if "unlogged_losses" in state and seams.fits(module, WatchesLosses):
+    if "unlogged_losses" in state and protocols.fits(module, WatchesLosses):
         module.unlogged_losses = state["unlogged_losses"]
 
 

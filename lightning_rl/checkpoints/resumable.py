@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 from lightning_rl._lightning import resuming
 from lightning_rl._lightning.internals import is_accumulating, validation_is_due
 from lightning_rl._lightning.metrics import announce, clock_unit, datamodule_of
-from lightning_rl._utils import seams
+from lightning_rl._utils import protocols
 from lightning_rl.checkpoints import exactness, rank_state, storing
 from lightning_rl.checkpoints.early_stops import EarlyStops, reached_limit
 from lightning_rl.checkpoints.lost_state import LostState
@@ -47,7 +47,7 @@ class ResumableRun:
         self._restores = not stopper.runs  # Of several in one Trainer, the first does.
         stopper.runs.append(self)
         self._data = data = datamodule_of(trainer)
-        self.is_supervised = seams.fits(data, Supervised)
+        self.is_supervised = protocols.fits(data, Supervised)
         if self.is_supervised:
             data.supervisor = self.stopper
         self.validated_at = 0
@@ -70,7 +70,7 @@ class ResumableRun:
         states = read_side_files(trainer, listed)
         if len(states) == trainer.world_size:
             self._saved_state = rank_state.copy_of(states[trainer.global_rank])
-        if states[0]["data"] is not None and seams.fits(data, Resumes):
+        if states[0]["data"] is not None and protocols.fits(data, Resumes):
             data.load_rank_states([state["data"] for state in states])
         if self.is_supervised:
             data.place_loop(in_validation=bool(self._notes["in_validation"]))
@@ -106,7 +106,7 @@ class ResumableRun:
             exactness.say_inexact("the run failed within an update, and was saved as it was then.")
         if self._notes["has_gap"]:
             exactness.say_inexact("a rank made its last updates without new steps of its envs.")
-        if not self.is_supervised and not seams.fits(self._data, Resumes):
+        if not self.is_supervised and not protocols.fits(self._data, Resumes):
             exactness.say_inexact("the checkpoint does not hold the place of your own DataLoader.")
         if self._notes["stopped"] and not trainer.should_stop:
             announce(trainer, "The saved run had stopped early. No limit holds it now; it goes on.")
@@ -181,7 +181,7 @@ class ResumableRun:
         )
         state = rank_state.capture(trainer)
         state["changed"] = {} if self._lost_state is None else self._lost_state.changed()
-        state["data"] = data.rank_state() if seams.fits(data, Resumes) else None
+        state["data"] = data.rank_state() if protocols.fits(data, Resumes) else None
         self._files.write_with_side_files(name, checkpoint, state)
         for logger in trainer.loggers if not notes.get("is_cut") else ():
             logger.save()

@@ -14,10 +14,10 @@ import torch
 from lightning.pytorch import LightningModule
 
 from lightning_rl._utils import files
+from lightning_rl.checkpoints import upgrade
 from lightning_rl.errors import CheckpointError, LightningRLError
 
-FORMAT_VERSION = 1
-SIDE_FILE_VERSION = 2
+FORMAT_VERSION = SIDE_FILE_VERSION = upgrade.FORMAT_VERSION
 SECTION = "lightning_rl"
 """The key under which a checkpoint holds its format version, module name and spaces."""
 
@@ -64,6 +64,11 @@ def read_file(
         ) from error
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} is not a checkpoint. Use one that lightning_rl wrote.")
+    with reading_entries():
+        if isinstance(content.get(SECTION), dict) and "state_dict" in content:
+            check_format(content)
+        elif isinstance(content.get("format_version"), int):
+            upgrade.side_file(content, {})
     return content
 
 
@@ -91,6 +96,7 @@ def check_format(checkpoint: dict[str, Any]) -> dict[str, Any]:
     for name, kind in (_ENTRIES | _OPTIONAL_ENTRIES).items():
         if name in _ENTRIES or name in checkpoint:
             _entry(checkpoint, name, kind)
+    upgrade.checkpoint(checkpoint, section)
     return section
 
 

@@ -20,13 +20,12 @@ from torchrl.data.replay_buffers import Sampler
 
 from lightning_rl.checkpoints import specs
 from lightning_rl.data import TableOptions
-from lightning_rl.data.sources.fixed_policies import require_harmless
+from lightning_rl.data.fixed_policies import require_harmless
 from lightning_rl.distributions import ReturnDistribution
 from lightning_rl.envs import AtariOptions, Process
 from lightning_rl.envs.saved import require_only_envs
 from lightning_rl.errors import CheckpointError, ConfigurationError
-from lightning_rl.learning.augmentation import Augmentation
-from lightning_rl.learning.munchausen import Munchausen
+from lightning_rl.q_learning import Augmentation, Munchausen
 
 _PARTS = (
     *(torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler),

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_rl._torchrl.actors import as_actor
 from lightning_rl._torchrl.interfaces import StepWriter
+from lightning_rl.data.collector import LeanCollector
 from lightning_rl.data.online import OnlineDataModule
 from lightning_rl.data.process import ProcessDataModule
 from lightning_rl.data.replay.priorities import PrioritySampler
 from lightning_rl.data.replay.storage import StepStorage
 from lightning_rl.data.rollout import RolloutDataModule
-from lightning_rl.data.sources.collector import LeanCollector
 
 if TYPE_CHECKING:
     from lightning_rl.offline.datamodule import OfflineDataModule

@@ -1,66 +1,77 @@
-"""What the datamodules that act in envs share: the envs, the evaluation and the resume."""
+"""What the datamodules that act in envs share: collecting, evaluating and resuming."""
 
-import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from lightning_rl._lightning.collectives import sum_over_ranks
 from lightning_rl._lightning.internals import is_fitting
 from lightning_rl._lightning.metrics import announce
 from lightning_rl._torchrl.actors import as_policy
-from lightning_rl._utils import seams
+from lightning_rl._utils import protocols
 from lightning_rl._utils.seeds import Stream, derive_seed
 from lightning_rl._utils.sizes import require_size
 from lightning_rl.checkpoints import storing, trust
 from lightning_rl.checkpoints.exactness import say_inexact
 from lightning_rl.checkpoints.saved_arguments import saved_arguments
-from lightning_rl.data.counts import Counts
+from lightning_rl.data.collector import LateRestartCollector, LeanCollector
 from lightning_rl.data.evaluation.episodes import film_episode
 from lightning_rl.data.evaluation.evaluator import Evaluator
-from lightning_rl.data.experience import Experience, Policies
+from lightning_rl.data.evaluation.scores import FinalInfo, Scoreboard
+from lightning_rl.data.pace import Pace
 from lightning_rl.data.saved import rebuilt_arguments
-from lightning_rl.data.sources.fixed_policies import uniform_policy
 from lightning_rl.data.stream import StreamDataModule
+from lightning_rl.envs import checks
 from lightning_rl.envs.source import EnvSource
-from lightning_rl.errors import ConfigurationError, NotYetError, require_count
+from lightning_rl.errors import ConfigurationError, NotYetError
+from lightning_rl.policies import Held
+from lightning_rl.spaces import Spaces
+from lightning_rl.steps import Steps
 from lightning_rl.theory.truth import Solution
-from lightning_rl.types import Agent, Array, Episodes, KnownValues, Policy
+from lightning_rl.types import Agent, Array, Episodes, KnownValues, Policy, State
+
+if TYPE_CHECKING:
+    from lightning_rl.data.replay.replay import Replay
+    from lightning_rl.data.rollout import LatestRollout
+
+# Steps are stored in pieces of about this size, so that a long warm-up needs no more memory.
+_BYTES_PER_PIECE = 4_000_000
 
 
 class ActingDataModule(StreamDataModule):
-    """The base of `OnlineDataModule` and `RolloutDataModule`. Each run has one `Experience`."""
+    """The base of `OnlineDataModule` and `RolloutDataModule`."""
 
+    spaces: Spaces
+    num_envs: int
+    warmup_hold = 1
+    acts_with_module = True
+    """Whether the module's `behaviour_policy` collects the steps."""
     _evaluator: Evaluator
-    _policies: Policies
+    _policy: Policy
+    _warmup_policy: Policy
+    _store: "Replay | LatestRollout"
+    _rows_for_a_batch = 0
+    """The vector steps that an empty store needs, or 0 if each round has only its own."""
+    _pace: Pace | None = None
+    _collector: Any = None
+    _saved_pace: Any = None
+    """That of a resumed run, until its envs and stored steps are back too."""
 
-    def __init__(
-        self, total_env_steps: int, seed: int | None, counts: Counts | None, num_envs: int
-    ) -> None:
-        super().__init__(total_env_steps, seed, counts)
-        if require_count("num_envs", num_envs) > self.total_env_steps:
+    def _use_envs(self, env: EnvSource, clip_rewards: bool | None) -> None:
+        self._env, self.kind = env, "atari" if env.is_atari else "env"
+        self.clip_rewards = env.is_atari if clip_rewards is None else clip_rewards
+
+    def _use_count_of_envs(self, num_envs: int, workers: int) -> None:
+        if require_size("num_envs", num_envs, "total_env_steps") > self.total_env_steps:
             raise ConfigurationError(f"num_envs={num_envs} is above total_env_steps. Lower it.")
         self.num_envs = require_size("num_envs", num_envs)
-        self._run: Experience | None = None
-        self._saved_pace: Any = None
-        """That of a resumed run, until its envs and stored steps are back too."""
-
-    def _use_envs(
-        self, env: EnvSource, workers: int, single_instance: bool, clip_rewards: bool | None
-    ) -> None:
-        workers = require_size("env_workers", workers, minimum=0)
-        if workers > self.num_envs:
+        if (workers := require_size("env_workers", workers, minimum=0)) > self.num_envs:
             raise ConfigurationError(
                 f"env_workers={workers} is above num_envs={self.num_envs}, so some workers would "
                 "have no env. Raise num_envs."
             )
-        if single_instance and self.num_envs > 1:
-            raise ConfigurationError("single_instance allows one env. Set num_envs to 1.")
-        env.use_workers(workers, one_env_each=workers == self.num_envs)
-        self._env = env
-        self.clip_rewards = env.is_atari if clip_rewards is None else clip_rewards
-        self.spaces, self._frame_stack = env.layout(self.num_envs)
+        self._env.use_workers(workers, one_env_each=workers == self.num_envs)
 
     @property
     def observation_shape(self) -> Any:
@@ -70,31 +81,152 @@ class ActingDataModule(StreamDataModule):
     @property
     def num_actions(self) -> int:
         """The number of discrete actions."""
-        self.spaces.require_discrete_actions()
-        return self.spaces.num_actions  # type: ignore[return-value]
+        return self.spaces.require_discrete_actions()
 
     @property
-    def _experience(self) -> Experience:
-        if self._run is None:
+    def pace(self) -> Pace:
+        if self._pace is None:
             raise NotYetError(
                 "The replay buffer, the collector and the scores are made by a fit, as they depend "
                 "on the module. Read them after `trainer.fit`, or in a callback."
             )
-        return self._run
+        return self._pace
 
     @property
     def policy_starts_at(self) -> int:
-        run = self._experience
-        return self.env_steps + run.pace.warmup_steps_left * run.env_steps_per_row
+        return self.env_steps + self.pace.warmup_steps_left * self._env_steps_per_row
 
     @property
     def episode_scores(self) -> list[float]:
         """The score of each training episode that this rank has finished."""
-        return self._experience.scoreboard.scores
+        return self._scoreboard.scores if self.pace else []
 
     def solution(self) -> Solution | None:
         """The env's exact Q* under the module's γ, if the env has a transition table."""
         return self._env.solution(self._gamma)
+
+    # Setting up
+
+    def setup(self, stage: str) -> None:
+        self._meet_module(self.spaces.description)
+        self._saved_pace = None
+        self._choose_policies()
+        super().setup(stage)
+
+    @property
+    def _gamma(self) -> float:
+        return self.trainer.lightning_module.gamma  # type: ignore[return-value]
+
+    def _choose_policies(self) -> None:
+        raise NotImplementedError
+
+    def _envs_on_this_rank(self) -> int:
+        """Envs that come as a batch stay whole."""
+        return self.num_envs if self._env.is_batch else -(-self.num_envs // self._sharing_ranks)
+
+    def _start_collecting(self, pace: Pace) -> None:
+        self._pace, self._collector_seed = pace, self.rank_seed()
+        self._env_steps_per_row = pace.num_envs * self.trainer.world_size
+        row_bytes = pace.num_envs * self.spaces.observation_bytes
+        self._rows_per_piece = min(1024, max(1, _BYTES_PER_PIECE // row_bytes))
+        self._collector, self._collector_is_ahead = None, False
+        self._scoreboard = Scoreboard(pace.num_envs)
+        self._final_info = FinalInfo(self._env.reading.final_keys)
+
+    def _new_collector(self, seed: int, kind: type[LeanCollector] = LeanCollector) -> Any:
+        envs, pace = self._env.make_for_training(self.pace.num_envs), self.pace
+        steps = -(-pace.env_steps_per_collect // pace.sharing_ranks)
+        kind = LateRestartCollector if envs.restarts_late else kind
+        return kind(envs, self._policy, frames_per_batch=steps, seed=seed)
+
+    def _close(self) -> None:
+        if self._collector is not None:
+            self._collector.shutdown()
+        self._evaluator.close()
+
+    # Collecting
+
+    def _rows_left(self) -> int:
+        """The vector steps that the budget still allows."""
+        return max(0, -((self.env_steps - self.total_env_steps) // self._env_steps_per_row))
+
+    def _batches_left(self) -> int:
+        return self.pace.updates_left(self._rows_left())
+
+    def _collections_due(self) -> Iterator[tuple[Policy, int]]:
+        """The policy and the vector steps of each collection that comes before the next update.
+
+        The clocks move only after the last, so that a resume from in between finds the same ε.
+        """
+        pace = self.pace
+        due = pace.steps_due(self._rows_left())
+        while (stored := pace.steps_stored) < due:
+            policy, rows = self._policy, due - stored
+            if stored < pace.warmup_steps_left:
+                policy, rows = self._warmup_policy, pace.warmup_steps_left - stored
+                if self.warmup_hold > 1:
+                    spell, rows_held = divmod(stored, self.warmup_hold)
+                    policy = Held(policy, derive_seed(self.rank_seed(), Stream.POLICY, 1 + spell))
+                    rows = min(rows, self.warmup_hold - rows_held)
+            yield policy, (rows := min(rows, self._rows_per_piece))
+            pace.steps_stored += rows
+            self._collector_is_ahead = False
+        self.env_steps += pace.count_stored_steps() * self._env_steps_per_row
+        pace.updates_left_in_round -= 1
+
+    def _collect(self, policy: Policy, rows: int) -> Steps:
+        """If this fails, the run can be saved as it was before."""
+        before = self.env_steps + self.pace.steps_stored * self._env_steps_per_row
+        if self._collector is None:  # Not in `setup`, where the module is not yet on its device.
+            self._collector_seed = self.rank_seed(before)
+            self._collector = self.supervisor.attempt(
+                lambda: self._new_collector(self._collector_seed)
+            )
+
+        def collect() -> Steps:
+            steps = self._collector.collect(rows, policy)
+            checks.require_finite(steps, before, self._env_steps_per_row)
+            return steps
+
+        def undo() -> None:
+            self._collector.rewind()
+            self._collector_is_ahead = False
+
+        self._collector.mark()
+        self._collector_is_ahead = True
+        steps = self.supervisor.attempt(collect, undo)
+        self._scoreboard.add(steps)
+        if steps.final_info is not None:
+            self._final_info.add(steps.final_info)
+        return steps
+
+    def _scalars(self) -> dict[str, float]:
+        mine = [*self._scoreboard.take_totals(), *self._final_info.take_totals()]
+        episodes, score, length, *final = sum_over_ranks(self.trainer, mine)
+        if not episodes:
+            return {}
+        self.trainer.progress_bar_metrics["train/return"] = score / episodes
+        means = {"return": score / episodes, "episode_length": length / episodes}
+        means |= self._final_info.means(final, episodes, warns=True)
+        return {f"train/{name}": value for name, value in means.items()}
+
+    # Evaluating
+
+    def _evaluation_batch(self) -> Episodes | KnownValues:
+        trainer = self.trainer
+        self._keep_off_training_envs()
+        if protocols.fits(module := trainer.lightning_module, Agent):
+            greedy = as_policy(module.greedy_policy, self.spaces, explores=False)
+            return self._evaluator.play(trainer, greedy, self.seed, self._episode_cap())
+        return self._evaluator.values(trainer, self._policy, self.seed, self._gamma)
+
+    def _episode_cap(self) -> int | None:
+        """One below the evaluator's own, if any."""
+        return None
+
+    def evaluation_extras(self, score: float, episodes: float) -> dict[str, float]:
+        """What the module logs beside the mean `score`. Every rank must call this."""
+        return self._evaluator.extras(self.trainer, score, episodes)
 
     def film(self, policy: Policy, max_env_steps: int) -> list[Array]:
         """A picture for each step of the first validation episode."""
@@ -102,63 +234,20 @@ class ActingDataModule(StreamDataModule):
         policy = as_policy(policy, self.spaces, explores=False)
         self._keep_off_training_envs()
         film = partial(film_episode, self._env, policy, seed, max_steps=max_env_steps)
-        is_alone = is_fitting(self.trainer) and self.trainer.world_size == 1
-        return self.supervisor.attempt(film) if is_alone else film()  # Only rank 0 films.
-
-    # Setting up
-
-    def setup(self, stage: str) -> None:
-        self._gamma = self._meet_module(self.spaces.description)
-        self._saved_pace = None
-        self._policies = self._choose_policies()
-        super().setup(stage)
-
-    def _choose_policies(self) -> Policies:
-        raise NotImplementedError
-
-    def _close(self) -> None:
-        if self._run is not None and self._run.source is not None:
-            self._run.source.shutdown()
-        self._evaluator.close()
-
-    # Training
-
-    def _batches_left(self) -> int:
-        return self._experience.pace.updates_left(self._experience.rows_left())
-
-    def _next_batch(self) -> Any:
-        return self._experience.next_batch()
-
-    def _scalars(self) -> dict[str, float]:
-        return self._experience.scalars()
-
-    # Evaluating
-
-    def _evaluation_batch(self) -> Episodes | KnownValues:
-        trainer, seed = self.trainer, self.seed
-        self._keep_off_training_envs()
-        if seams.fits(module := trainer.lightning_module, Agent):
-            greedy = as_policy(module.greedy_policy, self.spaces, explores=False)
-            return self._evaluator.play(trainer, greedy, seed)
-        return self._evaluator.values(trainer, self._policies.usual, seed, self._gamma)
+        return self.supervisor.attempt(film)
 
     def _keep_off_training_envs(self) -> None:
-        is_training = is_fitting(self.trainer) and self._experience.source is not None
-        if is_fitting(self.trainer) and self._evaluator.single_instance:
-            if is_training and self.trainer.sanity_checking:
+        if not is_fitting(self.trainer) or self._collector is None:
+            return
+        if self._evaluator.single_instance:  # The next collection starts new episodes.
+            if self.trainer.sanity_checking:
                 say_inexact("the sanity check ends the episode. Set num_sanity_val_steps=0.")
-            self._experience.give_up_envs()
-        elif is_training and not self.budget_is_spent:
+            self._collector.shutdown()
+            self._collector = None
+            self._store.interrupt()
+            self._scoreboard.forget_running_episodes()
+        elif not self.budget_is_spent:
             self._evaluator.require_envs_of_its_own()
-
-    def final_info_means(self, stage: str, episodes: float) -> dict[str, float]:
-        """Of the latest evaluation, for the module to log. Every rank must call this."""
-        info = self._evaluator.final_info
-        return info.means(sum_over_ranks(self.trainer, info.take_totals()), stage, episodes)
-
-    def human_normalised(self, score: float) -> float | None:
-        """For an Atari game, the score on a scale from random play at 0 to a human at 1."""
-        return self._env.human_normalised(score)
 
     # Resuming
 
@@ -177,22 +266,20 @@ class ActingDataModule(StreamDataModule):
             needed = {name: value for name, value in saved.items() if name not in overrides}
             return cls(**rebuilt_arguments(needed), **overrides)
 
-    def state_dict(self) -> dict[str, Any]:
-        state = super().state_dict()
-        if self._run is not None:
-            state["pace"] = dataclasses.asdict(self._run.pace)
-        return state
+    def state_dict(self) -> State:
+        pace = {} if self._pace is None else {"pace": dataclasses.asdict(self._pace)}
+        return super().state_dict() | pace
 
     def _restart_streams(self, saved: Mapping[str, Any]) -> None:
-        self._saved_pace, run = saved["pace"], self._experience
-        run.pace.resume_empty(saved["pace"], run.feed.rows_for_a_batch, run.rows_left())
-        if not run.feed.rows_for_a_batch:
-            run.pace.drop_round()
+        self._saved_pace = saved["pace"]
+        self.pace.resume_empty(saved["pace"], self._rows_for_a_batch, self._rows_left())
+        if not self._rows_for_a_batch:
+            self.pace.drop_round()
 
     def train_dataloader(self) -> Any:
         if self._saved_pace is not None and self._batches_left():
             loss = "no replay and no env state, so the policy first refills the buffer"
-            if not self._experience.feed.rows_for_a_batch:
+            if not self._rows_for_a_batch:
                 loss = "no rollout and no env state, so it goes on with the next rollout"
             announce(
                 self.trainer,
@@ -202,14 +289,56 @@ class ActingDataModule(StreamDataModule):
         self._saved_pace = None
         return super().train_dataloader()
 
-    def rank_state(self) -> dict[str, Any]:
+    def rank_state(self) -> State:
         """What `RunCheckpoints` keeps in this rank's side file."""
-        return self._experience.state_dict()
+        collector = None if self._collector_is_ahead else self._collector
+        return {
+            **self._store.state_dict(),
+            "scoreboard": self._scoreboard.state_dict(),
+            "collector": None if collector is None else collector.state_dict(),
+            "has_envs": self._collector is not None,
+            "final_info": self._final_info.state_dict(),
+            "seed": self._collector_seed,
+        }
 
-    def load_rank_states(self, states: Sequence[dict[str, Any]]) -> None:
-        self._experience.restore(states, self._saved_pace)
+    def load_rank_states(self, states: Sequence[State]) -> None:
+        """Go on from the states of all saved ranks: exactly if possible, else keeping what fits."""
+        rank, ranks = self.trainer.global_rank, self.trainer.world_size
+        self._store.restore(states, rank, ranks)
+        if len(states) != ranks:
+            announce(
+                self.trainer,
+                f"The resume is not exact: the run was saved on {len(states)} rank(s) and resumes "
+                f"on {ranks}. Any replay is shared out anew, the envs start new episodes, and the "
+                "random streams differ.",
+            )
+        (starved,) = sum_over_ranks(self.trainer, [self._store.is_empty])
+        refill = self._rows_for_a_batch if starved and self.env_steps else 0
+        self.pace.resume_full(self._saved_pace, refill_steps=refill)
         self._saved_pace = None
-        is_agent = not self._policies.are_fixed
-        if self.trainer.is_global_zero and self.trainer.enable_validation and is_agent:
-            with contextlib.suppress(Exception):  # A failure of the env shows once it is used.
-                self._evaluator.say_if_unrepeatable(uniform_policy(self.spaces))
+        if starved and not self._rows_for_a_batch:
+            self.pace.drop_round()
+        restored = len(states) == ranks and self._restore_collector(states[rank])
+        if not restored:
+            self._store.interrupt()
+        if rank < len(states):
+            self._scoreboard.load_state_dict(states[rank]["scoreboard"], episodes_go_on=restored)
+            self._final_info.load_state_dict(states[rank]["final_info"])
+
+    def _restore_collector(self, state: State) -> bool:
+        if (saved := state["collector"]) is not None:
+            self._collector_seed, self._collector = (
+                state["seed"],
+                self._new_collector(state["seed"]),
+            )
+            if self._collector.load_state_dict(saved):
+                return True
+            self._collector.shutdown()
+            self._collector = None  # The next has a new seed, so that no episode is played twice.
+        if state["has_envs"]:
+            why = "" if saved else ", as data.collector did not keep their state"
+            say_inexact(
+                f"the envs of rank {self.trainer.global_rank} cannot be restored{why}. They start "
+                "new episodes; the weights, clocks, ε and replay are as saved."
+            )
+        return False

@@ -1,57 +1,68 @@
 """The datamodule that learns by acting."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
+import numpy as np
 from torchrl.collectors import BaseCollector
 from torchrl.data import ReplayBuffer
 from torchrl.data.replay_buffers import Sampler
 
+from lightning_rl._lightning.internals import arguments_of, is_fitting
 from lightning_rl._lightning.metrics import announce
 from lightning_rl._torchrl.actors import as_policy
 from lightning_rl._torchrl.parts import TorchRLParts
-from lightning_rl._utils import seams
+from lightning_rl._utils import protocols
 from lightning_rl._utils.files import local_folder
 from lightning_rl._utils.seeds import Stream, derive_seed
 from lightning_rl._utils.sizes import require_size
 from lightning_rl.checkpoints.specs import plain_or_named
+from lightning_rl.data import defaults
 from lightning_rl.data.acting import ActingDataModule
-from lightning_rl.data.counts import Counts
+from lightning_rl.data.collector import LeanCollector
 from lightning_rl.data.evaluation.evaluator import Evaluator
 from lightning_rl.data.evaluation.policy_values import horizon
-from lightning_rl.data.experience import Experience, Policies
+from lightning_rl.data.fixed_policies import fixed_policy, uniform_policy
 from lightning_rl.data.pace import Pace
-from lightning_rl.data.recipe import Recipe
-from lightning_rl.data.replay.batches import Replay
-from lightning_rl.data.replay_feed import ReplayFeed
-from lightning_rl.data.sources.fixed_policies import fixed_policy, uniform_policy
+from lightning_rl.data.replay.frames import OneHots
+from lightning_rl.data.replay.priorities import GivesPriorities, PrioritySampler
+from lightning_rl.data.replay.replay import Replay
+from lightning_rl.data.replay.storage import StepStorage
+from lightning_rl.data.stream import Counts
 from lightning_rl.envs.atari import AtariOptions
 from lightning_rl.envs.reading import Reading
 from lightning_rl.envs.source import EnvSource, Wrapper
-from lightning_rl.errors import (
-    ConfigurationError,
-    NotYetError,
-    optional_count,
-    require_between,
-    require_count,
+from lightning_rl.errors import ConfigurationError, NotYetError
+from lightning_rl.steps import Steps
+from lightning_rl.types import Agent, Auto, Policy, State, Transition
+
+# One `sample` call serves several updates, but no more than stays in the processor's cache.
+_BYTES_PER_DRAW = 4_000_000
+# With a buffer of the user's own, steps only pass through our storage, to become transitions.
+_ROWS_IN_PASSING = 64
+_UNUSED_CHANCE = np.random.default_rng(0)
+_OF_THE_EVALUATOR = (
+    *("val_episodes", "test_episodes", "max_eval_episode_steps"),
+    *("probe_states", "rollouts_per_probe", "single_instance"),
 )
-from lightning_rl.types import Agent, Policy, Transition
 
 
 class OnlineDataModule(ActingDataModule):
     """A TorchRL collector feeding a TorchRL replay buffer, until a budget of env steps is spent.
 
+    An argument that is left at `auto` is derived from the env and the budget, and a fit prints it.
+
     Args:
         env: A Gymnasium id, `module:id`, or a class or function (or its dotted path) that returns
             a new Gymnasium or TorchRL env.
-        total_env_steps: The budget in env steps, over all envs and ranks, warm-up included.
+        total_env_steps: The budget in env steps, over all envs and ranks, warm-up included. By
+            default 100,000, or 250,000 on Atari.
         num_envs: Envs stepped side by side.
         batch_size: Transitions in each update; `None` takes the whole buffer.
         buffer_size: Transitions that the buffer holds; `None` holds only the latest collection.
-        warmup_env_steps: Env steps taken uniformly at random before the first collection. By
-            default 1,000, or a tenth of the budget if that is less.
+        warmup_env_steps: Env steps taken uniformly at random before the first collection.
         env_steps_per_collect: Env steps in each collection.
         updates_per_collect: Updates after each collection.
         n_step: Env steps whose rewards a transition sums before it bootstraps.
@@ -63,13 +74,13 @@ class OnlineDataModule(ActingDataModule):
         env_kwargs: Keyword arguments for the env.
         wrappers: Applied to each env, innermost first: callables, dotted paths, or
             `{class_path, init_args}`.
-        atari: The preprocessing of an Atari id.
+        atari: The preprocessing of an Atari id. By default that of `dqn/atari_fast`.
         clip_rewards: Whether the learner sees each reward clipped to [-1, 1]; scores never are.
             By default only for an Atari id.
         collector: `torchrl.collectors.Collector`, or `MultiSyncCollector` for a process per env.
             By default the faster `LeanCollector`. An instance brings its own envs and policy.
         sampler: A TorchRL sampler, such as `SliceSampler` or `lightning_rl.data.PrioritySampler`.
-            By default uniform.
+            `None` is uniform, which is the default except on Atari.
         transform: A TorchRL transform, applied to each sampled batch under TorchRL's keys.
             In a config, `{class_path, init_args}` or the dotted path of a function.
         as_tensordict: Whether batches, and what `replay_buffer` receives, are TensorDicts in
@@ -80,27 +91,31 @@ class OnlineDataModule(ActingDataModule):
         val_episodes: Episodes in each validation, over all ranks.
         test_episodes: Episodes in a test, over all ranks.
         max_eval_episode_steps: Env steps after which an evaluation episode is stopped.
+        max_val_episode_steps: The same for the validations within a fit, which would spend long on
+            an env that never ends. It rises to twice the longest training episode.
         probe_states: With `policy`, the states of those episodes that get a Monte Carlo value.
         rollouts_per_probe: The rollouts whose mean return is such a value.
         cut_at_exploration: Whether an n-step return ends before a later action that was not the
             greedy one (Watkins's rule), so that it values the greedy policy.
         observations: `flat` joins a Dict or Tuple into one vector. `structured` keeps each leaf's
             shape, and pictures as bytes, and leaves out those with no fixed shape, such as text.
-        action_masks: `info` obeys `info["action_mask"]`. `any` also looks for `action_mask` in a
-            Dict observation, and for a method `action_masks()` of the env.
+            That is the default, except with `policy`.
+        action_masks: `any` obeys a mask in `info`, in a Dict observation or from the env's
+            `action_masks()`. `none` obeys none.
         info_keys: Numbers to log from the `info` of each episode's last step.
         env_workers: Processes that share the envs. By default they run in the training process.
         single_instance: Whether only one env may exist at a time. Each evaluation then ends the
             training episode.
         counts: With `total`, the ranks share `num_envs`, `batch_size`, `buffer_size`, the warm-up
             and each collection, so a recipe makes the same updates on any number of them. With
-            `per_rank` each has them whole. That is the default, which warns of the lost updates.
+            `per_rank` each has them whole.
         warmup_hold: Env steps for which each random action of the warm-up is repeated. Held
             actions reach states that dithering does not.
         native_vector: Whether to train on the vector version that the env's id has registered.
         eval_epsilon: How often a validation or a test acts at random.
     """
 
+    _store: Replay
     _fixed_on_resume = (
         *("env", "env_kwargs", "wrappers", "atari", "clip_rewards", "policy", "policy_epsilon"),
         *("num_envs", "n_step", "warmup_env_steps", "sampler", "replay_buffer", "as_tensordict"),
@@ -112,14 +127,14 @@ class OnlineDataModule(ActingDataModule):
         self,
         env: str | Callable[..., Any],
         *,
-        total_env_steps: int,
-        num_envs: int = 1,
-        batch_size: int | None = 128,
-        buffer_size: int | None = 100_000,
-        warmup_env_steps: int | None = None,
-        env_steps_per_collect: int = 8,
-        updates_per_collect: int = 1,
-        n_step: int = 3,
+        total_env_steps: int | Auto = "auto",
+        num_envs: int | Auto = "auto",
+        batch_size: int | Auto | None = "auto",
+        buffer_size: int | Auto | None = "auto",
+        warmup_env_steps: int | Auto = "auto",
+        env_steps_per_collect: int | Auto = "auto",
+        updates_per_collect: int | Auto = "auto",
+        n_step: int | Auto = "auto",
         seed: int | None = None,
         policy: str | Path | Callable[..., Any] | None = None,
         policy_epsilon: float = 0.0,
@@ -128,201 +143,245 @@ class OnlineDataModule(ActingDataModule):
         atari: AtariOptions | None = None,
         clip_rewards: bool | None = None,
         collector: type[BaseCollector] | BaseCollector | None = None,
-        sampler: Sampler | None = None,
+        sampler: Auto | Sampler | None = "auto",
         transform: Callable[[Any], Any] | dict[str, Any] | None = None,
         as_tensordict: bool = False,
         replay_buffer: ReplayBuffer | None = None,
         buffer_dir: str | Path | None = None,
         buffer_on_device: bool = False,
-        val_episodes: int = 10,
-        test_episodes: int = 20,
-        max_eval_episode_steps: int = 27_000,
+        val_episodes: int | Auto = "auto",
+        test_episodes: int | Auto = "auto",
+        max_eval_episode_steps: int | Auto = "auto",
         probe_states: int = 50,
         rollouts_per_probe: int = 10,
-        cut_at_exploration: bool = False,
-        observations: Literal["flat", "structured"] = "flat",
-        action_masks: Literal["info", "any"] = "info",
+        cut_at_exploration: bool | Auto = "auto",
+        observations: Literal["auto", "flat", "structured"] = "auto",
+        action_masks: Literal["any", "none"] = "any",
         info_keys: Sequence[str] = (),
         env_workers: int = 0,
         single_instance: bool = False,
-        counts: Counts | None = None,
-        warmup_hold: int = 1,
+        counts: Counts = "total",
+        warmup_hold: int | Auto = "auto",
         native_vector: bool = False,
-        eval_epsilon: float = 0.0,
+        eval_epsilon: float | Auto = "auto",
+        max_val_episode_steps: int | Auto = "auto",
     ) -> None:
-        super().__init__(total_env_steps, seed, counts, num_envs)
-        self.env_steps_per_collect = require_size(
-            "env_steps_per_collect", env_steps_per_collect, "total_env_steps"
+        given, left_open = defaults.sorted_out(arguments_of(locals()))
+        if observations == "auto":  # NeuralTD takes one array.
+            given["observations"] = "structured" if policy is None else "flat"
+        source = EnvSource(env, env_kwargs, wrappers, atari, Reading.of(given))
+        if source.is_atari and atari is None:
+            source = EnvSource(env, atari=defaults.ATARI_SCREENS, reading=source.reading)
+        budget = given.get(
+            "total_env_steps", defaults.ATARI_BUDGET if source.is_atari else defaults.BUDGET
         )
-        self.updates_per_collect = require_size("updates_per_collect", updates_per_collect)
-        self.batch_size = optional_count("batch_size", batch_size)
-        self._holds_one_collection = buffer_size is None
-        if buffer_size is None:  # A collection is a whole number of vector steps.
-            buffer_size = -(-self.env_steps_per_collect // self.num_envs) * self.num_envs
-        self.buffer_size = require_size("buffer_size", buffer_size, "total_env_steps")
-        self._warmup = optional_count("warmup_env_steps", warmup_env_steps, minimum=0)
-        self.warmup_hold = require_count("warmup_hold", warmup_hold)
-        if warmup_hold > 1 and (policy is not None or collector is not None):
-            raise ConfigurationError(
-                "warmup_hold needs the default collector and no fixed policy. Set it to 1."
-            )
-        self.n_step = require_size("n_step", n_step)
-        self._policy = policy
-        self._policy_epsilon = require_between("policy_epsilon", policy_epsilon, 0, 1)
-        if policy is None and policy_epsilon:
-            raise ConfigurationError("policy_epsilon needs a policy. For a DQN, use EpsilonDecay.")
-        self.cut_at_exploration = bool(cut_at_exploration)
-        if cut_at_exploration and policy is not None:
-            raise ConfigurationError("A fixed policy has no exploration to cut at. Remove either.")
-        read = {"observations": observations, "action_masks": action_masks}
-        reading = Reading.of({**read, "info_keys": info_keys, "policy": policy})
-        if (env_workers or single_instance or native_vector) and collector is not None:
-            raise ConfigurationError(
-                "env_workers, single_instance and native_vector need the default collector. "
-                "Remove collector."
-            )
-        source = EnvSource(env, env_kwargs, wrappers, atari, reading)
-        self._use_envs(source, env_workers, single_instance, clip_rewards)
-        if native_vector:
-            source.use_native_vector()
+        super().__init__(budget, seed, counts)
+        self._use_envs(source, clip_rewards)
+        if sampler == "auto":
+            is_free = replay_buffer is None and batch_size is not None and policy is None
+            sampler = PrioritySampler() if source.is_atari and is_free else None
+        self._parts = TorchRLParts(
+            collector, sampler, replay_buffer, transform, bool(as_tensordict)
+        )
+        self._parts.check(has_batches=batch_size is not None)
+        self._fixed_policy, self.has_built_collector = policy, self._parts.has_built_collector
+        self.acts_with_module = policy is None and not self.has_built_collector
+        self._buffer_dir = None if buffer_dir is None else local_folder(buffer_dir, "buffer_dir")
+
+        source.use_workers(
+            min(1, require_size("env_workers", env_workers, minimum=0)), one_env_each=True
+        )
+        with closing(source.make(1)) as probe:
+            source.batch_size = probe.num_envs
+        self.spaces, self._frame_stack = source.layout(given.get("num_envs", source.batch_size))
         if policy is None and self.spaces.description["action"]["type"] != "Box":
             self.spaces.require_discrete_actions()
-        names = (
-            "num_envs",
-            "batch_size",
-            "buffer_size",
-            "n_step",
-            "clip_rewards",
-            "cut_at_exploration",
-            "warmup_hold",
+        if native_vector:
+            source.use_native_vector()
+        given["total_env_steps"] = self.total_env_steps
+        is_alone = single_instance or self._parts.suit_one_env
+        settings = defaults.for_online(
+            given, source, self.spaces, self._frame_stack, is_alone=is_alone
         )
-        sizes: dict[str, Any] = {name: getattr(self, name) for name in names}
-        self._recipe = Recipe(
-            self._env,
-            self.spaces,
-            frame_stack=self._frame_stack,
-            **sizes,
-            parts=TorchRLParts(collector, sampler, replay_buffer, transform, bool(as_tensordict)),
-            buffer_dir=None if buffer_dir is None else local_folder(buffer_dir, "buffer_dir"),
-            buffer_on_device=buffer_on_device,
-        )
-        self._evaluator = Evaluator(
-            self._env,
-            self.clip_rewards,
-            val_episodes=val_episodes,
-            test_episodes=test_episodes,
-            max_eval_episode_steps=max_eval_episode_steps,
-            probe_states=probe_states,
-            rollouts_per_probe=rollouts_per_probe,
-            single_instance=bool(single_instance),
-            epsilon=eval_epsilon,
-        )
-        if eval_epsilon:
-            self.spaces.require_discrete_actions()
-        self._record_hyperparameters(
-            env=self._env.name,
-            **sizes,
-            warmup_env_steps=self._warmup,
-            env_steps_per_collect=self.env_steps_per_collect,
-            updates_per_collect=self.updates_per_collect,
-            policy=plain_or_named(str(policy) if isinstance(policy, Path) else policy),
-            policy_epsilon=self._policy_epsilon,
-            eval_epsilon=self._evaluator.epsilon,
-            **self._recipe.parts.settings,
-            **self._env.settings,
-            **read,
-            info_keys=list(reading.info_keys),
-            single_instance=bool(single_instance),
-            native_vector=bool(native_vector),
-        )
+        self._derived = [name for name in left_open if name != "sampler"]
+        # Where the work is done is no part of a run: a resume may change it without a word.
+        self._env_workers, self._buffer_on_device = env_workers, buffer_on_device
+        places = "collector", "env_workers", "buffer_dir", "buffer_on_device"
+        plain = {
+            name: plain_or_named(each) for name, each in settings.items() if name not in places
+        }
+        plain |= {"env": source.name, **source.settings, **self._parts.settings}
+        plain |= {"info_keys": list(source.reading.info_keys), "clip_rewards": self.clip_rewards}
+        plain["policy"] = str(policy) if isinstance(policy, Path) else plain["policy"]
+        self._record_hyperparameters(**plain)
+        self._take_settings()
+
+    # The way of the data
+
+    def _next_batch(self) -> Any:
+        replay = self._store
+        replay.update_priorities(getattr(self.trainer.lightning_module, "latest_priorities", None))
+        for policy, rows in self._collections_due():
+            steps = self._collect(policy, rows)
+            replay.add(self._for_learning(steps, policy))
+        progress = self.env_steps / self.total_env_steps
+        return replay.sample(self.pace.updates_left_in_round + 1, progress)
+
+    def _for_learning(self, steps: Steps, policy: Policy) -> Steps:
+        if self.cut_at_exploration and self.n_step > 1:
+            is_random = policy is not self._policy
+            explored = np.ones(steps.reward.shape, bool) if is_random else self._explored(steps)
+            steps = steps._replace(explored=explored)
+        return steps.for_learning(clip_rewards=self.clip_rewards)
+
+    def _explored(self, steps: Steps) -> Any:
+        """Compares each action with the greedy one, before any update has changed that.
+
+        An episode's first action is compared under the wrong mask, but no return reaches it from
+        an earlier step.
+        """
+        masks, before = steps.next_action_mask, self._store.storage.latest_masks()
+        if masks is not None:
+            masks = np.concatenate(
+                [np.ones_like(masks[0]) if before is None else before, *masks[:-1]]
+            )
+        elif before is not None:
+            masks = np.ones((steps.reward.size, before.shape[1]), bool)
+            masks[: len(before)] = before
+        observations = steps.observation.reshape(-1, *steps.observation.shape[2:])
+        best = self._greedy_policy(observations, _UNUSED_CHANCE, masks)
+        return steps.action != best.reshape(steps.action.shape)
+
+    def _scalars(self) -> dict[str, float]:
+        buffer = self._store.buffer
+        return {"train/buffer_fill": len(buffer) / buffer.storage.max_size, **super()._scalars()}
+
+    def _episode_cap(self) -> int | None:
+        if not is_fitting(self.trainer):
+            return None
+        cap = max(self.max_val_episode_steps, 2 * self._scoreboard.longest)
+        return min(cap, self._evaluator.max_eval_episode_steps)
+
+    # What a user or a callback may read
 
     @property
     def num_actions(self) -> int:
         """The number of discrete actions. For a fixed policy with other actions it is `None`."""
-        if self._policy is None:
-            self.spaces.require_discrete_actions()
-        return self.spaces.num_actions  # type: ignore[return-value]
-
-    @property
-    def _replay(self) -> Replay:
-        return cast(ReplayFeed, self._experience.feed).replay
+        return super().num_actions if self._fixed_policy is None else self.spaces.num_actions  # type: ignore[return-value]
 
     @property
     def replay_buffer(self) -> ReplayBuffer:
         """The buffer of the latest fit."""
-        given = self._recipe.parts.replay_buffer
-        return self._replay.buffer if given is None else given
+        given = self._parts.replay_buffer
+        return self._store.buffer if given is None and self.pace else given
 
     @property
     def collector(self) -> BaseCollector:
         """The collector of the latest fit."""
-        if isinstance(given := self._recipe.parts.collector, BaseCollector):
-            return given
-        if self._experience.source is None:
+        if self.has_built_collector:
+            return self._parts.collector
+        if self.pace and self._collector is None:
             raise NotYetError("The collector is made for the first batch. Read it after that.")
-        return self._experience.source.collector
+        return self._collector.collector
 
     def realised_returns(self, count: int = 256) -> Transition | None:
         """Recent steps whose `reward` is the whole discounted return that followed, if any."""
         steps = horizon(self._gamma, self._evaluator.max_eval_episode_steps)
-        return self._replay.storage.steps.realised_returns(steps, count)
+        return self._store.storage.realised_returns(steps, count)
 
     # Setting up
 
-    def _choose_policies(self) -> Policies:
-        spaces, greedy = self.spaces, None
-        if self._policy is None:
-            mend = "To evaluate a fixed policy, give the datamodule policy=."
-            agent = seams.require(self.trainer.lightning_module, Agent, "Acting", mend)
-            usual = as_policy(agent.behaviour_policy, spaces, explores=True)
-            warmup = usual if self._warmup == 0 else uniform_policy(spaces)
-            if self.cut_at_exploration:
-                spaces.require_discrete_actions()
-                greedy = as_policy(agent.greedy_policy, spaces, explores=False)
+    def _take_settings(self) -> None:
+        super()._take_settings()
+        settings: Any = self.hparams
+        self._use_count_of_envs(settings.num_envs, self._env_workers)
+        self.batch_size, self.buffer_size = settings.batch_size, settings.buffer_size
+        self.env_steps_per_collect = settings.env_steps_per_collect
+        self.updates_per_collect = settings.updates_per_collect
+        self.n_step, self.cut_at_exploration = settings.n_step, settings.cut_at_exploration
+        self.warmup_env_steps, self.warmup_hold = settings.warmup_env_steps, settings.warmup_hold
+        self.max_val_episode_steps = settings.max_val_episode_steps
+        self._rows_for_a_batch = self.n_step
+        if settings.eval_epsilon or self.cut_at_exploration:
+            self.spaces.require_discrete_actions()
+        counts = {name: settings[name] for name in _OF_THE_EVALUATOR}
+        self._evaluator = Evaluator(
+            self._env, self.clip_rewards, **counts, epsilon=settings.eval_epsilon
+        )
+
+    def _choose_policies(self) -> None:
+        spaces = self.spaces
+        if self._fixed_policy is None:
+            fix = "To evaluate a fixed policy, give the datamodule policy=."
+            agent = protocols.require(self.trainer.lightning_module, Agent, "Acting", fix)
+            policy = as_policy(agent.behaviour_policy, spaces, explores=True)
+            self._warmup_policy = uniform_policy(spaces) if self.warmup_env_steps else policy
+            self._greedy_policy = as_policy(agent.greedy_policy, spaces, explores=False)
         else:
-            epsilon = self._policy_epsilon
-            usual = warmup = fixed_policy(self._policy, epsilon, self._env, spaces, self._gamma)
-        usual = seams.require(usual, Policy, "Acting")
-        return Policies(usual, warmup, greedy, are_fixed=self._policy is not None)
+            epsilon = self.hparams["policy_epsilon"]
+            policy = fixed_policy(self._fixed_policy, epsilon, self._env, spaces, self._gamma)
+            self._warmup_policy = policy
+        self._policy = protocols.require(policy, Policy, "Acting")
 
     def _start_run(self) -> None:
-        budget, sharing = self.total_env_steps, self._sharing_ranks
-        copies, recipe = self.trainer.world_size // sharing, self._recipe.shared_among(sharing)
-        pace = self._new_pace(recipe.num_envs, sharing, copies)
-        if self._holds_one_collection:
-            rows = -(-self.env_steps_per_collect // pace.width)
-            recipe = dataclasses.replace(recipe, buffer_size=rows * recipe.num_envs)
-        seed = derive_seed(self.rank_seed(), Stream.REPLAY)
-        feed = ReplayFeed(self.trainer, recipe, self._gamma, seed, self._policies.greedy)
-        self._run = Experience(self, recipe, pace, self._policies, feed)
-        self._earlier_rows = len(self.replay_buffer)
+        sharing = self._sharing_ranks
+        envs = self.num_envs if self.has_built_collector else self._envs_on_this_rank()
+        pace = Pace(envs, self.env_steps_per_collect, self.updates_per_collect, sharing)
+        pace.lead_in(self.warmup_env_steps, self.n_step)
+        self._start_collecting(pace)
+        self._batch_share = self.batch_size and -(-self.batch_size // sharing)
+        one_collection = -(-self.env_steps_per_collect // pace.width) * envs
+        self._buffer_share = -(-self.buffer_size // sharing) if self.buffer_size else one_collection
+        self._store = self._new_replay()
+        self._earlier_rows = len(self._store.buffer)
         if self._batches_left() == 0:
+            copies = self.trainer.world_size // sharing
             each = f" on each of {copies} ranks" if copies > 1 else ""
             raise ConfigurationError(
-                f"total_env_steps={budget} leaves nothing to learn from after "
-                f"warmup_env_steps={self._warmup_steps(copies)}{each} and "
-                f"n_step={self.n_step}. Raise the budget or shorten the warm-up."
+                f"total_env_steps={self.total_env_steps} leaves nothing to learn from after "
+                f"warmup_env_steps={self.warmup_env_steps}{each} and n_step={self.n_step}. Raise "
+                "the budget or shorten the warm-up."
             )
 
-    def _warmup_steps(self, copies: int) -> int:
-        """`copies` is the number of ranks that each take them all."""
-        usual = min(1000, self.total_env_steps // (10 * copies))
-        return usual if self._warmup is None else self._warmup
+    def _new_replay(self) -> Replay:
+        trainer, parts, spaces, envs = self.trainer, self._parts, self.spaces, self.pace.num_envs
+        device, codes = trainer.strategy.root_device, spaces.one_hots()
+        storage = StepStorage(
+            self._buffer_share if parts.replay_buffer is None else _ROWS_IN_PASSING * envs,
+            num_envs=envs,
+            n_step=self.n_step,
+            gamma=self._gamma,
+            frame_stack=self._frame_stack,
+            directory=self._buffer_dir,
+            device=device if self._buffer_on_device else "cpu",
+            one_hots=OneHots(spaces.observation_shape[0], codes) if codes else None,
+        )
+        storage.require_room(spaces.observation_bytes, trainer.num_devices)
+        if isinstance(parts.sampler_in_use, PrioritySampler):
+            fix = "Set it to None in __init__, and to each sample's error in training_step."
+            protocols.require(trainer.lightning_module, GivesPriorities, "PrioritySampler", fix)
+        size, seed = self._batch_share, derive_seed(self.rank_seed(), Stream.REPLAY)
+        pins = device.type == "cuda"
+        if parts.need_tensordicts:
+            return parts.replay(storage, size, seed, spaces=spaces, pins=pins)
+        fitting = _BYTES_PER_DRAW // max(1, 2 * spaces.observation_bytes * (size or 0))
+        per_draw = max(1, fitting) if parts.sampler is None else 1
+        return Replay(storage, size, seed, parts.sampler, batches_per_draw=per_draw, pins=pins)
 
-    def _new_pace(self, num_envs: int, sharing: int, copies: int) -> Pace:
-        pace = Pace(num_envs, self.env_steps_per_collect, self.updates_per_collect, sharing)
-        pace.lead_in(self._warmup_steps(copies), self.n_step)
-        return pace
-
-    def _batches_in_a_run(self, world_size: int) -> int:
-        rows = -(-self.total_env_steps // (self.num_envs * world_size))
-        return self._new_pace(self.num_envs, 1, world_size).updates_left(rows)
+    def _new_collector(self, seed: int, kind: type[LeanCollector] = LeanCollector) -> Any:
+        if isinstance(given := self._parts.collector or kind, type) and issubclass(given, kind):
+            return super()._new_collector(seed, given)
+        policies, rows = [self._policy, self._warmup_policy], self._rows_left()
+        return self._parts.collection(self._env, self.spaces, policies, seed, self.pace, rows)
 
     def _counts_on_a_rank(self) -> dict[str, int]:
-        names, recipe = ("num_envs", "batch_size", "buffer_size"), self._experience.recipe
-        return {name: count for name in names if (count := getattr(recipe, name))}
+        counts = {"batch_size": self._batch_share, "buffer_size": self._buffer_share}
+        return {"num_envs": self.pace.num_envs} | {
+            k: v for k, v in counts.items() if self.hparams[k]
+        }
 
     def train_dataloader(self) -> Any:
+        self._store.storage.gamma = self._gamma  # A resumed module takes the saved run's.
         if self._earlier_rows and not self.trainer.ckpt_path:
             announce(
                 self.trainer,
@@ -332,6 +391,8 @@ class OnlineDataModule(ActingDataModule):
         self._earlier_rows = 0
         return super().train_dataloader()
 
-    def users_parts(self) -> dict[str, object]:
-        policy = {"policy": self._policy} if callable(self._policy) else {}
-        return {**self._recipe.parts.with_state, **policy}
+    def rank_state(self) -> State:
+        self._store.update_priorities(
+            getattr(self.trainer.lightning_module, "latest_priorities", None)
+        )
+        return super().rank_state()

@@ -47,13 +47,13 @@ class Pace:
         """Go on with the saved buffer. `refill_steps` are for a rank that got none of it."""
         self.warmup_steps_left = saved["warmup_steps_left"]
         self.updates_left_in_round = saved["updates_left_in_round"]
-        self.steps_stored = saved.get("steps_stored", 0)
+        self.steps_stored = saved["steps_stored"]
         self.fill_steps_left = saved["fill_steps_left"]
         if refill_steps:
             self.fill_steps_left = max(self.fill_steps_left, refill_steps + self.steps_stored)
 
     def drop_round(self) -> None:
-        """For a feed that has lost the round's own steps, and cannot be refilled with others."""
+        """For a rollout that is lost, and cannot be refilled with other steps."""
         self.updates_left_in_round = self.steps_stored = 0
 
     def steps_due(self, budget: int) -> int:

@@ -8,8 +8,7 @@ import torch
 
 from lightning_rl._lightning.metrics import announce
 from lightning_rl._utils.seeds import Stream, derive_seed
-from lightning_rl.data.counts import Counts
-from lightning_rl.data.stream import StreamDataModule
+from lightning_rl.data.stream import Counts, StreamDataModule
 from lightning_rl.envs.exact.processes import Process
 from lightning_rl.errors import ConfigurationError, require_choice, require_count
 from lightning_rl.spaces import Spaces
@@ -25,10 +24,10 @@ class ProcessDataModule(StreamDataModule):
         batch_size: Samples in each batch.
         sampling: `iid` draws each state from the stationary law; `markov` follows one trajectory.
         seed: Seeds the samples. By default PyTorch's global seed.
-        counts: Whether `batch_size` is the `total` of all ranks, or `per_rank`. That is the
-            default, which warns of the lost updates.
+        counts: Whether `batch_size` is the `total` of all ranks, or `per_rank`.
     """
 
+    kind = "process"
     _fixed_on_resume = ("process", "sampling")
 
     def __init__(
@@ -39,7 +38,7 @@ class ProcessDataModule(StreamDataModule):
         batch_size: int = 1,
         sampling: Literal["iid", "markov"] = "iid",
         seed: int | None = None,
-        counts: Counts | None = None,
+        counts: Counts = "total",
     ) -> None:
         super().__init__(total_env_steps, seed, counts)
         if not isinstance(process, Process):
@@ -76,9 +75,6 @@ class ProcessDataModule(StreamDataModule):
     def _counts_on_a_rank(self) -> dict[str, int]:
         return {"batch_size": self._share}
 
-    def _batches_in_a_run(self, world_size: int) -> int:
-        return -(-self.total_env_steps // (self.batch_size * world_size))
-
     def _next_batch(self) -> Transition:
         process, count = self.process, min(self._share, self._samples_left())
         if self.sampling == "markov":
@@ -100,9 +96,6 @@ class ProcessDataModule(StreamDataModule):
 
     def _restart_streams(self, saved: Mapping[str, Any]) -> None:
         self._start_run()  # New samples, not the run's first again.
-
-    def users_parts(self) -> dict[str, object]:
-        return {"process": self.process}
 
     def rank_state(self) -> dict[str, Any]:
         return {"rng": self._rng.bit_generator.state, "state": np.asarray(self._state).tolist()}

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from lightning_rl.data.fixed_policies import require_harmless
 from lightning_rl.data.replay.priorities import PrioritySampler
-from lightning_rl.data.sources.fixed_policies import require_harmless
 from lightning_rl.envs.atari import AtariOptions
 from lightning_rl.envs.saved import require_only_envs
 from lightning_rl.errors import CheckpointError

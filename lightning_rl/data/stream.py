@@ -3,33 +3,29 @@
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from operator import index
-from typing import Any, Protocol, get_args
+from textwrap import fill
+from typing import Any, Literal, Protocol, get_args
 
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 
-from lightning_rl._lightning import log_axis, pitfalls, ranks
+from lightning_rl._lightning import defaults, log_axis, ranks
 from lightning_rl._lightning.internals import is_fitting, record_hyperparameters
 from lightning_rl._lightning.limits import Limits
 from lightning_rl._lightning.metrics import announce, is_logging_update, log_scalars
-from lightning_rl._utils import seams
+from lightning_rl._utils import protocols
 from lightning_rl._utils.seeds import Stream, derive_seed, seed_global_generators
 from lightning_rl._utils.sizes import require_size
-from lightning_rl.checkpoints import specs, storing
+from lightning_rl.checkpoints import specs, storing, upgrade
 from lightning_rl.checkpoints.supervision import Supervisor
-from lightning_rl.data.counts import Counts, say_totals, warn_of_lost_updates
 from lightning_rl.errors import CheckpointError, ConfigurationError, require_choice, require_count
+from lightning_rl.modules.base import ValueModule
 from lightning_rl.spaces import Description
 
+Counts = Literal["total", "per_rank"]
 _SECONDS_TO_CLOSE = 2
-
-
-class TakesSpaces(Protocol):
-    """A module that wants to know how observations and actions are encoded."""
-
-    def set_spaces(self, description: Description) -> None: ...
 
 
 class Discounts(Protocol):
@@ -39,18 +35,21 @@ class Discounts(Protocol):
 class StreamDataModule(LightningDataModule):
     """Yields training batches until a budget of env steps is spent, and then stops the trainer."""
 
+    kind: str
+    """Chooses the module's recipe."""
     clock_unit = "env_steps"
     """What `env_steps` counts. The budget's argument is `total_` and this."""
     _fixed_on_resume: Sequence[str] = ()
     """The hyperparameters on which the saved state depends."""
 
-    def __init__(
-        self, total_env_steps: int, seed: int | None, counts: Counts | None = None
-    ) -> None:
+    _derived: Collection[str] = ()
+    """The hyperparameters that the user left open. A resume takes them from the saved run."""
+
+    def __init__(self, total_env_steps: int, seed: int | None, counts: Counts = "total") -> None:
         super().__init__()
-        self.counts = require_choice("counts", counts or "per_rank", get_args(Counts))
-        self._counts_are_chosen = counts is not None
+        self.counts = require_choice("counts", counts, get_args(Counts))
         self.total_env_steps = require_size("total_env_steps", total_env_steps)
+        self.first_budget = self.total_env_steps
         self._seed_is_chosen = seed is not None
         self.seed = torch.initial_seed() if seed is None else require_count("seed", seed, minimum=0)
         self.env_steps = 0
@@ -85,9 +84,9 @@ class StreamDataModule(LightningDataModule):
     def _counts_on_a_rank(self) -> dict[str, int]:
         raise NotImplementedError
 
-    def _batches_in_a_run(self, world_size: int) -> int:
-        """With counts that are per rank."""
-        raise NotImplementedError
+    def _take_settings(self) -> None:
+        """Follow `hparams`, which a resume has changed."""
+        self.total_env_steps, self.counts = self.hparams[self.budget_name], self.hparams["counts"]
 
     def _scalars(self) -> dict[str, float]:
         """What to log. Every rank calls this at the same update."""
@@ -98,7 +97,7 @@ class StreamDataModule(LightningDataModule):
 
     def _record_hyperparameters(self, **plain_values: Any) -> None:
         plain_values |= {self.budget_name: self.total_env_steps, "seed": self.seed}
-        record_hyperparameters(self, **plain_values, counts=self.counts)
+        record_hyperparameters(self, **plain_values | {"counts": self.counts})
 
     @property
     def budget_name(self) -> str:
@@ -111,9 +110,11 @@ class StreamDataModule(LightningDataModule):
     def _meet_module(self, spaces: Description) -> float:
         """Tell the module the spaces, and return its γ."""
         module = self.trainer.lightning_module
-        if seams.fits(module, TakesSpaces):
+        if isinstance(module, ValueModule):
+            module.use_recipe(self.kind)
+        if hasattr(module, "set_spaces"):
             module.set_spaces(spaces)
-        return seams.require(module, Discounts, type(self).__name__).gamma
+        return protocols.require(module, Discounts, type(self).__name__).gamma
 
     def rank_seed(self, env_steps: int | None = None) -> int:
         """This rank's seed from now on: a stream that was not restored must not repeat itself."""
@@ -125,9 +126,6 @@ class StreamDataModule(LightningDataModule):
     @property
     def budget_is_spent(self) -> bool:
         return self._batches_left() == 0
-
-    def users_parts(self) -> dict[str, object]:
-        return {}
 
     def place_loop(self, *, in_validation: bool) -> None:
         batches = self._batches + self._batches_left()
@@ -148,11 +146,13 @@ class StreamDataModule(LightningDataModule):
     def setup(self, stage: str) -> None:
         # Lightning trips this deprecation in PyTorch whenever it looks at a loader.
         warnings.filterwarnings("ignore", message=r".*isinstance\(treespec, LeafSpec\)")
-        pitfalls.require_sound_settings(self.trainer)
+        defaults.require_sound_settings(self.trainer)
         self.seed = self.trainer.strategy.broadcast(self.seed)
         log_axis.log_against_env_steps(self.trainer)
         if stage == "fit":
-            pitfalls.warn_of_stale_scores(self.trainer)
+            defaults.require_fresh_scores(self.trainer)
+            defaults.validate_now_and_then(self.trainer)
+            self.first_budget = self.total_env_steps
             self.env_steps = self._batches = 0
             self._start_run()
             self._limits.fit_to(self._batches_left())
@@ -176,16 +176,28 @@ class StreamDataModule(LightningDataModule):
         loader = Loader(self._training_batches, self._batches + self._batches_left())
         self._limits.fit_to(len(loader))
         self._limits.warn_if_out_of_reach(len(loader))
-        if self.trainer.world_size > 1 and not self._has_told_counts:
-            ranks.stop_needless_broadcasts(self.trainer)
-            self._tell_counts()
+        if not self._has_told_counts:
+            self._has_told_counts = True
+            self._tell_settings()
         return loader
 
-    def _tell_counts(self) -> None:
-        trainer, self._has_told_counts = self.trainer, True
-        say_totals(trainer, self.hparams, self._counts_on_a_rank(), self.clock_unit)
-        if not self._counts_are_chosen and self.counts == "per_rank":
-            warn_of_lost_updates(trainer, *map(self._batches_in_a_run, (trainer.world_size, 1)))
+    def _tell_settings(self) -> None:
+        trainer, given = self.trainer, self.hparams
+        if self._derived:
+            chosen = ", ".join(f"{name}={given[name]}" for name in (*self._derived, "seed"))
+            announce(trainer, fill(f"{type(self).__name__} has chosen {chosen}.", 100))
+        if trainer.world_size > 1:
+            ranks.stop_needless_broadcasts(trainer)
+            totals = {name: n * trainer.world_size for name, n in self._counts_on_a_rank().items()}
+            is_shared = self.counts == "total"
+            listed = ", ".join(
+                f"{name} {total:,}"
+                + (f" (rounded from {given[name]:,})" if is_shared and total != given[name] else "")
+                for name, total in totals.items()
+            )
+            budget = f"{self.total_env_steps:,} {self.clock_unit.replace('_', ' ')}"
+            shared = f"They share the budget of {budget}."
+            announce(trainer, f"Totals over {trainer.world_size} ranks: {listed}. {shared}")
 
     def _training_batches(self) -> Iterator[Any]:
         trainer, then, env_steps_then = self.trainer, time.perf_counter(), self.env_steps
@@ -234,28 +246,33 @@ class StreamDataModule(LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         """The clocks, which are equal on all ranks. Replay and envs are in `rank_state`."""
-        return {"env_steps": self.env_steps, "batches": self._batches, "settings": {**self.hparams}}
+        clocks = {"env_steps": self.env_steps, "batches": self._batches}
+        return {**clocks, "first_budget": self.first_budget, "settings": {**self.hparams}}
 
     @storing.reading_entries()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        upgrade.data_state(state_dict)
         self.env_steps, self._batches = (index(state_dict[k]) for k in ("env_steps", "batches"))
         if is_fitting(self.trainer):
-            self._keep_counts(state_dict["settings"].get("counts", "per_rank"))
+            self.first_budget = state_dict["first_budget"]
+            self._adopt(state_dict["settings"])
             self._compare_settings(state_dict["settings"])
             self._part_global_chance()
             self._restart_streams(state_dict)
             self.place_loop(in_validation=False)
 
-    def _keep_counts(self, saved: str) -> None:
-        """A shipped config may have gained the option since the run was saved."""
-        if saved == self.counts:
+    def _adopt(self, saved: Mapping[str, Any]) -> None:
+        """What was derived stays as it was, even under a larger budget. So does `counts`."""
+        kept = {name: saved[name] for name in (*self._derived, "counts") if name in saved}
+        if all(self.hparams[name] == value for name, value in kept.items()):
             return
-        self.counts = self.hparams["counts"] = require_choice("counts", saved, get_args(Counts))
-        if self.trainer.world_size > 1:
-            announce(self.trainer, f"data.counts stays {saved!r}, as in the saved run.")
-            spent, self.env_steps = self.env_steps, 0
-            self._start_run()
-            self.env_steps = spent
+        if saved["counts"] != self.counts and self.trainer.world_size > 1:
+            announce(self.trainer, f"data.counts stays {saved['counts']!r}, as in the saved run.")
+        record_hyperparameters(self, **kept)
+        self._take_settings()
+        spent, self.env_steps = self.env_steps, 0
+        self._start_run()
+        self.env_steps = spent
 
     def _compare_settings(self, saved: Mapping[str, Any]) -> None:
         if not self._seed_is_chosen:

@@ -1,63 +1,73 @@
 """Deep Q-learning."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, Literal
 
 import torch
-from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from lightning.pytorch import Callback
 from torch import Tensor, nn
+from torch.nn.functional import one_hot
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from lightning_rl import functional as F
 from lightning_rl._lightning.collectives import gather_rows
 from lightning_rl._lightning.compiled_update import CompiledUpdate, learn
-from lightning_rl._lightning.internals import record_hyperparameters
-from lightning_rl._lightning.metrics import is_logging_update, log_agreed
-from lightning_rl._utils import seams
-from lightning_rl.callbacks.target_update import require_target_update
-from lightning_rl.checkpoints import specs
+from lightning_rl._lightning.internals import arguments_of
+from lightning_rl._lightning.metrics import log_agreed
+from lightning_rl.callbacks.conservative import FeatureSelection, PenaltyDecay
+from lightning_rl.callbacks.target_update import TargetUpdate, require_target_update
 from lightning_rl.distributions import ReturnDistribution
 from lightning_rl.errors import ConfigurationError, require_between, require_choice
-from lightning_rl.learning.augmentation import Augmentation, require_images
-from lightning_rl.learning.learner import learner_for
-from lightning_rl.learning.losses import Loss
-from lightning_rl.learning.munchausen import Munchausen
-from lightning_rl.learning.q_network import build_q_network, default_network, require_outputs
-from lightning_rl.learning.targets import TargetRule
-from lightning_rl.modules._following import FollowsNetwork
-from lightning_rl.modules._q_module import EPSILON_WITHOUT_SCHEDULE, QModule
+from lightning_rl.modules.q_module import EPSILON_WITHOUT_SCHEDULE, QModule
+from lightning_rl.modules.recipes import RECIPES, Recipe
+from lightning_rl.networks.building import (
+    build_q_network,
+    distribution_from,
+    parts_unfit_for,
+    require_outputs,
+)
+from lightning_rl.networks.conv import ConvNet
+from lightning_rl.networks.inference import evaluating, run_network
 from lightning_rl.networks.noisy import Noise
-from lightning_rl.networks.scales import Scale, learn_scales
-from lightning_rl.networks.trees import tell_tree
+from lightning_rl.networks.q_network import learn_scales, reward_unit, scales_in, tell_tree
 from lightning_rl.policies import EpsilonGreedy
-from lightning_rl.schedules import LinearDecay
-from lightning_rl.types import Episodes, HeldOut, Transition
+from lightning_rl.q_learning import Augmentation, Munchausen
+from lightning_rl.types import Auto, Episodes, HeldOut, Transition, Update
 
+_LOSSES = {"squared": F.squared_loss, "huber": F.huber_loss}
+_LARGE_IMAGE = 36
 _UPDATES_BETWEEN_SCALINGS = 16
 _UPDATES_BETWEEN_GATHERS = 64
 
 
-class DQN(QModule, FollowsNetwork):
+class DQN(QModule):
     """Q-learning against a frozen target network, with ε-greedy exploration.
+
+    An argument that is left at `auto` comes from the recipe for the data: an env, an Atari game or
+    a log. The Trainer gets whichever of `TargetUpdate`, `EpsilonDecay` and `RunCheckpoints` it lacks.
 
     Args:
         observation_shape: The shape of one encoded observation, or a mapping of the shapes of its
             leaves. The CLI takes it from the data.
         num_actions: The number of actions. The CLI takes it from the data.
-        network: A factory called with `observation_shape` and the number of outputs, or a ready
-            module. By default an `MLP`, or a `ConvNet` for images.
-        gamma: The discount per env step.
+        network: A factory called with `observation_shape` and the number of outputs, by default
+            `Encoders`; or a ready module, which gets only the parts that you ask for.
+        gamma: The discount per env step; 0.99, or 0.97 on Atari.
         target_rule: `max` is plain DQN. With `double` the online network picks the next action;
             with `reversed_double`, as Zhang et al. print the rule, it values it. A function of
             your own is called like `lightning_rl.functional.double_target`.
-        loss: `huber`, or `squared`, which is half the squared error. A function of your own is
-            called like `lightning_rl.functional.huber_loss`.
-        optimizer: Builds the optimiser from the parameters. By default Adam, with a step size
-            that falls from 2e-3 (2.5e-4 for images) to 0 over the run.
-        lr_scheduler: Builds a scheduler from the optimiser. It is stepped after each update.
+        loss: `squared`, which learns the mean return; `huber`, which discounts rare outcomes; or a
+            function like `lightning_rl.functional.huber_loss`. A distribution has its own.
+        optimizer: Builds the optimiser from the parameters. By default Adam, with a learning rate
+            of 1e-3, or 5e-4 on a log.
+        lr_scheduler: Builds a scheduler from the optimiser. It is stepped after each update. By
+            default the learning rate falls in a straight line, and with `None` it is constant.
         act_with: Whose greedy action the behaviour policy takes: the `online` network's, or the
             `target` network's as in Algorithm 1 of Zhang et al. Evaluation is of the online one.
         dueling: Whether the network learns a state value and an advantage for each action.
@@ -68,16 +78,22 @@ class DQN(QModule, FollowsNetwork):
         compile_update: Whether to compile the loss, its gradient, the clipping and Adam's step
             into one graph. What would skip a hook is left out, with a line that says why.
         scale_observations: Whether to learn each observed number's centre and spread, and give the
-            network their scaled form. The default network is then `Encoders`.
+            network their scaled form.
         scale_rewards: Whether to learn the size of the rewards, and train in that unit. Q-values
             stay in the env's units; a distribution's range and the loss are in the learnt one.
         cql_alpha: The weight of conservative Q-learning's penalty, which lowers the values of
-            actions that the data does not hold. It is for learning from a log.
-        augmentation: If given, the random shift and brightness of the images in each update.
+            actions that the data does not hold; 1 on a log, and else 0.
+        augmentation: The random shift and brightness of the images in each update, if any.
     """
 
     target_network: nn.Module
-    _copy_name = "target_network"
+    target_rule: str | F.TargetRule
+    td_loss: F.Loss
+    _recipes, _copy_name = RECIPES["DQN"], "target_network"
+    _of_the_weights = (
+        *("network", "gamma", "dueling", "noisy_std", "distribution"),
+        *("scale_observations", "scale_rewards"),
+    )
 
     def __init__(
         self,
@@ -85,150 +101,241 @@ class DQN(QModule, FollowsNetwork):
         num_actions: int,
         *,
         network: Callable[[Sequence[int], int], nn.Module] | nn.Module | None = None,
-        gamma: float = 0.99,
-        target_rule: Literal["max", "double", "reversed_double"] | TargetRule = "double",
-        loss: Literal["huber", "squared"] | Loss = "huber",
+        gamma: float | Auto = "auto",
+        target_rule: Literal["auto", "max", "double", "reversed_double"] | F.TargetRule = "auto",
+        loss: Literal["squared", "huber"] | F.Loss | None = None,
         optimizer: Callable[[Iterable[Any]], Optimizer] | None = None,
-        lr_scheduler: Callable[[Optimizer], LRScheduler] | None = None,
+        lr_scheduler: Auto | Callable[[Optimizer], LRScheduler] | None = "auto",
         act_with: Literal["online", "target"] = "online",
-        dueling: bool = False,
+        dueling: bool | Auto = "auto",
         noisy_std: float | None = None,
-        distribution: Callable[[], ReturnDistribution] | ReturnDistribution | None = None,
+        distribution: Auto | Callable[[], ReturnDistribution] | ReturnDistribution | None = "auto",
         munchausen: Munchausen | None = None,
         compile_update: bool = False,
-        scale_observations: bool = False,
-        scale_rewards: bool = False,
-        cql_alpha: float = 0.0,
-        augmentation: Augmentation | None = None,
+        scale_observations: bool | Auto = "auto",
+        scale_rewards: bool | Auto = "auto",
+        cql_alpha: float | Auto = "auto",
+        augmentation: Auto | Augmentation | None = "auto",
     ) -> None:
-        super().__init__(observation_shape, num_actions, gamma)
-        if isinstance(munchausen, Mapping):
-            munchausen = Munchausen(**munchausen)
-        if isinstance(augmentation, Mapping):
-            augmentation = Augmentation(**augmentation)
-        if augmentation is not None:
-            # A checkpoint keeps only the settings, and would lose a subclass's own code.
-            if type(augmentation) is not Augmentation:
-                raise ConfigurationError(
-                    f"augmentation must be Augmentation() or None, but is {augmentation!r}. Give "
-                    "one of your own to the datamodule, as its `transform`."
-                )
-            require_images(self.observation_shape, augmentation.shift)
-        self._augment = augmentation
-        if network is None:
-            network = default_network(self.observation_shape, scale_observations)
-        if optimizer is None:
-            is_image = (
-                isinstance(self.observation_shape, tuple) and len(self.observation_shape) == 3
-            )
-            optimizer = partial(torch.optim.Adam, lr=2.5e-4 if is_image else 2e-3)
-            lr_scheduler = lr_scheduler or LinearDecay
-        self._use_optimizer(optimizer, lr_scheduler)
-
-        shape, actions = self.observation_shape, self.num_actions
-        scales: dict[str, Any] = {
-            "scale_observations": bool(scale_observations),
-            "scale_rewards": bool(scale_rewards),
-        }
-        self.network = build_q_network(
-            network, shape, actions, dueling, noisy_std, distribution, **scales
-        )
-        self._rules: dict[str, Any] = {
-            "target_rule": specs.factory_of(target_rule, Tensor, "target_rule"),
-            "loss": specs.factory_of(loss, Tensor, "loss"),
-            "munchausen": munchausen,
-        }
-        self.cql_alpha = require_between("cql_alpha", cql_alpha, 0)
-        # A tensor, as a number would be a constant of a compiled update.
-        self._cql_weight = torch.tensor(self.cql_alpha)
-        self._act_with = require_choice("act_with", act_with, ("online", "target"))
-        self.greedy_policy = EpsilonGreedy(self.network, actions)
-        self.behaviour_policy = EpsilonGreedy(self.network, actions, EPSILON_WITHOUT_SCHEDULE)
-        self._policies = self.greedy_policy, self.behaviour_policy
-        self._adopt_network()
+        arguments = arguments_of(locals())
+        fix = "Lower the learning rate, or move the target less often (TargetUpdate)."
+        super().__init__(observation_shape, num_actions, fix)
+        self.compile_update = arguments.pop("compile_update")  # A resume may change it.
         self.latest_priorities: Tensor | None = None
         """How wrong the network was on each sample of the latest batch that had weights."""
-        self.compile_update = compile_update
-        record_hyperparameters(
-            self,
-            observation_shape=self.observation_shape,
-            num_actions=self.num_actions,
-            network=specs.describe(network, nn.Module),
-            gamma=self.gamma,
-            target_rule=specs.describe(target_rule, Tensor),
-            loss=specs.describe(loss, Tensor),
-            act_with=act_with,
-            dueling=bool(dueling),
-            noisy_std=None if noisy_std is None else float(noisy_std),
-            distribution=specs.describe(distribution, ReturnDistribution),
-            munchausen=munchausen and asdict(munchausen),
-            optimizer=specs.describe(optimizer, Optimizer),
-            lr_scheduler=specs.describe(lr_scheduler, LRScheduler),
-            cql_alpha=self.cql_alpha,
-            augmentation=augmentation and asdict(augmentation),
-            **scales,
+        self.greedy_policy = EpsilonGreedy(nn.Identity(), self.num_actions)
+        self.behaviour_policy = EpsilonGreedy(
+            nn.Identity(), self.num_actions, EPSILON_WITHOUT_SCHEDULE
         )
+        self._policies = self.greedy_policy, self.behaviour_policy
+        self._act_with = require_choice("act_with", act_with, ("online", "target"))
+        arguments["munchausen"] = _as_settings("munchausen", munchausen, Munchausen)
+        arguments["augmentation"] = _as_settings("augmentation", augmentation, Augmentation)
+        sizes = {"observation_shape": self.observation_shape, "num_actions": self.num_actions}
+        self._take_arguments(arguments | sizes)
+
+    # The update
+
+    def training_step(self, batch: Transition, batch_idx: int) -> Tensor:
+        batch = self.transitions(batch)
+        self._note_rewards_and_masks(batch)
+        self._learn_scales(batch)
+        if augment := self.augmentation:
+            before, after = augment(batch.observation), augment(batch.next_observation)
+            batch = batch._replace(observation=before, next_observation=after)
+        with Noise(self.network, self.target_network)() if self._is_noisy else nullcontext():
+            update = (
+                learn(self.trainer, self.loss, batch) if self.compile_update else self.loss(batch)
+            )
+        if update.priority is not None:
+            self.latest_priorities = update.priority
+        self._note_update(update)
+        return update.loss
+
+    def loss(self, batch: Transition) -> Update:
+        """The TD loss of a batch against the frozen network, in the learnt unit of reward."""
+        action, unit = batch.action.reshape(-1).long(), reward_unit(self.network)
+        target = self.targets(batch)
+        outputs = self._outputs(self.network, batch.observation)
+        q = self._q_values(outputs)
+        taken = F.action_value(q, action)
+        if self.distribution is None:
+            losses, error = self.td_loss(taken / unit, target / unit), (taken - target) / unit
+        else:
+            losses = error = self.distribution.loss(F.action_value(outputs, action), target)
+        if losses.shape != taken.shape:
+            raise ConfigurationError("loss must give one value a sample. Use reduction='none'.")
+        if self.cql_alpha:
+            losses = losses + self._cql_weight * F.cql_penalty(q / unit, action, batch.action_mask)
+        priority = None if batch.weight is None else error.detach().abs()
+        return Update(F.weighted_mean(losses, batch.weight), taken, priority)
+
+    def targets(self, batch: Transition) -> Tensor:
+        """What the outputs for the actions taken are moved towards, one row a sample."""
+        batch = self.transitions(batch)
+        reward, discount = batch.reward, F.bootstrap_discount(batch, self.gamma)
+        online, frozen = (partial(self._outputs, n) for n in (self.network, self.target_network))
+        with evaluating(self.network):
+            if callable(rule := self.target_rule):
+                return rule(batch, discount, online, frozen)
+            evaluator = (online if rule == "reversed_double" else frozen)(batch.next_observation)
+            selector = evaluator
+            if rule != "max":
+                selector = (online if rule == "double" else frozen)(batch.next_observation)
+            if self.distribution is None and self.munchausen is None:
+                return F.td_target(reward, discount, selector, evaluator, batch.next_action_mask)
+            return self._expected_target(batch, discount, self._q_values(selector), evaluator)
+
+    def _expected_target(
+        self, batch: Transition, discount: Tensor, next_q: Tensor, evaluator: Tensor
+    ) -> Tensor:
+        """The next outputs, weighed by a policy over the next actions: greedy, or Munchausen's."""
+        reward, unit = batch.reward, reward_unit(self.network)
+        if self.munchausen is None:
+            best = F.greedy_action(next_q, batch.next_action_mask)
+            policy = one_hot(best, self.num_actions).to(next_q)
+        else:
+            q = self._q_values(self._outputs(self.target_network, batch.observation))
+            bonus, policy = self.munchausen.bonus_and_policy(
+                batch, discount, q / unit, next_q / unit
+            )
+            reward = reward + bonus * unit
+        if self.distribution is None:
+            return reward + discount * (policy * evaluator).sum(-1)
+        return self.distribution.target(reward / unit, discount, evaluator, policy)
+
+    def _outputs(self, network: Any, observations: Tensor) -> Tensor:
+        """Q-values `(B, A)`, or with a distribution its outputs `(B, A, K)`."""
+        if self.distribution is None:
+            return run_network(network, observations, self.dtype)  # type: ignore[arg-type]
+        return network.outputs(observations)
+
+    def _q_values(self, outputs: Tensor) -> Tensor:
+        if self.distribution is None:
+            return outputs
+        return self.distribution.mean(outputs) * reward_unit(self.network)
+
+    def _learn_scales(self, batch: Transition) -> None:
+        trainer = self.trainer
+        period = _UPDATES_BETWEEN_SCALINGS if trainer.world_size == 1 else _UPDATES_BETWEEN_GATHERS
+        if self._has_scales and trainer.global_step % period == 0:
+            learn_scales(
+                self.network, batch.observation, batch.reward, partial(gather_rows, trainer)
+            )
+            pairs = zip(scales_in(self.target_network), scales_in(self.network), strict=False)
+            for frozen, online in pairs:
+                F.move_towards(frozen.buffers(), online.buffers(), 1)
 
     def scale_penalty(self, factor: float) -> None:
         """Weigh the penalty by this share of `cql_alpha` from now on."""
         self._cql_weight.fill_(self.cql_alpha * factor)
 
-    def _adopt_network(self) -> None:
-        shape, actions = self.observation_shape, self.num_actions
-        require_outputs(self.network, shape, actions, f"there are {actions} actions")
-        super()._adopt_network()
+    def _largest_return(self, largest_reward: float) -> float:
+        if callable(self.target_rule):  # It may add anything.
+            return math.inf
+        if self.munchausen is not None:
+            largest_reward += self.munchausen.most(self.num_actions) * float(
+                reward_unit(self.network)
+            )
+        return super()._largest_return(largest_reward)
 
-    def _on_new_copy(self) -> None:
-        weight = self._cql_weight if self.cql_alpha else None
-        learner = learner_for(self.network, gamma=self.gamma, cql_weight=weight, **self._rules)
-        self._learner = seams.require(learner, seams.Learner, "DQN")
-        self._has_scales = any(isinstance(part, Scale) for part in self.network.modules())
+    def _evaluate(self, stage: str, batch: Episodes | HeldOut | Transition) -> None:
+        if isinstance(batch, Episodes):
+            self._log_episodes(stage, batch)
+        elif isinstance(batch, HeldOut):
+            log_agreed(self, {f"{stage}/{name}": value for name, value in batch._asdict().items()})
+        else:
+            update = self.loss(self.transitions(batch))
+            self.log(f"{stage}/loss", update.loss, batch_size=len(update.q), sync_dist=True)
+
+    # Setting up
+
+    def _giving_way(self, recipe: Recipe, given: Mapping[str, Any]) -> Recipe:
+        recipe = dict(recipe)
+        if "network" in given:
+            if self._open.intersection(self._of_the_weights):
+                shapes = self.observation_shape, self.num_actions
+                recipe |= parts_unfit_for(given["network"], *shapes)
+        elif given.get("scale_observations") is False and recipe["scale_observations"]:
+            shape = self.observation_shape
+            if isinstance(shape, tuple) and len(shape) == 3 and min(shape[1:]) >= _LARGE_IMAGE:
+                recipe["network"] = ConvNet  # It scales pixels itself.
+        if "loss" in given or not isinstance(given.get("target_rule", ""), str):
+            recipe["distribution"] = None
+        inside = getattr(given.get("network"), "distribution", None)
+        if given.get("distribution", recipe["distribution"]) or inside:
+            recipe["loss"] = None
+        if "scale_rewards" in self._open and given.get("distribution") is not None:
+            recipe["scale_rewards"] &= distribution_from(given["distribution"]).suits_any_unit
+        return recipe
+
+    def _build_network(self, settings: SimpleNamespace) -> None:
+        self.gamma = require_between("gamma", settings.gamma, 0, 1)
+        if (distribution := settings.distribution) is not None:
+            distribution = distribution_from(distribution).for_discount(self.gamma)
+        self.network = build_q_network(
+            settings.network,
+            self.observation_shape,
+            self.num_actions,
+            dueling=settings.dueling,
+            noisy_std=settings.noisy_std,
+            distribution=distribution,
+            scale_observations=settings.scale_observations,
+            scale_rewards=settings.scale_rewards,
+        )
+
+    @property
+    def distribution(self) -> ReturnDistribution | None:
+        return self._distribution[0]
+
+    def _on_new_network(self) -> None:
+        network, actions = self.network, self.num_actions
+        require_outputs(network, self.observation_shape, actions, f"there are {actions} actions")
         tell_tree(self, self.spaces.tree if self.spaces else None)
-        self._is_noisy = bool(Noise(self.network))
+        found = getattr(network, "distribution", None)
+        # In a tuple, or it would become a submodule of this one too.
+        self._distribution = (found if isinstance(found, ReturnDistribution) else None,)
+        self._has_scales, self._is_noisy = bool(scales_in(network)), bool(Noise(network))
         greedy, exploring = self._policies
-        greedy.network = self.network
-        exploring.network = self.target_network if self._act_with == "target" else self.network
+        greedy.network = network
+        exploring.network = self.target_network if self._act_with == "target" else network
         if exploring.noisy != self._is_noisy:
             exploring.noisy = self._is_noisy
             exploring.epsilon = 0.0 if self._is_noisy else EPSILON_WITHOUT_SCHEDULE
 
-    def _forget_factory(self) -> None:
-        super()._forget_factory()
-        self.hparams.update(dueling=False, noisy_std=None, distribution=None)  # It comes whole.
-        self.hparams.update(scale_observations=False, scale_rewards=False)
+    def _use_settings(self, settings: SimpleNamespace) -> None:
+        super()._use_settings(settings)
+        loss, rule = settings.loss, settings.target_rule
+        if not callable(rule):
+            require_choice("target_rule", rule, ("max", "double", "reversed_double"))
+        elif part := "munchausen" if settings.munchausen else self.distribution and "distribution":
+            raise ConfigurationError(
+                f"A target_rule of your own gives the whole target as one number, which leaves "
+                f"nothing for {part} to do. Remove {part}, or use 'max' or 'double'."
+            )
+        # The quantile losses are Huber's, so a distribution may be laid over a config that names it.
+        if self.distribution is not None and loss not in (None, "huber"):
+            given = "loss" if callable(loss) else f"loss={loss!r}"
+            raise ConfigurationError(f"A distribution has its own loss. Remove {given}.")
+        named = None if callable(loss) else require_choice("loss", loss or "squared", _LOSSES)
+        # Not by `setattr`, which would make a loss that is a module part of the weights.
+        vars(self).update(target_rule=rule, td_loss=_LOSSES[named] if named else loss)
+        self.munchausen = Munchausen(**settings.munchausen) if settings.munchausen else None
+        self.augmentation = Augmentation(**settings.augmentation) if settings.augmentation else None
+        if self.augmentation is not None:
+            self.augmentation.require_images(self.observation_shape)
+        self.cql_alpha = require_between("cql_alpha", settings.cql_alpha, 0)
+        # A tensor, as a number would be a constant of a compiled update.
+        self._cql_weight = torch.tensor(self.cql_alpha)
 
-    def targets(self, batch: Transition) -> Tensor:
-        """What the outputs for the actions taken are moved towards, one row a sample."""
-        return self._learner.targets(self.network, self.target_network, *self._transitions(batch))
-
-    def training_step(self, batch: Transition, batch_idx: int) -> Tensor:
-        networks = self.network, self.target_network
-        batch, dtype = self._transitions(batch)
-        if self._has_scales:
-            self._learn_scales(batch)
-        if augment := self._augment:
-            before, after = augment(batch.observation), augment(batch.next_observation)
-            batch = batch._replace(observation=before, next_observation=after)
-        with Noise(*networks)() if self._is_noisy else nullcontext():
-            update = learn(self.trainer, self._learner, *networks, batch, dtype)
-        self._loss_watch.add(update.loss, self)
-        self._value_watch.rewards.append(batch.reward)
-        if update.priority is not None:
-            self.latest_priorities = update.priority
-        if is_logging_update(self.trainer):
-            self._log_training(update.q)
-        return update.loss
-
-    def _learn_scales(self, batch: Transition) -> None:
-        trainer = self.trainer
-        period = _UPDATES_BETWEEN_SCALINGS if trainer.world_size == 1 else _UPDATES_BETWEEN_GATHERS
-        if self.global_step % period == 0:
-            seen, gather = (batch.observation, batch.reward), partial(gather_rows, trainer)
-            learn_scales(self.network, self.target_network, *seen, gather)
-
-    def configure_optimizers(self) -> OptimizerLRScheduler:
-        self._follow_layers()  # `configure_model` runs after `setup`.
-        return super().configure_optimizers()
+    def _recipe_callbacks(self, data: object) -> dict[type, Callback]:
+        wanted = super()._recipe_callbacks(data)
+        wanted[TargetUpdate] = TargetUpdate(**self.recipe["target_update"])
+        if getattr(data, "kind", None) == "log":
+            wanted[PenaltyDecay] = PenaltyDecay()
+            if not isinstance(self._settings["network"], nn.Module):
+                wanted[FeatureSelection] = FeatureSelection()
+        return wanted
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -237,11 +344,14 @@ class DQN(QModule, FollowsNetwork):
             if self.compile_update:
                 CompiledUpdate(self, DQN.training_step)
 
-    def _evaluate(self, stage: str, batch: Episodes | HeldOut | Transition) -> None:
-        if isinstance(batch, Episodes):
-            self._log_episodes(stage, batch)
-        elif isinstance(batch, HeldOut):
-            log_agreed(self, {f"{stage}/{name}": value for name, value in batch._asdict().items()})
-        else:
-            update = self._learner(self.network, self.target_network, *self._transitions(batch))
-            self.log(f"{stage}/loss", update.loss, batch_size=len(update.q), sync_dist=True)
+
+def _as_settings(name: str, given: Any, kind: type) -> Any:
+    """A checkpoint keeps only the settings, and would lose a subclass's own code."""
+    if isinstance(given, Mapping):
+        given = kind(**given)
+    if type(given) is kind:
+        return asdict(given)
+    if given is None or (given == "auto" and kind is Augmentation):
+        return given
+    own = " Give one of your own to the datamodule, as its `transform`." * (kind is Augmentation)
+    raise ConfigurationError(f"{name} must be {kind.__name__}() or None, but is {given!r}.{own}")

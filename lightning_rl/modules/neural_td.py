@@ -1,47 +1,65 @@
 """Projection-free neural TD learning (Cayci et al.)."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from types import SimpleNamespace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from lightning_rl._lightning.internals import record_hyperparameters
-from lightning_rl._lightning.metrics import is_logging_update, log_agreed, log_scalars
+from lightning_rl._lightning.collectives import gather_rows
+from lightning_rl._lightning.internals import arguments_of
+from lightning_rl._lightning.metrics import (
+    is_logging_update,
+    log_agreed,
+    log_scalars,
+    log_value_figure,
+)
 from lightning_rl._torchrl.layout import observations_of
-from lightning_rl.checkpoints import specs
-from lightning_rl.errors import ConfigurationError, require_choice, require_positive, warn
-from lightning_rl.learning.losses import squared_loss, weighted_mean
-from lightning_rl.learning.targets import bootstrap_discount
-from lightning_rl.learning.weights import drift, move_towards, project_each_unit, project_onto_ball
-from lightning_rl.modules._figures import log_value_figure
-from lightning_rl.modules._following import FollowsNetwork
-from lightning_rl.modules._sequential import run_single_sample_updates
-from lightning_rl.modules._value_module import ValueModule
+from lightning_rl.errors import (
+    ConfigurationError,
+    require_between,
+    require_choice,
+    require_positive,
+    warn,
+)
+from lightning_rl.functional import (
+    bootstrap_discount,
+    drift,
+    move_towards,
+    project_each_unit,
+    project_onto_ball,
+    squared_loss,
+    weighted_mean,
+)
+from lightning_rl.modules.base import ValueModule
+from lightning_rl.modules.recipes import RECIPES, Recipe
+from lightning_rl.modules.sequential import run_single_sample_updates
 from lightning_rl.networks import TwoLayerReLU, UnitBall
 from lightning_rl.networks.building import module_from, output_shape
 from lightning_rl.networks.inference import infer, run_network
 from lightning_rl.spaces import Description, Spaces
 from lightning_rl.spaces.inputs import require_finite_rows
-from lightning_rl.types import KnownValues, Transition
+from lightning_rl.types import Auto, KnownValues, Transition
 
 _PROJECTIONS = {"ball": project_onto_ball, "per_unit": project_each_unit}
 _NORM_TOLERANCE = 1e-4
 _RUNAWAY_ERROR_PER_REWARD = 1e6
 
 
-class NeuralTD(ValueModule, FollowsNetwork):
+class NeuralTD(ValueModule):
     """Evaluates a policy by semi-gradient TD steps. Its output is the network at the mean weights.
 
     Args:
         observation_shape: The shape of one encoded observation. The CLI takes it from the data.
         width: Units in the paper's two-layer ReLU network; an even number.
         gamma: The discount per env step.
-        step_size: The constant step size α.
+        step_size: The constant learning rate α; 0.5, or 3 with the features that an env gets.
         sequential: Whether a batch is a run of single-sample updates, which is Algorithm 1 exactly,
             and not one mini-batch update. For the paper's network, on one device.
-        features: Builds a fixed feature map from `observation_shape`, such as `UnitBall`. Without
-            one, the observations are the features.
+        features: Builds a fixed feature map from `observation_shape`, such as `UnitBall`, which
+            an env gets by default. With `None`, the observations are the features.
         network: Your own value network, or its factory of the features' shape.
         projection: After each step, hold the weights near their start: in one `ball`, or in a ball
             `per_unit`. The paper's point is that neither is needed.
@@ -49,7 +67,9 @@ class NeuralTD(ValueModule, FollowsNetwork):
     """
 
     averaged_network: nn.Module
-    _copy_name = "averaged_network"
+    score_modes = {"val/error": "min", "val/loss": "min", "val/explained_variance": "max"}  # noqa: RUF012
+    _recipes, _copy_name = RECIPES["NeuralTD"], "averaged_network"
+    _of_the_weights = ("network", "features", "width", "gamma")
 
     def __init__(
         self,
@@ -57,49 +77,46 @@ class NeuralTD(ValueModule, FollowsNetwork):
         *,
         width: int = 256,
         gamma: float = 0.99,
-        step_size: float = 0.5,
+        step_size: float | Auto = "auto",
         sequential: bool = False,
-        features: Callable[[Sequence[int]], nn.Module] | nn.Module | None = None,
+        features: Auto | Callable[[Sequence[int]], nn.Module] | nn.Module | None = "auto",
         network: Callable[[Sequence[int]], nn.Module] | nn.Module | None = None,
         projection: Literal["ball", "per_unit"] | None = None,
         radius: float | None = None,
     ) -> None:
-        step_size = require_positive("step_size", step_size)
-        advice = f"TD has diverged: lower step_size from {step_size:g}."
+        arguments = arguments_of(locals())
         if isinstance(observation_shape, Mapping):
             raise ConfigurationError("NeuralTD takes one array. Set data.observations to 'flat'.")
-        super().__init__(observation_shape, gamma, advice)
-        self.step_size = step_size
+        super().__init__(observation_shape, "TD has diverged: lower step_size.")
+        self.gamma = require_between("gamma", gamma, 0, 1)
         self.sequential = bool(sequential)
         self.automatic_optimization = not sequential
         if (projection is None) != (radius is None):
             raise ConfigurationError("projection and radius go together. Give both or neither.")
         self.projection = projection and require_choice("projection", projection, _PROJECTIONS)
         self.radius = None if radius is None else require_positive("radius", radius)
-
-        self.features = module_from("features", features or nn.Identity(), self.observation_shape)
-        self.features.requires_grad_(False)
-        feature_shape = output_shape(self.features, self.observation_shape)[1:]
-        if network is None:
-            self.network = TwoLayerReLU(feature_shape, width=width)
-        else:
-            self.network = module_from("network", network, feature_shape)
-        self._adopt_network()
         self._largest_norm: Any = 0.0
-        self._largest_reward: Any = 1.0
         self._watches_norms = network is None
-        record_hyperparameters(
-            self,
-            observation_shape=self.observation_shape,
-            width=int(width),
-            gamma=self.gamma,
-            step_size=self.step_size,
-            sequential=self.sequential,
-            features=specs.describe(features, nn.Module),
-            network=specs.describe(network, nn.Module),
-            projection=self.projection,
-            radius=self.radius,
-        )
+        self._take_arguments(arguments | {"observation_shape": self.observation_shape})
+
+    def _giving_way(self, recipe: Recipe, given: Mapping[str, Any]) -> Recipe:
+        """The larger step is for the paper's network on mini-batches in the unit ball."""
+        plain = self._recipes["process"]
+        if given.get("network") is not None:
+            return plain
+        has_own_steps = self.sequential or "features" in given
+        return recipe | {"step_size": plain["step_size"]} if has_own_steps else recipe
+
+    def _build_network(self, settings: SimpleNamespace) -> None:
+        features = settings.features or nn.Identity()
+        self.features = module_from("features", features, self.observation_shape)
+        self.features.requires_grad_(False)
+        network = settings.network or partial(TwoLayerReLU, width=settings.width)
+        feature_shape = output_shape(self.features, self.observation_shape)[1:]
+        self.network = module_from("network", network, feature_shape)
+
+    def _use_settings(self, settings: SimpleNamespace) -> None:
+        self.step_size = require_positive("step_size", settings.step_size)
 
     def _adopt_network(self) -> None:
         built, feature_shape = self.network, output_shape(self.features, self.observation_shape)[1:]
@@ -154,20 +171,24 @@ class NeuralTD(ValueModule, FollowsNetwork):
     # Learning
 
     def training_step(self, batch: Transition, batch_idx: int) -> Tensor:
-        batch, _ = self._transitions(batch)
+        batch = self.transitions(batch)
+        if isinstance(self.features, UnitBall) and self.features.from_data and not self.steps_taken:
+            self.features.fit_to(*gather_rows(self.trainer, [batch.observation]))
         x, next_x = self._featurise(batch.observation), self._featurise(batch.next_observation)
         discount = bootstrap_discount(batch, self.gamma)
         if self.sequential:
             loss = self._update_sample_by_sample(x, next_x, batch, discount)
         else:
-            # No gradient flows through the target: that makes it the semi-gradient of eq. 7.
-            targets = batch.reward + discount * infer(self.network, next_x).reshape(-1)
-            losses = squared_loss(self._values(self.network, x), targets)
-            loss = weighted_mean(losses, batch.weight)
-        self._watch(loss, x, batch.reward)
+            loss = self.loss(x, next_x, batch, discount)
+        self._note_update(loss, x, batch.reward)
         if self.sequential:
             self.optimizers().step()  # type: ignore[union-attr]  # Only advances Lightning's clock.
         return loss
+
+    def loss(self, x: Tensor, next_x: Tensor, batch: Transition, discount: Tensor) -> Tensor:
+        """No gradient flows through the target, which makes this loss's the semi-gradient of eq. 7."""
+        targets = batch.reward + discount * infer(self.network, next_x).reshape(-1)
+        return weighted_mean(squared_loss(self._values(self.network, x), targets), batch.weight)
 
     def _update_sample_by_sample(
         self, x: Tensor, next_x: Tensor, batch: Transition, discount: Tensor
@@ -198,20 +219,20 @@ class NeuralTD(ValueModule, FollowsNetwork):
         move_towards(averaged.parameters(), weights, 1 / (self.steps_taken + 1))
         move_towards(averaged.buffers(), self.network.buffers(), 1)
 
-    def _watch(self, loss: Tensor, features: Tensor, reward: Tensor) -> None:
-        self._loss_watch.add(loss, self)
-        self._largest_reward = reward.abs().max().clamp(min=self._largest_reward)
+    def _note_update(self, loss: Tensor, features: Tensor, reward: Tensor) -> None:
+        self._watch.add_loss(loss, self)
+        self._watch.add_rewards(reward)
         if self._watches_norms:
             norm = features.flatten(1).norm(dim=1).max()
             self._largest_norm = norm.clamp(min=self._largest_norm)
         if is_logging_update(self.trainer):
             self._warn_of_large_features()
-            mean_loss, reward_size = self._loss_watch.take_mean(self, float(self._largest_reward))
+            mean_loss, largest_reward, _ = self._watch.read(self)
             td_error = (2 * mean_loss) ** 0.5
             # Weights that run away can kill every unit, and the loss then never overflows.
-            if td_error > _RUNAWAY_ERROR_PER_REWARD * reward_size:
+            if td_error > _RUNAWAY_ERROR_PER_REWARD * max(1, largest_reward):
                 fault = f"The TD error reached {td_error:.1e}"
-                self._loss_watch.stop(fault, self, self.global_step + 1)
+                self._watch.stop(fault, self, self.global_step + 1)
             log_scalars(self.trainer, {"train/td_error": td_error, "train/drift": self.drift()})
 
     def _warn_of_large_features(self) -> None:
@@ -242,13 +263,13 @@ class NeuralTD(ValueModule, FollowsNetwork):
 
     def on_train_end(self) -> None:
         self._warn_of_large_features()
-        self._loss_watch.check(self)
+        self._watch.require_finite(self)
 
     # Evaluating
 
     def _evaluate(self, stage: str, batch: KnownValues | Transition) -> None:
         if not isinstance(batch, KnownValues):
-            batch, _ = self._transitions(batch)
+            batch = self.transitions(batch)
             future = bootstrap_discount(batch, self.gamma) * self(batch.next_observation)
             loss = squared_loss(self(batch.observation), batch.reward + future).mean()
             self.log(f"{stage}/loss", loss, batch_size=len(future), sync_dist=True)

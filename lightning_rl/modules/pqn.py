@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, cast
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,27 +12,29 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from lightning_rl import functional as F
 from lightning_rl._lightning.collectives import gather_rows
-from lightning_rl._lightning.internals import has_trainer, record_hyperparameters
-from lightning_rl._lightning.metrics import is_logging_update
-from lightning_rl.checkpoints import specs
+from lightning_rl._lightning.internals import arguments_of, has_trainer
 from lightning_rl.errors import ConfigurationError, require_between, require_count, warn
-from lightning_rl.learning import rollouts
-from lightning_rl.learning.q_network import build_q_network, default_network, require_outputs
-from lightning_rl.learning.returns import q_lambda_returns
-from lightning_rl.modules._q_module import EPSILON_WITHOUT_SCHEDULE, QModule
+from lightning_rl.modules.q_module import EPSILON_WITHOUT_SCHEDULE, QModule
+from lightning_rl.modules.recipes import RECIPES, Recipe
+from lightning_rl.networks.building import build_q_network, parts_unfit_for, require_outputs
+from lightning_rl.networks.inference import evaluating
+from lightning_rl.networks.q_network import learn_scales, reward_unit, scales_in, tell_tree
 from lightning_rl.networks.recurrent import Recurrent
-from lightning_rl.networks.scales import Scale, learn_scales
-from lightning_rl.networks.trees import tell_tree
 from lightning_rl.policies import NEEDS_MEMORY, EpsilonGreedy, RecurrentEpsilonGreedy
-from lightning_rl.schedules import LinearDecay
-from lightning_rl.types import Array, Episodes, Rollout, Targets
+from lightning_rl.types import Array, Auto, Episodes, Rollout, Targets, Update
 
 _BYTES_TO_SCALE_BY = 1_000_000
+_BYTES_PER_CALL = 4_000_000
+_GRADIENT_LIMIT = 10.0
 
 
 class PQN(QModule):
     """Q(λ) on the latest rollout of many envs, with no replay and no target network.
+
+    The Trainer gets whichever of `EpsilonDecay` and `RunCheckpoints` it lacks, and gradients are
+    clipped to a norm of 10 unless it has a `gradient_clip_val`.
 
     Args:
         observation_shape: The shape of one encoded observation, or a mapping of the shapes of its
@@ -43,14 +46,18 @@ class PQN(QModule):
         gamma: The discount per env step.
         q_lambda: The weight of the sampled return against the bootstrap, at each step.
         memory_size: The units of a GRU that remembers the episode. With 0 there is none.
-        optimizer: Builds the optimiser from the parameters. By default Adam, with a step size
-            that falls from 2e-3 to 0 over the run.
-        lr_scheduler: Builds a scheduler from the optimiser. It is stepped after each update.
+        optimizer: Builds the optimiser from the parameters. By default Adam, with a learning rate
+            of 2e-3.
+        lr_scheduler: Builds a scheduler from the optimiser. It is stepped after each update. By
+            default the learning rate falls in a straight line, and with `None` it is constant.
         scale_observations: Whether to learn each observed number's centre and spread, and give the
             network their scaled form.
         scale_rewards: Whether to learn the size of the rewards, and train in that unit. Q-values
             stay in the env's units.
     """
+
+    _recipes = RECIPES["PQN"]
+    _of_the_weights = ("network", "gamma", "memory_size", "scale_observations", "scale_rewards")
 
     def __init__(
         self,
@@ -62,75 +69,86 @@ class PQN(QModule):
         q_lambda: float = 0.9,
         memory_size: int = 0,
         optimizer: Callable[[Iterable[Any]], Optimizer] | None = None,
-        lr_scheduler: Callable[[Optimizer], LRScheduler] | None = None,
-        scale_observations: bool = True,
-        scale_rewards: bool = True,
+        lr_scheduler: Auto | Callable[[Optimizer], LRScheduler] | None = "auto",
+        scale_observations: bool | Auto = "auto",
+        scale_rewards: bool | Auto = "auto",
     ) -> None:
-        super().__init__(observation_shape, num_actions, gamma)
+        arguments = arguments_of(locals())
+        super().__init__(observation_shape, num_actions, "Lower the learning rate.")
+        self.gamma = require_between("gamma", gamma, 0, 1)
         self.q_lambda = require_between("q_lambda", q_lambda, 0, 1)
-        size = require_count("memory_size", memory_size, minimum=0)
-        shape, actions = self.observation_shape, self.num_actions
-        scales: dict[str, Any] = {
-            "scale_observations": bool(scale_observations),
-            "scale_rewards": bool(scale_rewards),
-        }
-        if network is None:
-            network = default_network(shape, scale_observations)
-        if optimizer is None:
-            optimizer, lr_scheduler = (
-                partial(torch.optim.Adam, lr=2e-3),
-                lr_scheduler or LinearDecay,
+        arguments["memory_size"] = require_count("memory_size", memory_size, minimum=0)
+        sizes = {"observation_shape": self.observation_shape, "num_actions": self.num_actions}
+        self._take_arguments(arguments | sizes)
+
+    # The update
+
+    def training_step(self, batch: Targets, batch_idx: int) -> Tensor:
+        if not isinstance(batch, Targets):
+            raise ConfigurationError(
+                f"PQN learns from Targets, but got a {type(batch).__name__}. Use a "
+                "RolloutDataModule."
             )
-        self._use_optimizer(optimizer, lr_scheduler)
-        if size:
-            torso = build_q_network(
-                network, shape, size, scale_observations=scale_observations, outputs="memory units"
-            )
-            self.network = Recurrent(torso, size, actions, scale_rewards=scale_rewards)
+        self._note_update(update := self.loss(batch))
+        return update.loss
+
+    def loss(self, batch: Targets) -> Update:
+        """Half the squared error of a mini-batch, in the learnt unit of reward."""
+        if isinstance(network := self.network, Recurrent):
+            assert batch.memory is not None
+            q = network.unroll(batch.observation, batch.memory.to(self.dtype))[0].flatten(0, 1)
         else:
-            self.network = build_q_network(network, shape, actions, **scales)
-        record_hyperparameters(
-            self,
-            observation_shape=shape,
-            num_actions=actions,
-            network=specs.describe(network, nn.Module),
-            gamma=self.gamma,
-            q_lambda=self.q_lambda,
-            memory_size=size,
-            optimizer=specs.describe(optimizer, Optimizer),
-            lr_scheduler=specs.describe(lr_scheduler, LRScheduler),
-            **scales,
+            q = self(batch.observation)
+        taken, unit = F.action_value(q, batch.action.flatten()), reward_unit(network)
+        return Update(
+            F.squared_loss(taken / unit, batch.target.flatten() / unit).mean(), taken, None
         )
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        is_replaced = name == "network" and getattr(self, name, value) is not value
-        if is_replaced and self.has_memory and not isinstance(value, Recurrent):
-            warn("The new network has no memory. To keep it, build PQN with network= instead.")
-        super().__setattr__(name, value)
-        if name == "network":
-            self._adopt_network()
-        if is_replaced:  # Loading must then be given it, whole.
-            self.hparams.update(network=specs.describe(value, nn.Module), memory_size=0)
-            self.hparams.update(scale_observations=False, scale_rewards=False)
+    def targets(self, rollout: Rollout) -> Tensor:
+        """The Q(λ) return of each step, in the env's units."""
+        with evaluating(self.network):
+            q = self._next_q(rollout)
+        if rollout.next_action_mask is not None:
+            q = q.masked_fill(~rollout.next_action_mask, -torch.inf)
+        return self._returns(rollout, q.amax(-1))
 
-    def _adopt_network(self) -> None:
-        network, actions = self.network, self.num_actions
-        kind: Any = RecurrentEpsilonGreedy
-        if not self.has_memory:
-            kind = EpsilonGreedy
-            require_outputs(
-                network, self.observation_shape, actions, f"there are {actions} actions"
-            )
-        tell_tree(self, self.spaces.tree if self.spaces else None)
-        if type(getattr(self, "greedy_policy", None)) is kind:  # A datamodule may hold them.
-            self.greedy_policy.network = self.behaviour_policy.network = network
-        elif has_trainer(self) and self.trainer.state.status == TrainerStatus.RUNNING:
-            raise ConfigurationError(
-                "A network cannot gain or lose its memory once a fit has begun. Replace it before."
-            )
+    def _next_q(self, rollout: Rollout) -> Tensor:
+        """The Q-values of what each step led to, which may be a final observation."""
+        seen = rollout.next_observation.flatten(0, 1)
+        rows = max(1, _BYTES_PER_CALL // seen[0].nbytes)
+        if isinstance(network := self.network, Recurrent):
+            assert rollout.memory is not None
+            steps = rollout.observation, rollout.memory.to(self.dtype), rollout.action
+            columns = (*(column.flatten(0, 1) for column in steps), seen)
+            q = [
+                network(after, network.memory_after(network(before, memory)[1], action))[0]
+                for before, memory, action, after in zip(
+                    *(c.split(rows) for c in columns), strict=True
+                )
+            ]
         else:
-            self.greedy_policy = kind(network, actions)
-            self.behaviour_policy = kind(network, actions, EPSILON_WITHOUT_SCHEDULE)
+            q = [self(part) for part in seen.split(rows)]
+        return torch.cat(q).unflatten(0, rollout.action.shape)
+
+    def _returns(self, rollout: Rollout, next_value: Tensor) -> Tensor:
+        reward, ends = rollout.reward.to(next_value.dtype), (rollout.terminated, rollout.truncated)
+        return F.q_lambda_returns(reward, next_value, *ends, self.gamma, self.q_lambda)
+
+    def learning_targets(self, rollout: Rollout) -> Tensor:
+        """`targets`, once the scales have seen the rollout. `RolloutDataModule` calls this."""
+        if scales_in(self.network):
+            seen = rollout.observation.flatten(0, 1)
+            seen = seen[:: 1 + 2 * (seen.nbytes // _BYTES_TO_SCALE_BY)]
+            # In this unit a dense reward's values stay small enough to reach in few updates.
+            gains = self._returns(rollout, torch.zeros_like(rollout.reward)).flatten()
+            learn_scales(self.network, seen, gains, partial(gather_rows, self.trainer))
+        self._note_rewards_and_masks(rollout)
+        return self.targets(rollout)
+
+    def _evaluate(self, stage: str, batch: Episodes) -> None:
+        self._log_episodes(stage, batch)
+
+    # Acting
 
     @property
     def has_memory(self) -> bool:
@@ -163,41 +181,56 @@ class PQN(QModule):
         (action,) = self._known_spaces.env_actions(chosen)
         return action if action.ndim else int(action), after[0]
 
-    def targets(self, rollout: Rollout) -> Tensor:
-        """The Q(λ) return of each step, in the env's units."""
-        return self._returns(rollout, rollouts.next_values(self.network, rollout))
+    # Setting up
 
-    def _returns(self, rollout: Rollout, next_value: Tensor) -> Tensor:
-        reward, ends = rollout.reward.to(next_value.dtype), (rollout.terminated, rollout.truncated)
-        return q_lambda_returns(reward, next_value, *ends, self.gamma, self.q_lambda)
+    def _giving_way(self, recipe: Recipe, given: Mapping[str, Any]) -> Recipe:
+        if "network" not in given or not self._open.intersection(self._of_the_weights):
+            return recipe
+        outputs = given["memory_size"] or self.num_actions
+        return recipe | parts_unfit_for(given["network"], self.observation_shape, outputs)
 
-    def learning_targets(self, rollout: Rollout) -> Tensor:
-        """`targets`, once the scales have seen the rollout. `RolloutDataModule` calls this."""
-        if any(isinstance(part, Scale) for part in self.network.modules()):
-            seen = rollout.observation.flatten(0, 1)
-            seen = seen[:: 1 + 2 * (seen.nbytes // _BYTES_TO_SCALE_BY)]
-            # In this unit a dense reward's values stay small enough to reach in few updates.
-            gains = self._returns(rollout, torch.zeros_like(rollout.reward)).flatten()
-            learn_scales(
-                self.network, self.network, seen, gains, partial(gather_rows, self.trainer)
+    def _build_network(self, settings: SimpleNamespace) -> None:
+        size, scale_rewards = settings.memory_size, settings.scale_rewards
+        built = build_q_network(
+            settings.network,
+            self.observation_shape,
+            size or self.num_actions,
+            scale_observations=settings.scale_observations,
+            scale_rewards=scale_rewards and not size,
+            outputs="memory units" if size else "actions",
+        )
+        if size:
+            built = Recurrent(built, size, self.num_actions, scale_rewards=scale_rewards)
+        self.network = built
+
+    def _on_new_network(self) -> None:
+        network, actions = self.network, self.num_actions
+        kind: Any = RecurrentEpsilonGreedy if self.has_memory else EpsilonGreedy
+        if not self.has_memory:
+            require_outputs(
+                network, self.observation_shape, actions, f"there are {actions} actions"
             )
-        self._value_watch.rewards.append(rollout.reward)
-        return self.targets(rollout)
-
-    def training_step(self, batch: Targets, batch_idx: int) -> Tensor:
-        if not isinstance(batch, Targets):
+        tell_tree(self, self.spaces.tree if self.spaces else None)
+        if type(before := getattr(self, "greedy_policy", None)) is kind:  # A datamodule holds them.
+            self.greedy_policy.network = self.behaviour_policy.network = network
+            return
+        if has_trainer(self) and self.trainer.state.status == TrainerStatus.RUNNING:
             raise ConfigurationError(
-                f"PQN learns from Targets, but got a {type(batch).__name__}. Use a "
-                "RolloutDataModule."
+                "A network cannot gain or lose its memory once a fit has begun. Replace it before."
             )
-        update = rollouts.regress(self.network, batch, cast(torch.dtype, self.dtype))
-        self._loss_watch.add(update.loss, self)
-        if is_logging_update(self.trainer):
-            self._log_training(update.q)
-        return update.loss
+        if isinstance(before, RecurrentEpsilonGreedy):
+            warn("The new network has no memory. To keep it, build PQN with network= instead.")
+        self.greedy_policy = kind(network, actions)
+        self.behaviour_policy = kind(network, actions, EPSILON_WITHOUT_SCHEDULE)
 
-    def _evaluate(self, stage: str, batch: Episodes) -> None:
-        self._log_episodes(stage, batch)
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if (
+            stage == "fit"
+            and self.automatic_optimization
+            and self.trainer.gradient_clip_val is None
+        ):
+            self.trainer.gradient_clip_val = _GRADIENT_LIMIT
 
 
 def _is_finite_vector(value: Any, size: int) -> bool:

@@ -16,6 +16,7 @@ _DQN: Recipe = {
     "network": _part("lightning_rl.networks.Encoders"),
     "gamma": 0.99,
     "target_rule": "double",
+    "loss": "squared",
     "dueling": True,
     "distribution": None,
     "augmentation": None,
@@ -63,13 +64,25 @@ _DQN_ON_A_LOG: Recipe = {
 }
 _PQN: Recipe = {
     "network": _part("lightning_rl.networks.Encoders"),
+    "scale_observations": True,
+    "scale_rewards": True,
     "optimizer": _part("torch.optim.Adam", lr=2e-3),
     "lr_scheduler": _part("lightning_rl.schedules.LinearDecay"),
     "epsilon": {"budget_share": 0.2},
+}
+_TD_AS_IN_THE_PAPER: Recipe = {"network": None, "features": None, "step_size": 0.5}
+_TD_ON_RAW_OBSERVATIONS: Recipe = {
+    "network": None,
+    "features": _part("lightning_rl.networks.UnitBall", from_data=True),
+    "step_size": 3.0,  # In the unit ball the steps are stable up to 4.
 }
 
 RECIPES: dict[str, dict[str, Recipe]] = {
     "DQN": {"env": _DQN, "atari": _DQN_ON_ATARI, "log": _DQN_ON_A_LOG},
     "PQN": dict.fromkeys(("env", "atari", "log"), _PQN),
+    "NeuralTD": {
+        "process": _TD_AS_IN_THE_PAPER,
+        **dict.fromkeys(("env", "atari", "log"), _TD_ON_RAW_OBSERVATIONS),
+    },
 }
 """By the module's name, and then by the `kind` of the datamodule."""

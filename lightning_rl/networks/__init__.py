@@ -1,15 +1,12 @@
 """Plain `nn.Module`s, which also work without Lightning."""
 
 from lightning_rl.networks.conv import ConvNet
-from lightning_rl.networks.encoders import Encoders
-from lightning_rl.networks.features import UnitBall
+from lightning_rl.networks.encoders import MLP, Encoders
 from lightning_rl.networks.heads import Dueling, Expectation
 from lightning_rl.networks.impala import Impala
-from lightning_rl.networks.mlp import MLP
 from lightning_rl.networks.noisy import Noise, NoisyLinear, add_noise
+from lightning_rl.networks.papers import StateActionNetwork, TwoLayerReLU, UnitBall
 from lightning_rl.networks.recurrent import Recurrent
-from lightning_rl.networks.state_action import StateActionNetwork
-from lightning_rl.networks.two_layer import TwoLayerReLU
 
 __all__ = [
     "MLP",

@@ -1,4 +1,4 @@
-"""The Q-network that is chosen from the shapes of the observations."""
+"""The networks for vectors, and for any mix of vectors and images."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -22,6 +22,40 @@ def convolutions_for(shape: Sequence[int]) -> tuple[tuple[int, int, int], ...]:
     """None for a vector, or for a grid too small to have a picture's structure."""
     side = min(shape[-2:]) if 2 <= len(shape) <= 4 else 0
     return next((layers for least, layers in _CONVOLUTIONS.items() if side >= least), ())
+
+
+def has_screens(shape: Sequence[int] | Mapping[str, Sequence[int]]) -> bool:
+    """Whether any leaf is an image large enough for several convolutions."""
+    shapes = shape.values() if isinstance(shape, Mapping) else [shape]
+    return any(len(convolutions_for(each)) > 1 for each in shapes)
+
+
+class MLP(nn.Module):
+    """A ReLU perceptron on the flattened observation.
+
+    Args:
+        observation_shape: The shape of one observation.
+        num_actions: The number of outputs.
+        hidden_sizes: Units in each hidden layer.
+        layer_norm: Whether to normalise each hidden layer before its ReLU.
+    """
+
+    def __init__(
+        self,
+        observation_shape: Sequence[int],
+        num_actions: int,
+        *,
+        hidden_sizes: Sequence[int] = (128, 128),
+        layer_norm: bool = True,
+    ) -> None:
+        super().__init__()
+        inputs = math.prod(observation_shape)
+        layers = dense_layers(inputs, hidden_sizes, num_actions, layer_norm=layer_norm)
+        self.layers = nn.Sequential(*layers)
+
+    def forward(self, observations: Tensor) -> Tensor:
+        q: Tensor = self.layers(observations.flatten(1))
+        return q
 
 
 class Encoders(nn.Module):
@@ -56,6 +90,11 @@ class Encoders(nn.Module):
             self.encoders.append(nn.Sequential(*_dense(inputs, width)))
         inputs = width * len(self.encoders)
         self.head = nn.Sequential(*dense_layers(inputs, later, num_actions, layer_norm=True))
+
+    @property
+    def layers(self) -> nn.Sequential:
+        """The dense layers after the encoders."""
+        return self.head
 
     def forward(self, observations: Any) -> Tensor:
         leaves = {"": observations} if isinstance(observations, Tensor) else observations

@@ -3,18 +3,19 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_rl._lightning.numpy_layers import NumPyLayers
 from lightning_rl._lightning.torch_internals import parts_in_training, set_training
+from lightning_rl.networks.encoders import MLP
 from lightning_rl.networks.layers import FullPrecisionLinear
-from lightning_rl.networks.mlp import MLP
 from lightning_rl.types import Array
 
 
-def run_network(network: nn.Module, observations: Tensor, dtype: torch.dtype) -> Tensor:
+def run_network(network: nn.Module, observations: Any, dtype: torch.dtype, *more: Tensor) -> Tensor:
     """The network's output, in at least float32: in bfloat16, 100 × 0.999 is still 100.
 
     Observations are cast to `dtype` without scaling. A network with `takes_uint8 = True` gets
@@ -24,7 +25,7 @@ def run_network(network: nn.Module, observations: Tensor, dtype: torch.dtype) ->
     given = observations.dtype if isinstance(observations, Tensor) else dtype
     if given != dtype and not (given == torch.uint8 and getattr(network, "takes_uint8", False)):
         observations = observations.to(dtype)
-    output: Tensor = network(observations)
+    output: Tensor = network(observations, *more)
     return output.float() if output.element_size() < 4 else output
 
 

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from lightning_rl.networks.inference import run_network
 from lightning_rl.networks.layers import dense_layers, require_room_for
-from lightning_rl.networks.scales import ScaledValues
+from lightning_rl.networks.q_network import Scale, reward_unit
 
 _LONGEST_INITIAL_MEMORY = 64
 
@@ -35,8 +35,8 @@ class Recurrent(nn.Module):
         self.torso, self.size, self.num_actions = torso, size, num_actions
         self.norm = nn.LayerNorm(size)
         self.cell = nn.GRUCell(size + num_actions, size)
-        head = nn.Sequential(*dense_layers(2 * size, [size], num_actions, layer_norm=True))
-        self.head = ScaledValues(head) if scale_rewards else head
+        self.head = nn.Sequential(*dense_layers(2 * size, [size], num_actions, layer_norm=True))
+        self.reward_scale = Scale((), is_reward=True) if scale_rewards else None
         # The units start with a range of time scales (Tallec and Ollivier 2018). With PyTorch's
         # own start each forgets half a step, and no gradient reaches an early cue.
         spans = torch.linspace(0, math.log(_LONGEST_INITIAL_MEMORY), size)
@@ -49,7 +49,7 @@ class Recurrent(nn.Module):
             memory = features.new_zeros(len(features), self.size + self.num_actions)
         hidden, last_action = memory.split([self.size, self.num_actions], 1)
         hidden = self.cell(torch.cat([features, last_action], 1), hidden)
-        return self.head(torch.cat([features, hidden], 1)), hidden
+        return self.head(torch.cat([features, hidden], 1)) * reward_unit(self), hidden
 
     def memory_after(self, hidden: Tensor, actions: Tensor) -> Tensor:
         return torch.cat([hidden, F.one_hot(actions, self.num_actions).to(hidden)], -1)
@@ -66,7 +66,7 @@ class Recurrent(nn.Module):
         for given, keeps in zip(inputs.unbind(1), goes_on.unbind(1), strict=True):
             states.append(hidden := self.cell(given, hidden * keeps))
         hidden = torch.stack(states, 1)
-        return self.head(torch.cat([features, hidden], 2)), hidden
+        return self.head(torch.cat([features, hidden], 2)) * reward_unit(self), hidden
 
     def _features(self, observations: Any) -> Tensor:
         return self.norm(run_network(self.torso, observations, self.norm.weight.dtype)).relu()

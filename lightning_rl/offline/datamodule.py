@@ -10,7 +10,7 @@ import numpy as np
 
 from lightning_rl._lightning.metrics import announce
 from lightning_rl._torchrl.actors import as_policy
-from lightning_rl._utils import seams
+from lightning_rl._utils import protocols
 from lightning_rl._utils.seeds import Stream, derive_seed
 from lightning_rl._utils.sizes import require_size
 from lightning_rl.checkpoints import storing, trust
@@ -70,7 +70,7 @@ class OfflineDataModule(StreamDataModule):
         source: str | os.PathLike[str],
         *,
         table: TableOptions | None = None,
-        total_updates: int = 10_000,
+        total_updates: int = 6_000,
         batch_size: int = 256,
         held_out: float = 0.2,
         estimate_updates: int = 300,
@@ -188,8 +188,12 @@ class OfflineDataModule(StreamDataModule):
 
     test_dataloader = val_dataloader
 
+    def evaluation_extras(self, score: float, episodes: float) -> dict[str, float]:
+        assert self._evaluator is not None
+        return self._evaluator.extras(self.trainer, score, episodes)
+
     def _evaluation_batch(self) -> Episodes | HeldOut:
-        module = seams.require(self.trainer.lightning_module, Agent, "OfflineDataModule")
+        module = protocols.require(self.trainer.lightning_module, Agent, "OfflineDataModule")
         greedy = as_policy(module.greedy_policy, self.spaces, explores=False)
         if self._evaluator is not None:
             return self._evaluator.play(self.trainer, greedy, self.seed)

@@ -11,7 +11,7 @@ import torch
 from scipy.signal import lfilter
 
 from lightning_rl._utils.memory import RAM
-from lightning_rl.data.replay.one_hots import OneHots
+from lightning_rl.data.replay.frames import OneHots
 from lightning_rl.data.replay.storage import BOOKKEEPING_BYTES_PER_STEP, StepStorage
 from lightning_rl.spaces import Spaces
 from lightning_rl.steps import Steps
@@ -83,7 +83,7 @@ class Log:
         return sums[:-1] - gamma ** (stops - np.arange(len(self))) * sums[stops]
 
     def transitions(self, index: Array) -> Transition:
-        return self.storage.view(self.storage, index)
+        return self.storage.transitions(index)
 
     def batch(self, index: Array) -> Transition:
         batch = self.transitions(index)

@@ -10,13 +10,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_rl._lightning.adam import speed_up_adam
-from lightning_rl.learning.losses import squared_loss
-from lightning_rl.learning.q_network import build_q_network
-from lightning_rl.learning.targets import action_value
+from lightning_rl.functional import action_value, squared_loss
+from lightning_rl.networks.building import build_q_network
 from lightning_rl.networks.encoders import Encoders
 from lightning_rl.networks.inference import run_network
-from lightning_rl.networks.scales import learn_scales
-from lightning_rl.networks.trees import tell_tree
+from lightning_rl.networks.q_network import learn_scales, tell_tree
 from lightning_rl.offline.backups import Backups
 from lightning_rl.offline.log import Log, pieces
 from lightning_rl.schedules import linear
@@ -48,7 +46,7 @@ class LogNetwork(nn.Module):
         tell_tree(self, log.spaces.tree)
         count = next(pieces(len(log), log.spaces)).stop
         sample = log.transitions(np.linspace(0, len(log) - 1, count, dtype=int))
-        learn_scales(self, self, sample.observation, sample.reward)
+        learn_scales(self, sample.observation, sample.reward)
 
     def features(self, observations: Tensor) -> Tensor:
         return self.norm(run_network(self.body, observations, torch.float32)).relu()

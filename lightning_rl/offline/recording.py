@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from lightning_rl._utils.seeds import Stream, derive_seed
-from lightning_rl.data.actors import actor_for
-from lightning_rl.envs import checks
+from lightning_rl.data.evaluation.episodes import play
 from lightning_rl.envs.vector import Envs
+from lightning_rl.policies import Actor
 from lightning_rl.steps import Steps
 from lightning_rl.types import Array, Policy
 
@@ -20,17 +20,13 @@ def record_episodes(
     for number in itertools.count():
         episode_seed = derive_seed(seed, Stream.RECORDING, number)
         envs.reset(dict.fromkeys(range(envs.num_envs), episode_seed))
-        actor = actor_for(policy, np.random.default_rng([episode_seed, Stream.POLICY]))
+        actor = Actor(policy, np.random.default_rng([episode_seed, Stream.POLICY]))
         rows, first_mask = [], envs.action_mask
-        for step in range(min(max_episode_steps, env_steps)):
-            checks.require_playable(envs.observation, envs.action_mask, np.zeros(1), step)
-            seen, action = envs.observation, actor.act(envs)
-            rows.append((seen, action, *(outcome := envs.step(action))))
+        for observation, action, outcome in play(envs, actor, min(max_episode_steps, env_steps)):
+            rows.append((observation, action, *outcome))
             if outcome.terminated[0] or outcome.truncated[0]:
                 break
-        fields = [None if each is None else each[:, :1] for each in Steps.stack(rows)]
-        steps = Steps._make(fields)
-        checks.require_playable(envs.observation, None, steps.reward.sum(0), len(rows))
+        steps = Steps._make(None if each is None else each[:, :1] for each in Steps.stack(rows))
         steps.truncated[-1] |= ~steps.terminated[-1]
         yield steps, None if first_mask is None else first_mask[0]
         if not (env_steps := env_steps - len(rows)):

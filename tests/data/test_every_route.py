@@ -11,8 +11,8 @@ from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, ListStorage, ReplayBuffer
 
 from lightning_rl import DQN, OnlineDataModule, Transition
+from lightning_rl._torchrl.layout import as_transition
 from lightning_rl.data import PrioritySampler
-from lightning_rl.learning.batches import as_transition
 from tests.helpers import assert_same, fit, motionless
 
 SPACES = [

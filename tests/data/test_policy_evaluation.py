@@ -10,7 +10,7 @@ from lightning_rl import NeuralTD, OnlineDataModule
 from lightning_rl.cli import main
 from lightning_rl.data.evaluation.evaluator import Evaluator
 from lightning_rl.data.evaluation.policy_values import exact_values, monte_carlo_values
-from lightning_rl.data.sources.fixed_policies import fixed_policy
+from lightning_rl.data.fixed_policies import fixed_policy
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.networks import UnitBall

@@ -13,7 +13,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from lightning_rl import OnlineDataModule, RunCheckpoints
 from lightning_rl.cli import main
-from lightning_rl.data.sources.late_restarts import LateRestartCollector
+from lightning_rl.data.collector import LateRestartCollector
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import LightningRLError
 from lightning_rl.policies import Uniform

@@ -7,7 +7,7 @@ import torch
 
 from examples.maintenance import MAINTENANCE
 from lightning_rl import DQN, FeatureSelection, OfflineDataModule, PenaltyDecay
-from lightning_rl.callbacks.feature_selection import shrink_columns
+from lightning_rl.callbacks.conservative import shrink_columns
 from lightning_rl.cli import main
 from lightning_rl.errors import CheckpointError
 from lightning_rl.functional import cql_penalty

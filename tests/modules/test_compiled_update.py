@@ -13,8 +13,8 @@ from lightning_rl import DQN, EpsilonDecay, OnlineDataModule, RunCheckpoints, Ta
 from lightning_rl.data import PrioritySampler
 from lightning_rl.distributions import Categorical, ImplicitQuantiles, Quantiles
 from lightning_rl.errors import NonFiniteError
-from lightning_rl.learning.munchausen import Munchausen
 from lightning_rl.networks import MLP
+from lightning_rl.q_learning import Munchausen
 from lightning_rl.schedules import LinearDecay
 from tests.helpers import AfterUpdate, assert_same, make_trainer
 from tests.jobs import Job

@@ -9,7 +9,7 @@ import torch
 
 from lightning_rl import DQN, EpsilonDecay, OnlineDataModule, RunCheckpoints
 from lightning_rl.data import StepStorage
-from lightning_rl.networks.scales import Scale
+from lightning_rl.networks.q_network import Scale
 from lightning_rl.steps import Steps
 from tests.helpers import fit, frozen_dqn
 from tests.toy_envs import Counter

@@ -1,62 +1,56 @@
-"""Keeping score: of the episodes met in training, and of those played to evaluate."""
+"""Playing whole episodes: to score a policy, to film it, or to keep them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
-from typing import Any
+from typing import NamedTuple
 
 import gymnasium as gym
 import numpy as np
 import torch
+from numpy.random import Generator
 
 from lightning_rl._utils.seeds import Stream, chance_of_its_own
-from lightning_rl.data.actors import actor_for
-from lightning_rl.data.evaluation.final_info import FinalInfo
+from lightning_rl.data.evaluation.scores import FinalInfo
 from lightning_rl.envs import checks
 from lightning_rl.envs.source import EnvSource
-from lightning_rl.envs.vector import Envs
+from lightning_rl.envs.vector import Envs, Outcome
 from lightning_rl.errors import ConfigurationError, require_extra, warn
-from lightning_rl.steps import Steps
+from lightning_rl.policies import Actor
 from lightning_rl.types import Array, Episodes, Policy
 
 
-class Scoreboard:
-    """Adds up the env's own rewards over the training episodes."""
+class Step(NamedTuple):
+    observation: Array
+    action: Array
+    outcome: Outcome
 
-    def __init__(self, num_envs: int) -> None:
-        self._score, self._length = [0.0] * num_envs, [0] * num_envs
-        self._finished = [0.0, 0.0, 0.0]
-        self.scores: list[float] = []
 
-    def add(self, steps: Steps) -> None:
-        score, length, envs = self._score, self._length, range(len(self._score))
-        ended = (steps.terminated | steps.truncated).tolist()
-        for rewards, ends in zip(steps.reward.tolist(), ended, strict=True):
-            for env in envs:
-                score[env] += rewards[env]
-                length[env] += 1
-                if ends[env]:
-                    self.scores.append(score[env])
-                    count, total, steps_taken = self._finished
-                    self._finished = [count + 1, total + score[env], steps_taken + length[env]]
-                    score[env], length[env] = 0.0, 0
+def play(
+    envs: Envs, actor: Actor, max_steps: int, coins: Sequence[Generator] = (), epsilon: float = 0.0
+) -> Iterator[Step]:
+    """The steps of envs that are reset already. Each env with a coin may act at random."""
+    for step in range(1, max_steps + 1):
+        observation, masks = envs.observation, envs.action_mask
+        checks.require_playable(observation, masks, np.zeros(1), step - 1)
+        actions = actor.act(observation, masks)
+        for env, coin in enumerate(coins):
+            if coin.random() < epsilon:
+                actions[env] = _random_action(envs, env, coin)
+                actor.overrule(actions)
+        outcome = envs.step(actions)
+        checks.require_playable(envs.observation, None, outcome.reward, step)
+        yield Step(observation, actions, outcome)
 
-    def forget_running_episodes(self) -> None:
-        self._score, self._length = [0.0] * len(self._score), [0] * len(self._score)
 
-    def take_totals(self) -> list[float]:
-        """The number, total score and total length of the episodes finished since the last call."""
-        totals, self._finished = self._finished, [0.0, 0.0, 0.0]
-        return totals
-
-    def state_dict(self) -> dict[str, Any]:
-        running = {"score": list(self._score), "length": list(self._length)}
-        scores = torch.tensor(self.scores, dtype=torch.float64)
-        return {**running, "finished": list(self._finished), "scores": scores}
-
-    def load_state_dict(self, state: dict[str, Any], *, episodes_go_on: bool) -> None:
-        if episodes_go_on:
-            self._score[:], self._length[:] = state["score"], state["length"]
-        self._finished, self.scores = list(state["finished"]), state["scores"].tolist()
+def play_one(envs: Envs, actor: Actor, seed: int, max_steps: int) -> list[Step]:
+    """One episode of the first env. All the envs start from `seed`."""
+    envs.reset(dict.fromkeys(range(envs.num_envs), seed))
+    steps = []
+    for step in play(envs, actor, max_steps):
+        steps.append(step)
+        if step.outcome.terminated[0] or step.outcome.truncated[0]:
+            break
+    return steps
 
 
 def play_episodes(
@@ -68,7 +62,6 @@ def play_episodes(
     epsilon: float = 0.0,
     warn_if_cut: bool = True,
     final_info: FinalInfo | None = None,
-    before_step: Callable[[], None] = lambda: None,
 ) -> Episodes:
     """Play one whole episode from each seed, acting at random with the chance `epsilon`.
 
@@ -79,24 +72,15 @@ def play_episodes(
     for first in range(0, len(seeds), envs.num_envs):
         wave = seeds[first : first + envs.num_envs]
         envs.reset({index: wave[index % len(wave)] for index in range(envs.num_envs)})
-        actor = actor_for(policy, np.random.default_rng(wave))
+        actor = Actor(policy, np.random.default_rng(wave))
         coins = [np.random.default_rng([seed, Stream.POLICY]) for seed in wave if epsilon]
         playing = np.arange(envs.num_envs) < len(wave)
         score, length = np.zeros(envs.num_envs), np.zeros(envs.num_envs)
-        checks.require_playable(envs.observation, envs.action_mask, score, 0)
-        for step in range(1, max_steps + 1):
-            before_step()
-            actions = actor.act(envs)
-            for env, coin in enumerate(coins):
-                if coin.random() < epsilon:
-                    actions[env] = _random_action(envs, env, coin)
-                    actor.overrule(actions)
-            outcome = envs.step(actions)
+        for _, _, outcome in play(envs, actor, max_steps, coins, epsilon):
             score += np.where(playing, outcome.reward, 0)
             length += playing
             if final_info is not None and outcome.final_info is not None:
                 final_info.add(outcome.final_info[playing])
-            checks.require_playable(envs.observation, envs.action_mask, score, step)
             playing &= ~(outcome.terminated | outcome.truncated)
             if not playing.any():
                 break
@@ -106,12 +90,12 @@ def play_episodes(
     if cut and warn_if_cut:
         warn(
             f"Evaluation stopped an episode at the cap of {max_steps:,} env steps, and counts its "
-            "score so far. The cap is data.max_eval_episode_steps."
+            "score so far. To raise the cap, set data.max_eval_episode_steps."
         )
     return Episodes(torch.tensor(scores), torch.tensor(lengths))
 
 
-def _random_action(envs: Envs, env: int, rng: np.random.Generator) -> int:
+def _random_action(envs: Envs, env: int, rng: Generator) -> int:
     if envs.action_mask is None:
         return int(rng.integers(envs.spaces.require_discrete_actions()))
     return int(rng.choice(np.flatnonzero(envs.action_mask[env])))
@@ -119,23 +103,25 @@ def _random_action(envs: Envs, env: int, rng: np.random.Generator) -> int:
 
 def film_episode(source: EnvSource, policy: Policy, seed: int, *, max_steps: int) -> list[Array]:
     """A picture for each step of one episode."""
-    frames: list[Array] = []
-
-    def film() -> None:
-        try:
-            frame = envs.render()
-        except gym.error.DependencyNotInstalled as error:
-            require_extra("render", "pygame", f"A clip of {source.name}")
-            raise ConfigurationError(f"{source.name} cannot render: {error}") from error
-        if frame is None:
-            raise ConfigurationError(
-                f"{source.name} gives no pictures. For a clip, let it take render_mode='rgb_array' "
-                "and return an image from render()."
-            )
-        frames.append(np.array(frame))
-
     with chance_of_its_own(seed), closing(source.make_filmed()) as envs:
-        play_episodes(
-            envs, policy, [seed], max_steps=max_steps, warn_if_cut=False, before_step=film
-        )
+        envs.reset(dict.fromkeys(range(envs.num_envs), seed))
+        frames = [_frame(source, envs)]
+        for *_, outcome in play(envs, Actor(policy, np.random.default_rng([seed])), max_steps - 1):
+            if outcome.terminated[0] or outcome.truncated[0]:
+                break
+            frames.append(_frame(source, envs))
     return frames
+
+
+def _frame(source: EnvSource, envs: Envs) -> Array:
+    try:
+        frame = envs.render()
+    except gym.error.DependencyNotInstalled as error:
+        require_extra("render", "pygame", f"A clip of {source.name}")
+        raise ConfigurationError(f"{source.name} cannot render: {error}") from error
+    if frame is None:
+        raise ConfigurationError(
+            f"{source.name} gives no pictures. For a clip, let it take render_mode='rgb_array' "
+            "and return an image from render()."
+        )
+    return np.array(frame)

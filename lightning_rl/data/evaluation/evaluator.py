@@ -1,16 +1,15 @@
 """Validation and test of an acting module, on envs and seeds of their own."""
 
-from contextlib import closing
 from dataclasses import dataclass, field
 
 from lightning.pytorch import Trainer
 
+from lightning_rl._lightning.collectives import sum_over_ranks
 from lightning_rl._utils.seeds import Stream, chance_of_its_own, derive_seed
 from lightning_rl._utils.sizes import require_size
-from lightning_rl.checkpoints.exactness import say_if_lost, say_inexact
 from lightning_rl.data.evaluation.episodes import play_episodes
-from lightning_rl.data.evaluation.final_info import FinalInfo
 from lightning_rl.data.evaluation.policy_values import exact_values, monte_carlo_values
+from lightning_rl.data.evaluation.scores import FinalInfo
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.vector import Envs
 from lightning_rl.errors import ConfigurationError, require_between
@@ -42,13 +41,13 @@ class Evaluator:
         self.epsilon = require_between("eval_epsilon", self.epsilon, 0, 1)
         self.final_info = FinalInfo(self.source.reading.final_keys)
 
-    def play(self, trainer: Trainer, policy: Policy, seed: int) -> Episodes:
+    def play(self, trainer: Trainer, policy: Policy, seed: int, cap: int | None = None) -> Episodes:
         """This rank's share of the episodes. Each has its own seed, whichever rank plays it."""
         stream, episodes = self._stage(trainer)
         mine = range(trainer.global_rank, episodes, trainer.world_size)
         seeds = [derive_seed(seed, stream, episode) for episode in mine]
         is_trial = trainer.sanity_checking or trainer.fast_dev_run  # type: ignore[attr-defined]
-        steps = _TRIAL_EPISODE_STEPS if is_trial else self.max_eval_episode_steps
+        steps = _TRIAL_EPISODE_STEPS if is_trial else cap or self.max_eval_episode_steps
         with chance_of_its_own(derive_seed(seed, stream, episodes, trainer.global_rank)):
             if self._envs is None:
                 most = 1 if self.single_instance else self.source.most_envs(_MOST_ENVS)
@@ -65,6 +64,14 @@ class Evaluator:
             if self.single_instance:
                 self.close()
         return played
+
+    def extras(self, trainer: Trainer, score: float, episodes: float) -> dict[str, float]:
+        """What to log beside the mean `score` of the latest episodes. Every rank must call this."""
+        means = self.final_info.means(
+            sum_over_ranks(trainer, self.final_info.take_totals()), episodes
+        )
+        share = self.source.human_normalised(score)
+        return means if share is None else {**means, "human_normalised": share}
 
     def require_envs_of_its_own(self) -> None:
         if self.source.repeats_an_env:
@@ -85,29 +92,6 @@ class Evaluator:
                 values = exact or monte_carlo_values(self, policy, gamma, episodes, states, seed)
             self._values[stream] = values
         return self._values[stream]
-
-    def say_if_unrepeatable(self, policy: Policy) -> None:
-        """A resume has new evaluation envs, which matters if they remember earlier episodes."""
-        if self.source.is_atari or self.source.repeats_an_env or self.single_instance:
-            return
-        with closing(self.source.make(1)) as envs:
-            scores, states = [], []
-            for _ in range(2):
-                with chance_of_its_own(0):
-                    steps = _TRIAL_EPISODE_STEPS
-                    played = play_episodes(envs, policy, [0], max_steps=steps, warn_if_cut=False)
-                scores.append((played.score.tolist(), envs.observation.tobytes()))
-                with chance_of_its_own(0):
-                    envs.reset({0: 0})
-                states.append(envs.fingerprint())
-        if scores[0] != scores[1]:
-            say_inexact(
-                f"{self.source.name} plays differently the second time from one seed, so the "
-                "validation scores may differ. Let reset(seed=...) set all of an env's state."
-            )
-        else:
-            mend = "The validation scores may differ. Let reset(seed=...) set all of its state."
-            say_if_lost(f"the env {self.source.name}", states[0], states[1], mend)
 
     def _stage(self, trainer: Trainer) -> tuple[Stream, int]:
         if trainer.testing:

@@ -2,26 +2,21 @@
 
 import math
 from contextlib import closing
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lightning_rl._utils.seams import Actor, fits
-from lightning_rl.data.actors import PolicyActor
-from lightning_rl.envs import checks
+from lightning_rl.data.evaluation.episodes import play, play_one
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.vector import Envs
 from lightning_rl.errors import ConfigurationError, warn
+from lightning_rl.policies import Actor
 from lightning_rl.types import Array, KnownValues, Policy
 
 if TYPE_CHECKING:
     from lightning_rl.data.evaluation.evaluator import Evaluator
 
 NEGLIGIBLE_DISCOUNT = 0.01
-
-
-class KnowsChances(Protocol):
-    def probabilities(self, observations: Array) -> Array: ...
 
 
 def horizon(gamma: float, cap: int) -> int:
@@ -32,7 +27,7 @@ def horizon(gamma: float, cap: int) -> int:
 
 
 def exact_values(source: EnvSource, policy: Policy, gamma: float) -> KnownValues | None:
-    if (mdp := source.table) is None or not fits(policy, KnowsChances):
+    if (mdp := source.table) is None or not hasattr(policy, "probabilities"):
         return None
     with closing(source.make(1)) as envs:
         envs.reset({0: 0})
@@ -55,9 +50,12 @@ def monte_carlo_values(
     """
     source, max_steps = settings.source, settings.max_eval_episode_steps
     rng, steps = np.random.default_rng(seed), horizon(gamma, max_steps)
-    actor = PolicyActor(policy, rng)
+    actor = Actor(policy, rng)
     with closing(source.make(1)) as envs:
-        played = [_play(envs, actor, int(rng.integers(2**31)), max_steps) for _ in range(episodes)]
+        starts = (int(rng.integers(2**31)) for _ in range(episodes))
+        played = [
+            (s, [step.action[0] for step in play_one(envs, actor, s, max_steps)]) for s in starts
+        ]
     visits = [(start, actions, step) for start, actions in played for step in range(len(actions))]
     observations, values = [], []
     with closing(source.make(settings.rollouts_per_probe)) as envs:
@@ -90,25 +88,10 @@ def monte_carlo_values(
     return KnownValues.from_arrays(np.stack(observations), np.array(values), shares)
 
 
-def _play(envs: Envs, actor: Actor, seed: int, max_steps: int) -> tuple[int, list[Array]]:
-    """The seed and the actions of one episode."""
-    actions = []
-    envs.reset(dict.fromkeys(range(envs.num_envs), seed))
-    for _ in range(max_steps):
-        action = actor.act(envs)
-        actions.append(action[0])
-        outcome = envs.step(action)
-        if outcome.terminated[0] or outcome.truncated[0]:
-            break
-    return seed, actions
-
-
 def _returns(envs: Envs, actor: Actor, gamma: float, steps: int, clip: bool) -> Array | None:
     returns, discount = np.zeros(envs.num_envs), np.ones(envs.num_envs)
-    for step in range(1, steps + 1):
-        outcome = envs.step(actor.act(envs))
+    for _, _, outcome in play(envs, actor, steps):
         returns += discount * (outcome.reward.clip(-1, 1) if clip else outcome.reward)
-        checks.require_playable(envs.observation, envs.action_mask, returns, step)
         ended = outcome.terminated | (False if outcome.life_lost is None else outcome.life_lost)
         discount *= gamma * ~ended
         if (discount[outcome.truncated] > NEGLIGIBLE_DISCOUNT).any():

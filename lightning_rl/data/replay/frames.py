@@ -1,6 +1,7 @@
 """Observations stored one frame a step, and rebuilt into stacks when sampled."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -186,7 +187,7 @@ class FrameRing:
         self._rows_written, self._latest = state["rows_written"], state["latest"].numpy().copy()
         self._openings_written = state["openings_written"]
         live = [self._on_device(run.numpy()) for run in state["openings"]]
-        room = max(sum(map(len, live)), state.get("room_for_openings", len(self._openings)))
+        room = max(sum(map(len, live)), state["room_for_openings"])
         self._resize_openings(room, live)
 
 
@@ -194,3 +195,28 @@ def _runs(first: int, count: int, size: int) -> list[slice]:
     """Where `count` entries from number `first` on lie in a ring: one run, or two if it wraps."""
     start = first % size
     return [slice(start, min(size, start + count)), slice(0, max(0, start + count - size))]
+
+
+class OneHots:
+    """Stores the one-hot `codes` in flat observations of `width` columns as the hot column."""
+
+    def __init__(self, width: int, codes: Sequence[Sequence[int]]) -> None:
+        self.settings = {"width": width, "codes": [list(code) for code in codes]}
+        self._width, self._count = width, len(codes)
+        self._is_coded = np.zeros(width, bool)
+        for first, size in codes:
+            self._is_coded[first : first + size] = True
+        self._plain = np.flatnonzero(~self._is_coded)
+        self.packed_width = len(self._plain) + len(codes)
+
+    def pack(self, observations: Array) -> Array:
+        """The other columns, and then the hot column of each code."""
+        hot = np.flatnonzero(np.logical_and(observations, self._is_coded)) % self._width
+        parts = observations[..., self._plain], hot.reshape(*observations.shape[:-1], self._count)
+        return np.concatenate(parts, axis=-1, dtype=np.float32)
+
+    def unpack(self, packed: Tensor) -> Tensor:
+        observations, plain = packed.new_zeros(len(packed), self._width), len(self._plain)
+        if plain:
+            observations[:, torch.from_numpy(self._plain)] = packed[:, :plain]
+        return observations.scatter_(1, packed[:, plain:].long(), 1.0)

@@ -1,6 +1,6 @@
 """Prioritised replay (Schaul et al. 2016)."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -15,6 +15,12 @@ from lightning_rl.types import Array
 
 # A wide tree is shallow, and each level costs a few NumPy calls whatever its width.
 _BRANCHES = 32
+
+
+class GivesPriorities(Protocol):
+    """What the sampler needs of a module."""
+
+    latest_priorities: Tensor | None
 
 
 class SumTree:

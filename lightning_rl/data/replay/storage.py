@@ -1,9 +1,9 @@
-"""The default replay storage: a ring of steps, from which a view forms batches."""
+"""The default replay storage: a ring of steps, from which batches are formed."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -12,17 +12,24 @@ from torch import Tensor
 from lightning_rl._torchrl.interfaces import StorageInterface
 from lightning_rl._utils.files import local_folder
 from lightning_rl._utils.memory import Place
-from lightning_rl._utils.seams import View
-from lightning_rl.data.replay import views
-from lightning_rl.data.replay.frames import FrameRing
-from lightning_rl.data.replay.one_hots import OneHots
+from lightning_rl.data.replay.frames import FrameRing, OneHots
 from lightning_rl.errors import CheckpointError
-from lightning_rl.learning.returns import n_step_return
+from lightning_rl.functional import n_step_return
 from lightning_rl.steps import Steps
 from lightning_rl.types import Array, Transition
 
 BOOKKEEPING_BYTES_PER_STEP = 32
 """An upper bound on what is stored beside a step's frame, for one discrete action."""
+
+
+class Window(NamedTuple):
+    """Up to n consecutive steps of one episode, for each sample. Steps are named by place."""
+
+    first: Array
+    last: Array
+    length: Array
+    reward: Array
+    discount: Array
 
 
 class StepStorage(StorageInterface):
@@ -61,7 +68,8 @@ class StepStorage(StorageInterface):
         self._device, self._one_hots = torch.device(device), one_hots
         self._place = Place(folder, self._device)
         self._step_bytes = 0
-        self.view: View = views.n_step_transitions
+        self.lay_out: Callable[[Transition], Any] | None = None
+        """If set, what `get` makes of a batch."""
         self.restack(frame_stack)
 
     def restack(self, frame_stack: int) -> None:
@@ -182,14 +190,33 @@ class StepStorage(StorageInterface):
         count, lowest = len(self), index.min(initial=0)
         if lowest < -count or index.max(initial=-1) >= count:
             raise IndexError(f"The storage holds {count:,} transitions.")
-        return self.view(self, index % count if lowest < 0 else index)
+        batch = self.transitions(index % count if lowest < 0 else index)
+        return batch if self.lay_out is None else self.lay_out(batch)
+
+    def transitions(self, index: Array) -> Transition:
+        return self._batch(self.window(self.places(index), self.n_step), index)
+
+    def _batch(self, window: Window, index: Array) -> Transition:
+        columns, tensor, first, last = self.columns, self.as_tensor, window.first, window.last
+        terminated, masks = columns["terminated"][last], columns.get("next_action_mask")
+        observation, next_observation = self.observations(first, last)
+        return Transition(
+            observation,
+            tensor(columns["action"][first]),
+            tensor(window.reward),
+            next_observation,
+            tensor(terminated),
+            tensor(window.discount * ~terminated),
+            None if masks is None else tensor(masks[last]),
+            index=tensor(index),
+        )
 
     def places(self, index: Array) -> Array:
         """Where in the ring the first step of each of these transitions is."""
         newest = self.transitions_written - 1
         return (newest - (newest - index) % self.max_size) % self._size
 
-    def window(self, first: Array, n_step: int, *, cuts: bool = True) -> views.Window:
+    def window(self, first: Array, n_step: int, *, cuts: bool = True) -> Window:
         """The steps from each of these places on, to the `n_step`-th or the episode's end.
 
         With `cuts`, it also ends before a later step that is marked as exploring (Watkins 1989).
@@ -197,7 +224,7 @@ class StepStorage(StorageInterface):
         reward, ended = self.columns["reward"], self.columns["ended"]
         if n_step == 1:
             discount = np.full(len(first), self.gamma, np.float32)
-            return views.Window(first, first, np.ones(len(first), int), reward[first], discount)
+            return Window(first, first, np.ones(len(first), int), reward[first], discount)
         places = (first + np.arange(n_step)[:, None] * self.num_envs) % self._size
         is_last = ended[places]
         if cuts and (explored := self.columns.get("explored")) is not None:
@@ -205,7 +232,7 @@ class StepStorage(StorageInterface):
         total, length = n_step_return(reward[places], is_last, self.gamma)
         last = (first + (length - 1) * self.num_envs) % self._size
         powers = (self.gamma ** np.arange(n_step + 1.0)).astype(np.float32)
-        return views.Window(first, last, length, total, powers[length])
+        return Window(first, last, length, total, powers[length])
 
     def realised_returns(self, horizon: int, count: int) -> Transition | None:
         """Of the latest `count` steps that are `horizon` steps old, those with a whole return.
@@ -218,8 +245,8 @@ class StepStorage(StorageInterface):
             return None
         window = self.window(numbers % self._size, horizon, cuts=False)
         is_whole = (window.length == horizon) | self.columns["terminated"][window.last]
-        window = views.Window._make(column[is_whole] for column in window)
-        return views.transitions(self, window, window.first) if is_whole.any() else None
+        window = Window._make(column[is_whole] for column in window)
+        return self._batch(window, window.first) if is_whole.any() else None
 
     def observations(self, first: Array, last: Array) -> tuple[Tensor, Tensor]:
         """The observations before the steps at the places `first`, and after those at `last`."""
@@ -260,12 +287,7 @@ class StepStorage(StorageInterface):
         for name, saved in state_dict["columns"].items():
             self._column(name, saved.numpy())[: len(saved)] = saved.numpy()
         if (frames := state_dict["frames"]) is not None:
-            if "one_hots" not in state_dict:
-                frames = _from_format_1(frames, self._one_hots)
-            elif (settings := state_dict["one_hots"]) is not None:
-                self._one_hots = OneHots(**settings)
-            else:
-                self._one_hots = None
+            self._one_hots = state_dict["one_hots"] and OneHots(**state_dict["one_hots"])
             example = frames["latest"].numpy()
             self.frames = FrameRing(example, self._rows, self.frame_stack, self._place)
             self.frames.load_state_dict(frames, adopt=adopt)
@@ -303,17 +325,3 @@ class StepStorage(StorageInterface):
             before, after = self.observations(place, place)
             fields |= {"observation": before.cpu().numpy(), "next_observation": after.cpu().numpy()}
             yield Steps(**{k: v.reshape(*row.shape, *v.shape[1:]) for k, v in fields.items()})
-
-
-def _from_format_1(frames: dict[str, Any], one_hots: OneHots | None) -> dict[str, Any]:
-    """That format holds the openings in one piece, and one-hot codes in full."""
-    if one_hots is None:
-        return {**frames, "openings": [frames["openings"]]}
-    packed, openings = (
-        torch.cat(
-            [torch.from_numpy(one_hots.pack(rows.numpy())) for rows in frames[key].split(256)]
-        )
-        for key in ("frames", "openings")
-    )
-    latest = packed.new_zeros(len(frames["latest"]), one_hots.packed_width)
-    return {**frames, "frames": packed, "openings": [openings], "latest": latest}

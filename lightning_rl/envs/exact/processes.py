@@ -10,7 +10,7 @@ import numpy as np
 
 from lightning_rl.envs.exact.tabular import discounted_values, stationary_law
 from lightning_rl.errors import ConfigurationError
-from lightning_rl.networks.features import CONSTANT, RADIUS
+from lightning_rl.networks.papers import CONSTANT, RADIUS
 from lightning_rl.types import Array
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from lightning_rl.errors import require_between, require_count
-from lightning_rl.networks.features import CONSTANT, RADIUS
+from lightning_rl.networks.papers import CONSTANT, RADIUS
 from lightning_rl.types import Array
 
 

@@ -2,61 +2,63 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, Protocol
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
+from lightning.pytorch import Callback
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
-from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch import Tensor
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_rl._lightning.adam import speed_up_adam
 from lightning_rl._lightning.collectives import sum_over_ranks
-from lightning_rl._lightning.metrics import announce, datamodule_of, log_agreed, log_scalars
+from lightning_rl._lightning.metrics import (
+    announce,
+    datamodule_of,
+    is_logging_update,
+    log_agreed,
+    log_scalars,
+)
 from lightning_rl._torchrl.layout import observations_of
-from lightning_rl._utils import seams
 from lightning_rl._utils.sizes import require_size
-from lightning_rl.checkpoints import specs
+from lightning_rl.callbacks.epsilon_decay import EpsilonDecay, EpsilonSchedule
 from lightning_rl.errors import ConfigurationError, require_between
-from lightning_rl.learning.targets import greedy_action
-from lightning_rl.modules._value_module import ValueModule
-from lightning_rl.modules._value_watch import ValueWatch
-from lightning_rl.networks.building import build
+from lightning_rl.functional import greedy_action
+from lightning_rl.modules.base import ValueModule
+from lightning_rl.networks.building import build, require_visible_pixels
 from lightning_rl.networks.inference import run_network
-from lightning_rl.networks.scales import warn_of_faint_pixels
+from lightning_rl.networks.noisy import Noise
+from lightning_rl.policies import NEEDS_MASK
 from lightning_rl.schedules import LinearDecay
 from lightning_rl.spaces import Description, Spaces
 from lightning_rl.spaces.inputs import require_finite_rows
-from lightning_rl.types import Array, Episodes
+from lightning_rl.types import Array, Episodes, Rollout, Transition, Update
 
 EPSILON_WITHOUT_SCHEDULE = 0.05
-
-
-class ReadsFinalInfo(Protocol):
-    def final_info_means(self, stage: str, episodes: float) -> dict[str, float]: ...
-
-
-class NormalisesScores(Protocol):
-    def human_normalised(self, score: float) -> float | None: ...
 
 
 class QModule(ValueModule):
     """The base of `DQN` and `PQN`."""
 
-    network: nn.Module
     greedy_policy: Any
     behaviour_policy: Any
+    score_modes = {"val/return": "max", "val/estimate": "max", "val/loss": "min"}  # noqa: RUF012
 
-    def __init__(self, observation_shape: Any, num_actions: int, gamma: float) -> None:
-        advice = "Lower the optimiser's step size, or set the trainer's gradient_clip_val."
-        super().__init__(observation_shape, gamma, advice)
+    def __init__(self, observation_shape: Any, num_actions: int, if_diverged: str) -> None:
+        super().__init__(observation_shape, if_diverged)
         self.num_actions = require_size("num_actions", num_actions, "discrete_values")
-        self._value_watch = ValueWatch()
+        self._epsilon_is_set = False
 
-    def _use_optimizer(self, optimizer: Any, lr_scheduler: Any) -> None:
-        self._make_optimizer = specs.factory_of(optimizer, Optimizer, "optimizer")
-        self._make_scheduler = specs.factory_of(lr_scheduler, LRScheduler, "lr_scheduler")
+    def _recipe_callbacks(self, data: object) -> dict[type, Callback]:
+        """The decay of ε, unless the user has set ε, or something else does the exploring."""
+        is_usual = getattr(self.behaviour_policy, "epsilon", None) == EPSILON_WITHOUT_SCHEDULE
+        is_open = not self._epsilon_is_set and (is_usual or self.spaces is not None)
+        is_noisy = bool(Noise(self.network))
+        if is_open and not is_noisy and getattr(data, "acts_with_module", False):
+            return {EpsilonSchedule: EpsilonDecay(**self.recipe["epsilon"])}
+        return {}
 
     # Using the network
 
@@ -103,6 +105,8 @@ class QModule(ValueModule):
         spaces = self._known_spaces
         if given is None and spaces.table and spaces.description["observation"].get("is_row"):
             given = map(spaces.table.mask_of, observations)
+        if given is None and self.needs_mask:
+            raise ConfigurationError(NEEDS_MASK)
         if given is None and spaces.mask_key is None:
             return None
         rows = (row[spaces.mask_key] for row in observations) if given is None else given
@@ -119,15 +123,32 @@ class QModule(ValueModule):
     @epsilon.setter
     def epsilon(self, value: float) -> None:
         self.behaviour_policy.epsilon = require_between("epsilon", value, 0, 1)
+        self._epsilon_is_set = True
 
     # Learning
 
-    def _log_training(self, values: Tensor) -> None:
-        loss, q = self._loss_watch.take_mean(self, values.mean().item())
-        self._value_watch.check(values.detach(), self.gamma)
-        log_scalars(self.trainer, {"train/loss": loss, "train/q": q, "train/epsilon": self.epsilon})
+    def _note_rewards_and_masks(self, batch: Transition | Rollout) -> None:
+        self._watch.add_rewards(batch.reward)
+        if batch.next_action_mask is not None and not self.needs_mask:
+            self.needs_mask = self.spaces is None or self.spaces.mask_key is None
+
+    def _note_update(self, update: Update) -> None:
+        self._watch.add_loss(update.loss, self)
+        if is_logging_update(self.trainer):
+            mine = update.q.mean().item(), update.q.abs().mean().item()
+            loss, largest_reward, (q, size) = self._watch.read(self, mine)
+            self._watch.require_possible(size, self._largest_return(largest_reward), self)
+            scalars = {"train/loss": loss, "train/q": q, "train/epsilon": self.epsilon}
+            log_scalars(self.trainer, scalars)
+
+    def _largest_return(self, largest_reward: float) -> float:
+        return largest_reward / (1 - self.gamma) if self.gamma < 1 else math.inf
+
+    def _use_settings(self, settings: SimpleNamespace) -> None:
+        self._make_optimizer, self._make_scheduler = settings.optimizer, settings.lr_scheduler
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
+        self._follow_layers()  # `configure_model` runs after `setup`.
         optimizer = build("optimizer", self._make_optimizer, self.network.parameters())
         speed_up_adam(optimizer, self.device)
         if self._make_scheduler is None:
@@ -143,6 +164,8 @@ class QModule(ValueModule):
 
     def on_train_start(self) -> None:
         super().on_train_start()
+        if self.spaces is not None and not self.global_step:
+            require_visible_pixels(self.network, self.spaces.description["observation"].get("high"))
         for config in self.trainer.lr_scheduler_configs:
             if config.interval == "step" and str(config.monitor).startswith("val/"):
                 config.frequency = _batches_between_validations(self.trainer, config.monitor)
@@ -152,7 +175,9 @@ class QModule(ValueModule):
                     before = config.scheduler.updates
                     config.scheduler.span(int(updates))
                     if before not in (None, now := config.scheduler.updates):
-                        change = f"The step size now falls over {now:,} updates, not {before:,}."
+                        change = (
+                            f"The learning rate now falls over {now:,} updates, not {before:,}."
+                        )
                         announce(self.trainer, f"{change} The new value holds from here.")
 
     # Evaluating
@@ -160,18 +185,17 @@ class QModule(ValueModule):
     def _log_episodes(self, stage: str, batch: Episodes) -> None:
         local = [len(batch.score), batch.score.sum().item(), batch.length.sum().item()]
         count, score, length = sum_over_ranks(self.trainer, local)
-        means = {f"{stage}/return": score / count, f"{stage}/episode_length": length / count}
-        if seams.fits(data := datamodule_of(self.trainer), ReadsFinalInfo):
-            means |= data.final_info_means(stage, count)
-        if seams.fits(data, NormalisesScores):
-            share = data.human_normalised(score / count)
-            means |= {} if share is None else {f"{stage}/human_normalised": share}
-        log_agreed(self, means)
+        means = {"return": score / count, "episode_length": length / count}
+        if describe := getattr(datamodule_of(self.trainer), "evaluation_extras", None):
+            means |= describe(score / count, count)
+        log_agreed(self, {f"{stage}/{name}": value for name, value in means.items()})
 
     def predict_step(self, batch: Tensor, batch_idx: int = 0) -> dict[str, Tensor]:
-        """Q-values and the env's greedy actions for a batch of encoded observations."""
+        """Q-values for encoded observations, and the greedy actions if those need no mask."""
         observations, spaces = require_finite_rows(observations_of(batch)), self._known_spaces
         q, masks = self(observations), None
+        if self.needs_mask:  # The best action may be illegal.
+            return {"q_values": q}
         if spaces.mask_key:
             masks = torch.from_numpy(
                 self._masks(map(spaces.decode, observations.cpu().numpy()), None)
@@ -192,7 +216,6 @@ class QModule(ValueModule):
             )
         self._require_same_terms(spaces)
         self.spaces = spaces
-        warn_of_faint_pixels(self.network, description["observation"].get("high"))
 
 
 def _batches_between_validations(trainer: Any, monitor: str | None) -> int:

@@ -10,11 +10,10 @@ from torch import nn
 
 from lightning_rl._torchrl.actors import as_policy
 from lightning_rl._utils import files
-from lightning_rl.checkpoints import specs, storing, trust
+from lightning_rl.checkpoints import specs, storing
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigurationError
-from lightning_rl.learning.q_network import build_q_network
-from lightning_rl.networks.trees import tell_tree
+from lightning_rl.modules import DQN, PQN
 from lightning_rl.policies import EpsilonGreedy, TablePolicy, Uniform, UniformInBox
 from lightning_rl.spaces import Spaces
 from lightning_rl.types import Array, Policy
@@ -25,12 +24,12 @@ def fixed_policy(
 ) -> Policy:
     if isinstance(choice, str) and choice == "optimal":
         return _optimal(epsilon, source, gamma)
-    if hasattr(choice, "greedy_policy"):
-        _require_fit("The policy", choice.observation_shape, choice.num_actions, spaces)
-        return EpsilonGreedy(choice.greedy_policy.network, choice.num_actions, epsilon)
+    name = "The policy"
     if names_a_checkpoint(choice):
-        with trust.no_imports_beside(choice), storing.reading_entries():
-            return _from_checkpoint(choice, epsilon, spaces)
+        name, choice = f"The policy in {choice}", _module_in(choice)
+    if hasattr(choice, "greedy_policy"):
+        _require_fit(name, choice.observation_shape, choice.num_actions, spaces)
+        return EpsilonGreedy(choice.greedy_policy.network, choice.num_actions, epsilon)
     if epsilon:
         raise ConfigurationError(
             "policy_epsilon applies to a DQN, its checkpoint, or 'optimal'. Remove it."
@@ -126,19 +125,11 @@ def _optimal(epsilon: float, source: EnvSource, gamma: float) -> Policy:
     return TablePolicy(mdp.observations, (1 - epsilon) * greedy + epsilon / q.shape[1])
 
 
-def _from_checkpoint(path: str | Path, epsilon: float, spaces: Spaces) -> Policy:
-    checkpoint = storing.read_file(path)
-    storing.check_format(checkpoint)
-    saved = checkpoint["hyper_parameters"]
-    shape, actions = saved["observation_shape"], saved.get("num_actions")
-    _require_fit(f"The policy in {path}", shape, actions, spaces)
-    names = ("dueling", "noisy_std", "distribution", "scale_observations", "scale_rewards")
-    parts = {name: saved[name] for name in names if name in saved}
-    network = build_q_network(saved["network"], shape, actions, **parts)
-    tell_tree(network, spaces.tree)
-    weights = checkpoint["state_dict"]
-    network.load_state_dict({name: weights[f"network.{name}"] for name in network.state_dict()})
-    return EpsilonGreedy(network, saved["num_actions"], epsilon)
+def _module_in(path: str | Path) -> DQN | PQN:
+    """A subclass of the user's is read as the DQN that it extends."""
+    written_by = storing.check_format(storing.read_file(path))["module"]
+    module = PQN if written_by.endswith(".PQN") else DQN
+    return module.load_from_checkpoint(path, strict=written_by.startswith("lightning_rl."))
 
 
 def _require_fit(who: str, observation_shape: Any, num_actions: Any, spaces: Spaces) -> None:

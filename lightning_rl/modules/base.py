@@ -1,38 +1,74 @@
-"""What the modules do alike: take observations in, evaluate, save and load."""
+"""What the modules do alike: supply callbacks, take observations in, save and load."""
 
 from collections.abc import Mapping
-from typing import Any, Self, cast
+from typing import Any, ClassVar, Literal, Self, cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from lightning.pytorch.callbacks import Callback, Checkpoint
+from torch import Tensor, nn
 
-from lightning_rl._lightning import internals, pitfalls
-from lightning_rl._lightning.metrics import show_beside_hyperparameters
-from lightning_rl._lightning.update import LowOverheadModule
+from lightning_rl._lightning import defaults, internals
+from lightning_rl._lightning.defaults import OneThread
+from lightning_rl._lightning.metrics import datamodule_of, show_beside_hyperparameters
+from lightning_rl._torchrl.layout import as_transition
 from lightning_rl.checkpoints import specs, storing
+from lightning_rl.checkpoints.callback import RunCheckpoints
 from lightning_rl.checkpoints.loading import load_module
-from lightning_rl.errors import CheckpointError, ConfigurationError, require_between, require_count
-from lightning_rl.learning.batches import as_transition
-from lightning_rl.modules._loss_watch import LossWatch
-from lightning_rl.networks.trees import tell_tree
+from lightning_rl.errors import CheckpointError, ConfigurationError, require_count
+from lightning_rl.modules.network_owner import NetworkOwner
+from lightning_rl.modules.watch import Watch
+from lightning_rl.networks.q_network import tell_tree
 from lightning_rl.spaces import Spaces
 from lightning_rl.spaces.inputs import require_finite_rows
 from lightning_rl.types import Array, Transition
 
+_MANY_WEIGHTS = 1_000_000
 
-class ValueModule(LowOverheadModule):
+
+class ValueModule(NetworkOwner):
     """The base of all the modules. `if_diverged` is the advice for a loss that blows up."""
 
-    def __init__(self, observation_shape: Any, gamma: float, if_diverged: str) -> None:
+    gamma: float
+    score_modes: ClassVar[dict[str, Literal["max", "min"]]]
+    """The logged names that may pick `best.ckpt`, the preferred first, and which way is better."""
+
+    def __init__(self, observation_shape: Any, if_diverged: str) -> None:
         super().__init__()
         self.observation_shape = _plain_shape(observation_shape)
-        self.gamma = require_between("gamma", gamma, 0, 1)
+        self.needs_mask = False
+        """Whether it has learnt under action masks that are not part of the observation."""
         self._spaces: Spaces | None = None
-        self._loss_watch = LossWatch(if_diverged)
+        self._watch = Watch(if_diverged)
         # The metadata of `state_dict` is all that `ddp_spawn` sends back.
-        self.register_state_dict_post_hook(_note_spaces)
-        self.register_load_state_dict_pre_hook(_adopt_spaces)
+        self.register_state_dict_post_hook(ValueModule._note_data)
+        self.register_load_state_dict_pre_hook(ValueModule._adopt_data)
+
+    def configure_callbacks(self) -> list[Callback]:
+        """Whichever of the recipe's callbacks the Trainer lacks."""
+        trainer, data = self.trainer, datamodule_of(self.trainer)
+        self.use_recipe(getattr(data, "kind", None))
+        if not internals.is_fitting(trainer):
+            return []
+        wanted = self._recipe_callbacks(data)
+        if self._suits_one_thread():
+            wanted[OneThread] = OneThread()
+        if hasattr(data, "supervisor") and defaults.drop_stock_checkpoints(trainer):
+            wanted[Checkpoint] = RunCheckpoints()
+        present = trainer.callbacks  # type: ignore[attr-defined]
+        return [
+            new for kind, new in wanted.items() if not any(isinstance(c, kind) for c in present)
+        ]
+
+    def _recipe_callbacks(self, data: object) -> dict[type, Callback]:
+        """Each under the class of those that take its place."""
+        return {}
+
+    def _suits_one_thread(self) -> bool:
+        is_small = sum(weight.numel() for weight in self.network.parameters()) < _MANY_WEIGHTS
+        convolves = any(isinstance(part, nn.Conv2d) for part in self.network.modules())
+        default = self.recipe.get("network")
+        return is_small and (not convolves or specs.alike(self.hparams.get("network"), default))
 
     @property
     def spaces(self) -> Spaces | None:
@@ -60,24 +96,23 @@ class ValueModule(LowOverheadModule):
         spaces = self.spaces or Spaces.of_floats(self.observation_shape)
         return require_finite_rows(np.array(spaces.encode(observation)[None]))
 
-    def _transitions(self, batch: Any) -> tuple[Transition, torch.dtype]:
-        """Any loader's batch as the learning rules take it, and the dtype of the weights."""
-        dtype = cast(torch.dtype, self.dtype)
-        return as_transition(batch, dtype, self.gamma), dtype
+    def transitions(self, batch: Any) -> Transition:
+        """Any loader's batch as the learning rules take it."""
+        return as_transition(batch, cast(torch.dtype, self.dtype), self.gamma)
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
         if internals.has_trainer(self):
-            pitfalls.require_sound_settings(self.trainer)
+            defaults.require_sound_settings(self.trainer)
 
     @property
     def unlogged_losses(self) -> Tensor:
         """This rank's losses since the last logged mean."""
-        return self._loss_watch.unlogged()
+        return self._watch.unlogged
 
     @unlogged_losses.setter
     def unlogged_losses(self, losses: Tensor) -> None:
-        self._loss_watch = LossWatch(self._loss_watch.mend, losses.tolist())
+        self._watch.unlogged = losses
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         self._evaluate("val", batch)
@@ -96,11 +131,12 @@ class ValueModule(LowOverheadModule):
         raise NotImplementedError
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._loss_watch.check(self)
+        self._watch.require_finite(self)
         checkpoint[storing.SECTION] = {
             "format_version": storing.FORMAT_VERSION,
             "module": f"{type(self).__module__}.{type(self).__qualname__}",
             "spaces": self.spaces and self.spaces.description,
+            "needs_mask": self.needs_mask,
             "unlogged_losses": self.unlogged_losses,
         }
 
@@ -108,14 +144,16 @@ class ValueModule(LowOverheadModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Refuses a checkpoint that does not fit."""
         is_fitting = internals.is_fitting(self)
-        description = storing.check_format(checkpoint)["spaces"]
-        for name, saved in checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {}).items():
+        section = storing.check_format(checkpoint)
+        arguments = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
+        self._adopt({k: v for k, v in arguments.items() if is_fitting or k in self._of_the_weights})
+        for name, saved in arguments.items():
             if specs.alike(now := self.hparams.get(name), saved):
                 continue
             if name in ("observation_shape", "num_actions"):
                 raise CheckpointError(
                     f"The checkpoint was trained with {name}={saved}, but this run has {now}. "
-                    "Use the env that it was trained on."
+                    "Use the env that it was trained on, and the same data.observations."
                 )
             if is_fitting:
                 raise CheckpointError(
@@ -126,11 +164,22 @@ class ValueModule(LowOverheadModule):
             self.double()  # Lightning would round the saved weights to float32 on their way in.
         if self.strict_loading:
             storing.require_fitting_weights(self, checkpoint)
-        if description is not None:
+        self.needs_mask |= section["needs_mask"]
+        if (description := section["spaces"]) is not None:
             self._require_same_terms(saved_spaces := Spaces(description))
             self.spaces = self.spaces or saved_spaces
         if is_fitting:
-            self.unlogged_losses = checkpoint[storing.SECTION]["unlogged_losses"]
+            self.unlogged_losses = section["unlogged_losses"]
+
+    def _note_data(self, state: object, prefix: str, metadata: dict[str, Any]) -> None:
+        description = self.spaces and self.spaces.description
+        metadata.update(spaces=description, kind=self._kind, needs_mask=self.needs_mask)
+
+    def _adopt_data(self, state: object, prefix: str, metadata: dict[str, Any], *_: Any) -> None:
+        self.needs_mask |= metadata.get("needs_mask", False)
+        if self.spaces is None and metadata.get("spaces"):
+            self.use_recipe(metadata.get("kind"))
+            self.spaces = Spaces(metadata["spaces"])
 
     @classmethod
     def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:
@@ -143,12 +192,3 @@ def _plain_shape(shape: Any) -> Any:
         return {name: _plain_shape(leaf) for name, leaf in shape.items()}
     sizes = np.atleast_1d(shape).tolist()
     return tuple(require_count("Each size in observation_shape", size) for size in sizes)
-
-
-def _note_spaces(module: Any, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
-    metadata["spaces"] = module.spaces and module.spaces.description
-
-
-def _adopt_spaces(module: Any, state: Any, prefix: str, metadata: dict[str, Any], *_: Any) -> None:
-    if module.spaces is None and metadata.get("spaces"):
-        module.spaces = Spaces(metadata["spaces"])

@@ -1,1 +1,0 @@
-"""The learning rules: targets, losses, returns, and the learner that composes them."""
