@@ -8,6 +8,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import itertools
 import re
 import sys
 import sysconfig
@@ -44,28 +45,48 @@ def describe(part: object, kind: type) -> Any:
             factory, arguments = part.func, part.keywords
         elif part.func.__module__.startswith("jsonargparse"):  # How LightningCLI binds a class.
             factory, arguments = part.args[-1], part.keywords
-    name = getattr(factory, "__qualname__", type(factory).__qualname__)
-    path = f"{getattr(factory, '__module__', '')}.{name}"
-    try:
-        if import_allowed(path, kind) is factory:
-            return {"class_path": path, "init_args": _plain(_not_default(factory, arguments))}
-    except (CheckpointError, TypeError):
-        pass
-    return {_UNSAVED: name}
+    if (path := path_of(factory, kind)) is not None:
+        # With the defaults, so that the spec means the same once those have changed.
+        defaults = {} if kind.__name__ == "Env" else _plain_defaults(factory)
+        with contextlib.suppress(TypeError):
+            return {"class_path": path, "init_args": defaults | _plain(_given(factory, arguments))}
+    return {_UNSAVED: _name(factory)}
 
 
-def _not_default(factory: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The CLI passes every default and Python none; without them both give the same spec."""
+def path_of(factory: object, kind: type) -> str | None:
+    """The dotted path by which a stored file may name it. For our own parts, the public one."""
+    module, name = str(getattr(factory, "__module__", "")), _name(factory)
+    if module.startswith("lightning_rl."):
+        homes = itertools.accumulate(module.split("."), "{}.{}".format)
+        public = (home for home in homes if name in getattr(sys.modules[home], "__all__", ()))
+        module = next(public, module)
+    with contextlib.suppress(CheckpointError):
+        if import_allowed(f"{module}.{name}", kind) is factory:
+            return f"{module}.{name}"
+    return None
 
-    def as_tuple(value: Any) -> Any:
-        return tuple(value) if isinstance(value, list) else value
 
-    defaults = {name: p.default for name, p in inspect.signature(factory).parameters.items()}
-    return {
-        name: as_tuple(value) if isinstance(defaults.get(name), tuple) else value
+def _name(part: object) -> str:
+    return getattr(part, "__qualname__", type(part).__qualname__)
+
+
+def _defaults(factory: Any) -> dict[str, Any]:
+    parameters = inspect.signature(factory).parameters.values()
+    return {each.name: each.default for each in parameters if each.default is not each.empty}
+
+
+def _plain_defaults(factory: Any) -> dict[str, Any]:
+    return {k: v for k, v in _defaults(factory).items() if repr(plain_or_named(v)) == repr(v)}
+
+
+def _given(factory: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that differ from the defaults. A config has lists where Python has tuples."""
+    defaults = _defaults(factory)
+    typed = {
+        name: tuple(value) if (type(defaults.get(name)), type(value)) == (tuple, list) else value
         for name, value in arguments.items()
-        if name not in defaults or repr(as_tuple(value)) != repr(as_tuple(defaults[name]))
     }
+    return {k: v for k, v in typed.items() if k not in defaults or repr(v) != repr(defaults[k])}
 
 
 def factory_of(part: Any, kind: type, argument: str) -> Callable[..., Any]:
@@ -76,18 +97,18 @@ def factory_of(part: Any, kind: type, argument: str) -> Callable[..., Any]:
     """
     if not isinstance(part, Mapping):
         return typing.cast(Callable[..., Any], part)
-    mend = f"Pass it again, in Python: load_from_checkpoint(path, {argument}=...)."
+    fix = f"Pass it again, in Python: load_from_checkpoint(path, {argument}=...)."
     if _UNSAVED in part:
         return functools.partial(
             _refuse_to_build,
             f"The checkpoint's {argument} ({part[_UNSAVED]}) was not an importable factory with "
-            f"plain arguments, so the checkpoint cannot rebuild it. {mend}",
+            f"plain arguments, so the checkpoint cannot rebuild it. {fix}",
         )
-    try:  # Now, while the imports that a checkpoint asks for are watched.
+    try:
         factory = import_allowed(part["class_path"], kind)
     except CheckpointError as error:
-        return functools.partial(_refuse_to_build, f"Cannot rebuild the {argument}: {error} {mend}")
-    return functools.partial(factory, **part.get("init_args", {}))
+        return functools.partial(_refuse_to_build, f"Cannot rebuild the {argument}: {error} {fix}")
+    return functools.partial(factory, **_given(factory, part.get("init_args", {})))
 
 
 def _refuse_to_build(message: str, *inputs: Any) -> None:
@@ -95,16 +116,22 @@ def _refuse_to_build(message: str, *inputs: Any) -> None:
 
 
 def alike(now: Any, saved: Any) -> bool:
-    """Whether two plain values are equal, whichever of its paths each names our parts by."""
-    return bool(now == saved or _with_parts(now) == _with_parts(saved))
+    """Whether two plain values mean the same, however they name parts, defaults and sequences."""
+    return bool(now == saved or _meaning(now) == _meaning(saved))
 
 
-def _with_parts(value: Any) -> Any:
+def _meaning(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_meaning(entry) for entry in value]
     if isinstance(value, dict):
-        return {key: _with_parts(entry) for key, entry in value.items()}
-    if isinstance(value, str) and value.startswith("lightning_rl.") and "__" not in value:
-        with contextlib.suppress(ImportError, AttributeError):
-            return import_object(value)
+        if callable(factory := _meaning(value.get("class_path"))):
+            value = {**value, "init_args": _given(factory, value.get("init_args") or {})}
+        return {key: _meaning(entry) for key, entry in value.items()}
+    if isinstance(value, str) and "." in value:
+        is_ours = value.startswith("lightning_rl.") and "__" not in value
+        if is_ours or value.rpartition(".")[0] in sys.modules:  # Comparing runs nobody's code.
+            with contextlib.suppress(ImportError, AttributeError):
+                return import_object(value)
     return value
 
 
@@ -125,8 +152,8 @@ def import_allowed(path: str, kind: type, *or_else: type) -> Any:
     try:
         factory = import_object(path)
     except (ImportError, AttributeError) as error:
-        mend = "Install its package, or add its folder to PYTHONPATH."
-        raise CheckpointError(f"{path} cannot be imported ({error}). {mend}") from error
+        fix = "Install its package, or add its folder to PYTHONPATH."
+        raise CheckpointError(f"{path} cannot be imported ({error}). {fix}") from error
     if not builds(factory, (kind, *or_else)):
         raise CheckpointError(refusal)
     return factory
@@ -168,7 +195,7 @@ def _is_subclass(candidate: object, kind: type | tuple[type, ...]) -> bool:
 
 def plain_or_named(value: Any) -> Any:
     """`value` as plain data, with `<name>` in place of each object that is not."""
-    return _plain(value, lambda odd: f"<{getattr(odd, '__qualname__', type(odd).__qualname__)}>")
+    return _plain(value, lambda odd: f"<{_name(odd)}>")
 
 
 def _refuse(value: object) -> None:

@@ -1,13 +1,17 @@
-"""Keeping the modules in a run's folder from being imported, as it may be a stranger's."""
+"""Which modules a stored file may name, as its folder may be a stranger's.
+
+The rule: any module that is imported already, or that lies outside the file's run. A folder that
+the user has put on the path, by installing it, by PYTHONPATH or by running a script in it, is
+outside. For all else there is `--trust`, and in Python an import beforehand.
+"""
 
 import contextlib
-import itertools
 import os
 import re
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -15,107 +19,101 @@ from lightning_rl._utils import files
 from lightning_rl.errors import CheckpointError
 
 # Importing one of these starts a program.
-_PROGRAMS = {"__main__", "antigravity", "idlelib", "turtledemo"}
+_PROGRAMS = re.compile(r"(antigravity|idlelib|turtledemo|.+\.__main__)\b")
 # Of our runs, of Lightning's and of studies. A project's own folder may have a config.yaml.
 _MARKS_OF_A_RUN = (("config.yaml", "last.ckpt"), ("hparams.yaml",), ("results.csv", "curves.csv"))
 _is_trusting = ContextVar("is_trusting", default=False)
 
 
 @contextlib.contextmanager
-def trusting() -> Iterator[None]:
-    """Inside, `no_imports_beside` does nothing."""
-    token = _is_trusting.set(True)
+def users_modules(stored: Iterable[files.PathLike], *, trusted: bool = False) -> Iterator[None]:
+    """Put the working folder on the path, as `python train.py` does, unless it is a stored run's.
+
+    Args:
+        stored: The checkpoints that a command reads, and the folders of runs or studies.
+        trusted: Whether the user vouches for them. Their own folders are then importable too.
+    """
+    here, folders = Path.cwd().resolve(), [each for path in stored for each in _folders_of(path)]
+    path, was_safe = sys.path[:], os.environ.get("PYTHONSAFEPATH", "")
+    if trusted:
+        sys.path += map(str, (here, *folders))
+    elif any(here.is_relative_to(folder) for folder in folders) and not _is_chosen(here):
+        sys.path[:] = [entry for entry in path if Path(entry).resolve() != here]
+        os.environ["PYTHONSAFEPATH"] = "1"  # Else a child process looks there first.
+    elif not was_safe:
+        sys.path.append(str(here))
+    token = _is_trusting.set(trusted)
     try:
         yield
     finally:
         _is_trusting.reset(token)
+        sys.path[:], os.environ["PYTHONSAFEPATH"] = path, was_safe
 
 
-@contextlib.contextmanager
-def no_imports_beside(checkpoint: Any, *, named: Collection[str] = ()) -> Iterator[None]:
-    """Inside, no module in the folder of `checkpoint` is found, but for the packages `named`."""
-    if _is_trusting.get():
-        yield
-        return
-    finder: Any = next(f for f in sys.meta_path if f is PathFinder or isinstance(f, _Blind))
-    trusted = {*named, *_imported_packages(), *getattr(finder, "trusted", ())}
-    blind: Any = _Blind(finder, _folders_of(checkpoint), trusted)
-    sys.meta_path[sys.meta_path.index(finder)] = blind
-    try:
-        yield
-    except Exception as error:
-        if missed := blind.hidden.intersection(re.findall(r"named '([\w.]+)'", str(error))):
+def require_no_code_beside(stored: object, settings: Any) -> None:
+    """Refuse `settings`, read from the file `stored`, if they name a module in its run's folder."""
+    folders = _folders_of(stored)
+    for module in () if _is_trusting.get() else _modules_named(settings):
+        if _PROGRAMS.match(module):
+            raise CheckpointError(f"{stored} names {module}, a program and no part of a run.")
+        if any(_lies_in(folder, module) for folder in folders):
             raise CheckpointError(
-                f"The module {min(missed)} lies in the run's own folder, so it is not imported. If "
-                "you trust the folder, pass its config.yaml as --config (or --trust to play and "
-                "export), or in Python import the module first."
-            ) from error
-        raise
-    finally:
-        sys.meta_path[sys.meta_path.index(blind)] = finder
+                f"The module {module} lies in the run's own folder, so it is not imported. If you "
+                "trust the folder, pass --trust, or in Python import the module first."
+            )
 
 
-def _folders_of(checkpoint: Any) -> set[Path]:
-    if not isinstance(checkpoint, str | os.PathLike) or files.is_url(checkpoint):
-        return set()
-    folders = _places(files.local_path(checkpoint, "The checkpoint"))
-    folders |= {above for folder in folders for above in folder.parents if _holds_a_run(above)}
-    # A script that lies there runs already, so its neighbours are the user's own.
-    script = getattr(sys.modules["__main__"], "__file__", None)
-    return folders - _places(Path(script)) if script else folders
+def _modules_named(value: Any) -> Iterator[str]:
+    """Those of each text that could be read as `module.name` or as Gymnasium's `module:id`."""
+    if isinstance(value, Mapping | list | tuple | set):
+        for entry in value.values() if isinstance(value, Mapping) else value:
+            yield from _modules_named(entry)
+    elif isinstance(value, str):
+        yield from re.findall(r"^[^:]+(?=[.:])", value)
+        yield from re.findall(r"[\w.]+(?=[.:])", value)  # The parser also reads text as YAML.
+
+
+def _folders_of(stored: object) -> list[Path]:
+    """Where it is, where it leads if it is a link, and the runs that those are a part of."""
+    if not isinstance(stored, str | os.PathLike) or files.is_url(stored):
+        return []
+    path = files.local_path(stored, "The checkpoint")
+    own = [path] if path.is_dir() else [path.absolute().parent, path.resolve().parent]
+    own = [folder.resolve() for folder in own]
+    return [*own, *(above for folder in own for above in folder.parents if _holds_a_run(above))]
 
 
 def _holds_a_run(folder: Path) -> bool:
     return any(all(os.path.exists(folder / name) for name in names) for names in _MARKS_OF_A_RUN)
 
 
-def _places(file: Path) -> set[Path]:
-    """Where it is, and where it leads if it is a link."""
-    return {file.absolute().parent.resolve(), file.resolve().parent}
+def _is_chosen(entry: Path) -> bool:
+    """Whether the user has put this entry on the path. Python adds the working folder unasked."""
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    chosen = [Path(each) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
+    chosen += [Path(script).parent] if script else []
+    return entry != Path.cwd().resolve() or entry in map(Path.resolve, chosen)
 
 
-def _imported_packages() -> Iterator[str]:
-    """Those whose code has run: any folder at all imports as a namespace package."""
-    modules = [(name, module) for name, module in sys.modules.items() if "." not in name]
-    return (name for name, module in modules if getattr(module, "__file__", None))
-
-
-class _Blind:
-    """Stands in for the finder of modules on `sys.path`, and does not see into `folders`."""
-
-    def __init__(self, finder: Any, folders: set[Path], trusted: set[str]) -> None:
-        self._finder, self._folders, self.trusted = finder, folders, trusted
-        self.hidden: set[str] = set()
-        self.invalidate_caches = finder.invalidate_caches
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None = None, target: Any = None
-    ) -> ModuleSpec | None:
-        if _PROGRAMS.intersection(name.split(".")):
-            return None
-        spec = self._finder.find_spec(name, path, target)
-        if name.partition(".")[0] in self.trusted or not self._hides(spec):
-            return spec
-        self.hidden.add(name)
-        entries = sys.path if path is None else path  # It may be shadowing a library's module.
-        elsewhere = [
-            each for each in entries if not self._hides(PathFinder.find_spec(name, [each]))
-        ]
-        return self._finder.find_spec(name, elsewhere, target)
-
-    def find_distributions(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
-        """Libraries load the entry points of whatever looks installed."""
-        found = self._finder.find_distributions(*args, **kwargs)
-        return (each for each in found if not self._holds(Path(each.locate_file("METADATA"))))
-
-    def _hides(self, spec: ModuleSpec | None) -> bool:
-        return spec is not None and spec.origin is not None and self._holds(Path(spec.origin))
-
-    def _holds(self, file: Path) -> bool:
-        for place, folder in itertools.product(_places(file), self._folders):
-            if place.is_relative_to(folder):
-                # A virtual environment below the folder is on the path by the user's own act.
-                entries = (Path(entry).resolve() for entry in sys.path)
-                if not any(folder in e.parents and place.is_relative_to(e) for e in entries):
+def _lies_in(folder: Path, module: str) -> bool:
+    """Whether importing it could run a file in `folder`. Nothing is imported to find that out."""
+    parts = module.split(".")
+    for entry in {Path(each).resolve() for each in ("", *sys.path)}:
+        if entry.is_relative_to(folder) and _is_chosen(entry):
+            continue
+        for depth, part in enumerate(parts):
+            spec = PathFinder.find_spec(part, [str(entry.joinpath(*parts[:depth]))])
+            if spec is None:
+                break
+            has_run = getattr(sys.modules.get(".".join(parts[: depth + 1])), "__file__", None)
+            if spec.origin and Path(spec.origin).resolve().is_relative_to(folder):
+                if not has_run:
                     return True
-        return False
+                break  # The user has imported this package, and so vouches for it.
+    return False
+
+
+from lightning_rl.checkpoints._import_hook import (  # noqa: E402, F401
+    no_imports_beside,
+    trusting,
+)

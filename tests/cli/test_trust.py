@@ -2,8 +2,10 @@
 
 import os
 import shutil
+import subprocess
 import sys
 import types
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ import torch
 import yaml
 
 from lightning_rl import DQN, OnlineDataModule
+from lightning_rl.checkpoints import trust
 from lightning_rl.cli import main
 from lightning_rl.errors import CheckpointError
 from tests.helpers import run_python
@@ -183,6 +186,30 @@ def test_a_checkpoint_in_a_subfolder_guards_the_whole_run(capsys):
 
 def test_an_optimiser_is_not_imported_later_either():
     change_checkpoint("hyper_parameters", optimizer={"class_path": "planted.Adam"})
-    with pytest.raises(CheckpointError, match="Cannot rebuild the optimizer"):
-        DQN.load_from_checkpoint("best.ckpt").configure_optimizers()
+    with pytest.raises(CheckpointError, match="lies in the run's own folder"):
+        DQN.load_from_checkpoint("best.ckpt")
+    DQN.load_from_checkpoint("best.ckpt", optimizer=torch.optim.Adam).configure_optimizers()
     assert not Path("ran").exists()
+
+
+def test_a_run_below_the_working_folder_is_no_package():
+    shutil.copytree(".", "runs/theirs", ignore=shutil.ignore_patterns("runs"))
+    for name in ("config.yaml", "hparams.yaml"):
+        Path(name).unlink()
+    trust.require_no_code_beside("runs/theirs/best.ckpt", {"env": "planted.Env"})
+    for name in ("runs.theirs.planted.Env", "runs.theirs.planted:Env-v0"):
+        with pytest.raises(CheckpointError, match="lies in the run's own folder"):
+            trust.require_no_code_beside("runs/theirs/best.ckpt", {"wrappers": [name]})
+    assert not Path("ran").exists()
+
+
+def test_the_working_folder_is_importable_unless_it_is_an_untrusted_run(trained):
+    def is_found(stored, **options):
+        with trust.users_modules(stored, **options):
+            child = subprocess.run([sys.executable, "-c", "import planted"], capture_output=True)
+            return PathFinder.find_spec("planted") is not None, child.returncode == 0
+
+    assert is_found(["best.ckpt"]) == is_found(["."]) == (False, False)
+    assert not Path("ran").exists()
+    assert is_found(["best.ckpt"], trusted=True) == (True, True)
+    assert is_found([]) == is_found([trained / "best.ckpt"]) == (True, True)

@@ -8,8 +8,10 @@ import torch
 from torch import nn
 
 from lightning_rl import DQN, OnlineDataModule
+from lightning_rl.checkpoints import specs
 from lightning_rl.cli import main
 from lightning_rl.errors import CheckpointError
+from lightning_rl.networks import MLP
 from tests.helpers import fit, run_python
 
 
@@ -89,6 +91,34 @@ def test_a_lambda_optimiser_is_asked_for_only_to_train():
         model.configure_optimizers()
 
 
+def with_defaults(observation_shape=(4,), num_actions=2, width=3, activation=nn.Tanh):
+    return nn.Sequential(Custom(observation_shape, num_actions, width), activation())
+
+
+def test_a_part_is_stored_with_its_defaults_and_outlives_a_change_of_them(monkeypatch):
+    model, probe = saved(network=with_defaults), torch.randn(3, 4)
+    monkeypatch.setattr(with_defaults, "__defaults__", ((4,), 2, 9, nn.Tanh))
+    assert torch.equal(DQN.load_from_checkpoint("dqn.ckpt")(probe), model(probe))
+
+
+def test_our_parts_are_stored_by_their_public_paths():
+    assert specs.describe(partial(MLP, hidden_sizes=[3]), nn.Module) == {
+        "class_path": "lightning_rl.networks.MLP",
+        "init_args": {"hidden_sizes": (3,), "layer_norm": True},
+    }
+
+
+def test_specs_are_alike_if_they_build_the_same():
+    stated = specs.describe(partial(MLP, hidden_sizes=(3,)), nn.Module)
+    brief = {"class_path": f"{MLP.__module__}.MLP", "init_args": {"hidden_sizes": [3]}}
+    assert specs.alike(stated, brief)
+    assert not specs.alike(stated, {"class_path": stated["class_path"]})
+    adam = specs.describe(torch.optim.Adam, torch.optim.Optimizer)
+    assert specs.alike(adam, {"class_path": "torch.optim.Adam", "init_args": {"lr": 1e-3}})
+    assert not specs.alike(adam, {"class_path": "torch.optim.Adam", "init_args": {"lr": 1e-2}})
+    assert specs.alike({"sizes": (1, 2)}, {"sizes": [1, 2]})
+
+
 def rewrite(change):
     saved()
     checkpoint = torch.load("dqn.ckpt", weights_only=True)
@@ -101,7 +131,7 @@ def rewrite(change):
 )
 def test_a_checkpoint_can_name_only_networks(path):
     rewrite(lambda checkpoint: checkpoint["hyper_parameters"].update(network={"class_path": path}))
-    with pytest.raises(CheckpointError, match="is not a kind of Module"):
+    with pytest.raises(CheckpointError, match=r"is not a kind of Module|a program and no part"):
         DQN.load_from_checkpoint("dqn.ckpt")
 
 
