@@ -148,7 +148,7 @@ def run_ours(config: dict[str, Any], seed: int) -> Run:
             run.updates = trainer.global_step
 
     class WatchedCLI(TrainerCLI):
-        def before_fit(self) -> None:
+        def after_instantiate_classes(self) -> None:
             self.trainer.callbacks.append(Watch())
 
     with tempfile.TemporaryDirectory() as folder:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rl._utils import files
+from lightning_rl._utils.outputs import output_path
 from lightning_rl.errors import ConfigurationError, require_extra
 from lightning_rl.functional import greedy_action
 from lightning_rl.modules import DQN, PQN, NeuralTD
@@ -22,16 +23,21 @@ __all__ = ["export"]
 
 
 def export(
-    module: DQN | PQN | NeuralTD, path: str | Path, *, action_mask: bool = False
+    module: DQN | PQN | NeuralTD,
+    path: str | Path,
+    *,
+    action_mask: bool = False,
+    overwrite: bool = False,
 ) -> list[str]:
     """Write the greedy policy or the value function to a `.pt2` or an `.onnx` file.
 
     Its inputs are batches of the env's own observations, one for each part of a Tuple or Dict, and
-    then with `action_mask` the legal actions. Their names are returned. A policy's outputs are
-    `actions`, as the env takes them, and `q_values`; a NeuralTD's is `values`. A policy with memory
-    also takes `memory`, last, which is zeros at an episode's start, and gives `next_memory`.
+    then the legal actions, if the module learnt with masks or `action_mask` asks for them. Their
+    names are returned. A policy's outputs are `actions`, as the env takes them, and `q_values`; a
+    NeuralTD's is `values`. A policy with memory also takes `memory`, last, which is zeros at an
+    episode's start, and gives `next_memory`. A file at `path` is replaced only with `overwrite`.
     """
-    path = files.local_path(path, "The exported file")
+    path = output_path(path, overwrite=overwrite)
     if path.suffix not in (".pt2", ".onnx"):
         raise ConfigurationError(f"{path} must end in .pt2 (torch.export) or in .onnx.")
     if action_mask and isinstance(module, NeuralTD):
@@ -40,7 +46,7 @@ def export(
         require_extra("onnx", "onnxscript", "Writing ONNX")
     deployed = _Deployed(module).cpu().eval().requires_grad_(False)
     inputs = dict(map(_example, deployed.spaces.leaves))
-    if not isinstance(module, NeuralTD) and action_mask:
+    if not isinstance(module, NeuralTD) and (action_mask or module.needs_mask):
         inputs["action_mask"] = torch.ones(2, module.num_actions, dtype=torch.bool)
     outputs = ["actions", "q_values"] if deployed.is_policy else ["values"]
     if isinstance(network := deployed.network, Recurrent):

@@ -100,6 +100,14 @@ def test_compound_observations_masks_and_the_action_offset_in_both_formats():
     assert onnxruntime.InferenceSession("policy.onnx").run(None, inputs)[0].tolist() == expected
 
 
+def test_a_model_that_learnt_under_masks_always_takes_one():
+    fit(OnlineDataModule("Taxi-v4", total_env_steps=32)).trainer.save_checkpoint("model.ckpt")
+    main(["export", "--ckpt_path=model.ckpt", "--output=policy.pt2"])
+    only_one = torch.eye(6, dtype=torch.bool)
+    actions, _ = torch.export.load("policy.pt2").module()(torch.arange(6), only_one)
+    assert actions.tolist() == [0, 1, 2, 3, 4, 5]
+
+
 def test_a_value_function_keeps_its_feature_map():
     env, model = gym.make("MountainCar-v0"), NeuralTD((2,), width=8, features=UnitBall)
     model.set_spaces(describe_spaces(env.observation_space, env.action_space))

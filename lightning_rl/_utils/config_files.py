@@ -2,6 +2,8 @@
 
 import contextlib
 import io
+import itertools
+import json
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,6 +17,7 @@ from lightning_rl._utils import files
 from lightning_rl.errors import ConfigurationError, suggestion
 
 _PACKAGE = Path(__file__).parents[1]
+_MOST_PIECES = 1_000_000
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 # Editors and web pages put tabs and no-break spaces around a key, and at the end of a line.
 _BLANKS = re.compile(r"[ \t\xa0]+(?=#|\r?$)|^[ \xa0-]*(\w+:[ \t\xa0]*)?", re.MULTILINE)
@@ -50,7 +53,7 @@ def read_config(path: Path, load: Callable[[str], Any] | None = None) -> dict[st
         content = path.read_bytes()
         found = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=10).best()
         if found is None:
-            raise ConfigurationError(f"{path} is not text. Save it as UTF-8.")
+            raise YAMLError("it is not text. Save it as UTF-8.")
         text = _BLANKS.sub(lambda blanks: re.sub(r"\s", " ", blanks[0]), str(found))
         settings = (load or load_yaml)(text)
     if settings is not None and not isinstance(settings, dict):
@@ -63,7 +66,7 @@ def reading(path: Path) -> Iterator[None]:
     """Turns a fault in the YAML into a message that names its file."""
     try:
         yield
-    except (YAMLError, yaml.YAMLError, OSError, RecursionError) as error:
+    except (YAMLError, yaml.YAMLError, OSError, RecursionError, ValueError) as error:
         problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
         raise ConfigurationError(f"{path} cannot be read as YAML: {problem}") from None
 
@@ -80,15 +83,22 @@ def read_value(text: str) -> Any:
 
 
 def load_yaml(text: str) -> Any:
-    return _yaml().load(text)
+    value = _yaml().load(text)
+    if "*" in text:  # Aliases can make a few lines endless. The encoder refuses a circle.
+        pieces = json.JSONEncoder(skipkeys=True, default=str).iterencode(value)
+        if next(itertools.islice(pieces, _MOST_PIECES, None), None) is not None:
+            raise YAMLError("it holds too many values. Remove some aliases.")
+    return value
 
 
 def dump(value: Any, *, inline: bool = False) -> str:
     """As the text of a file, or `inline` as that of a flag."""
     writer, text = _yaml(), io.StringIO()
     writer.default_flow_style, writer.width = inline, 10**9
-    writer.dump([value] if inline else value, text)
-    return text.getvalue().strip()[1:-1] if inline else text.getvalue()
+    is_wrapped = inline and not isinstance(value, dict)  # A lone scalar would get an end marker.
+    writer.dump([value] if is_wrapped else value, text)
+    written = text.getvalue().strip() if inline else text.getvalue()
+    return written[1:-1] if is_wrapped else written
 
 
 def _yaml() -> YAML:

@@ -1,11 +1,12 @@
-"""The command line: `lightning-rl`, `python -m lightning_rl` and `python train.py`."""
+"""The command line: `lightning-rl`, `python -m lightning_rl` and `python train.py`.
+
+It imports no library until a command runs, so that `--help` and `--version` answer at once.
+"""
 
 import contextlib
 import gc
-import importlib
 import io
 import logging
-import os
 import signal
 import sys
 import threading
@@ -13,14 +14,42 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from lightning_rl.cli import commands, failures
-from lightning_rl.cli.arguments import guarded_imports, with_last_checkpoint
+from lightning_rl import __version__
+from lightning_rl.cli import failures
+from lightning_rl.errors import ConfigurationError, suggestion
 
 __all__ = ["main"]
 
+_TRAINER_COMMANDS = {
+    "fit": "Train an agent, or resume a run.",
+    "validate": "Score a checkpoint on the validation episodes.",
+    "test": "Score a checkpoint on episodes of its own.",
+    "predict": "Write a checkpoint's outputs for saved observations, or for a table.",
+}
+_COMMANDS = {
+    **_TRAINER_COMMANDS,
+    "play": "Print a checkpoint's scores, and film an episode.",
+    "record": "Write a checkpoint's episodes as a table or a Minari dataset.",
+    "estimate": "Judge from a log what a checkpoint's policy is worth.",
+    "export": "Write the policy as a file that needs no lightning_rl.",
+    "study": "Run a sweep over settings and seeds, with tables and a figure.",
+    "bounds": "Compute what the papers' theorems ask for and promise.",
+}
+_OVERVIEW = """usage: lightning-rl COMMAND [OPTIONS]
+
+Value-based reinforcement learning. To learn any Gymnasium env:
+
+  lightning-rl fit --data.env CartPole-v1
+
+To learn from a table of past decisions:
+
+  lightning-rl fit --data.source log.csv
+
+commands:
+{}
+
+Each command has a --help of its own. --version prints the version."""
 _EXPECTED_WARNINGS = (
-    "LightningCLI's args parameter",
-    "No seed found",  # The seed is then 0, as the saved config says.
     r".*isinstance\(treespec, LeafSpec\)",
     "The number of training batches",  # The last update is always logged.
 )
@@ -30,13 +59,14 @@ def main(args: Sequence[str] | None = None) -> None:
     """Run one command. A mistake that the user can mend exits with a message and status 2."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every encoding has an ε.
-    args = with_last_checkpoint(list(sys.argv[1:] if args is None else args))
-    if args[:1] in ([], ["-h"], ["--help"]):
-        print(commands.overview())
+    command, *rest = (sys.argv[1:] if args is None else args) or ["--help"]
+    if command in ("-h", "--help", "--version"):
+        rows = "\n".join(f"  {name:<10}{text}" for name, text in _COMMANDS.items())
+        print(f"lightning-rl {__version__}" if command == "--version" else _OVERVIEW.format(rows))
         raise SystemExit(0)
     try:
-        with _plain_warnings(), _prompt_exit(), _no_trace_of_a_full_disk(), guarded_imports(args):
-            _dispatch(args)
+        with _plain_warnings(), _prompt_exit(), _no_trace_of_a_full_disk():
+            _run(command, rest)
     except Exception as error:
         if (message := failures.message_for(error)) is None:
             raise
@@ -45,23 +75,20 @@ def main(args: Sequence[str] | None = None) -> None:
         raise SystemExit(2) from None
 
 
-def _dispatch(args: list[str]) -> None:
-    commands.require_command(args[0])
+def _run(command: str, args: list[str]) -> None:
+    if command not in _COMMANDS:
+        raise ConfigurationError(
+            f"There is no command {command!r}.{suggestion(command, _COMMANDS)} The commands are "
+            f"{', '.join(_COMMANDS)}."
+        )
     with _quick_first_import():
-        from lightning_rl.cli.parser import with_plain_counts
-
-        command, *rest = with_plain_counts(args)
-        _quieten_libraries()  # After the import, as the libraries set the levels themselves.
-        name = command if command in commands.OWN_COMMANDS else "trainer_cli"
-        module = importlib.import_module(f"{__name__}.{name}")
-    # As `python train.py` does, so that a config can name the user's own modules. Not sooner, or
-    # a file there would be run for each optional package that a library tries.
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    if command in commands.OWN_COMMANDS:
-        module.run(rest)
+        from lightning_rl.cli import commands, trainer_cli
+    for name in ("lightning.pytorch", "lightning.fabric", "torchrl"):
+        logging.getLogger(name).setLevel(logging.WARNING)  # Their import has set the levels.
+    if command in _TRAINER_COMMANDS:
+        trainer_cli.TrainerCLI([command, *args])
     else:
-        module.TrainerCLI([command, *rest])
+        commands.run(command, args)
 
 
 @contextlib.contextmanager
@@ -114,11 +141,6 @@ def _no_trace_of_a_full_disk() -> Iterator[None]:
         yield
     finally:
         threading.excepthook = before
-
-
-def _quieten_libraries() -> None:
-    for name in ("lightning.pytorch", "lightning.fabric", "torchrl"):
-        logging.getLogger(name).setLevel(logging.WARNING)
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

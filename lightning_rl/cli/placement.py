@@ -1,8 +1,7 @@
 """Where a command runs, which need not be where its config or its checkpoint was made."""
 
-import json
 import os
-from pathlib import Path
+from typing import Any
 
 import torch
 from jsonargparse import Namespace
@@ -10,11 +9,12 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_rl._utils.config_files import read_config
 from lightning_rl._utils.sizes import require_size
-from lightning_rl.cli.arguments import CONFIG_FLAGS, values_of
-from lightning_rl.cli.run_folder import is_saved_config
+from lightning_rl.cli.command_line import CommandLine
 from lightning_rl.errors import ConfigurationError
+from lightning_rl.networks.encoders import has_screens
+
+_ONE_DEVICE = {"devices": 1, "num_nodes": 1, "strategy": "auto", "sync_batchnorm": False}
 
 
 def is_first_process() -> bool:
@@ -22,32 +22,27 @@ def is_first_process() -> bool:
     return rank_zero_only.rank == 0 and os.environ.get("NODE_RANK", "0") == "0"  # type: ignore[attr-defined]
 
 
-def with_saved_one_lifted(args: list[str]) -> list[str]:
-    """A saved run is scored on one device of this machine, unless a later flag says otherwise."""
-    for index in range(1, len(args) + 1):
-        for path in map(Path, values_of(CONFIG_FLAGS, args[:index])):
-            if is_saved_config(path):
-                saved = read_config(path).get("trainer")
-                return [*args[:index], _on_one_device(saved), *args[index:]]
-    return args
-
-
-def _on_one_device(saved: object) -> str:
-    is_on_cpu = isinstance(saved, dict) and saved.get("accelerator") == "cpu"
-    alone = {"devices": 1, "num_nodes": 1, "strategy": "auto", "sync_batchnorm": False}
-    alone["accelerator"] = "cpu" if is_on_cpu else "auto"
-    return f"--config={json.dumps({'trainer': alone})}"
-
-
-def settle(settings: Namespace) -> None:
+def settle(settings: Namespace, line: CommandLine) -> None:
     """Check the counts of threads and devices, and put them into effect."""
     trainer = settings.trainer
+    if line.command != "fit":  # A saved run is scored on one device of this machine.
+        alone = {**_ONE_DEVICE, "accelerator": "cpu" if trainer.accelerator == "cpu" else "auto"}
+        for name, value in alone.items():
+            if not line.chooses(f"trainer.{name}"):
+                trainer[name] = value
     if settings.threads is not None:
         torch.set_num_threads(require_size("threads", settings.threads))
         os.environ["OMP_NUM_THREADS"] = str(settings.threads)  # Else DDP's launcher sets its own.
     for name in ("devices", "num_nodes"):
         if str(count := trainer[name]).isdecimal():
             require_size(f"trainer.{name}", int(count), "devices")
+
+
+def choose_accelerator(trainer: Namespace, line: CommandLine, observation_shape: Any) -> None:
+    """The default network is quicker on the CPU, unless it sees large images."""
+    is_open = line.value("trainer.accelerator") is None and line.value("model.network") is None
+    if is_open and observation_shape and not has_screens(observation_shape):
+        trainer.accelerator = "cpu"
     if trainer.accelerator != "cpu":
         return
     devices = str(trainer.devices)
@@ -67,3 +62,19 @@ def require_other_nodes(trainer: Trainer) -> None:
             f"trainer.num_nodes is {trainer.num_nodes}, but nothing has started the other nodes. "
             "Run this under srun or torchrun, or add --trainer.num_nodes 1."
         )
+
+
+def seed_of_rank_zero(trainer: Trainer, mine: int, *, is_inherited: bool) -> int:
+    """Ranks that a cluster starts have each drawn a seed, so they meet before the fit does it."""
+    strategy = trainer.strategy
+    cluster = getattr(strategy, "cluster_environment", None)
+    # The ranks that Lightning starts on a single node inherit the seed, as their environment shows.
+    is_apart = cluster and cluster.creates_processes_externally and not is_inherited
+    if not (is_apart or trainer.num_nodes > 1):
+        return mine
+
+    def meet() -> int:
+        strategy.setup_environment()
+        return strategy.broadcast(mine)
+
+    return strategy.launcher.launch(meet, trainer=trainer) if strategy.launcher else meet()

@@ -1,60 +1,38 @@
 """`predict`: a checkpoint's outputs for the observations in a table, a `.npy` or a `.npz` file."""
 
 import zipfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from jsonargparse import Namespace
 from lightning.pytorch import Trainer
 
 from lightning_rl._utils import files
-from lightning_rl.errors import ConfigurationError, LightningRLError, require_extra
+from lightning_rl._utils.outputs import output_path
+from lightning_rl.errors import ConfigurationError, LightningRLError
 from lightning_rl.modules import NeuralTD
+from lightning_rl.offline.commands import predict_table
 from lightning_rl.offline.sources import TABLE_SUFFIXES
 from lightning_rl.spaces import Description, Spaces
 from lightning_rl.types import Array
 
-OUTPUT = "predictions.npz"
 _BATCH_SIZE = 256
 
 
-def write_predictions(
-    trainer: Trainer, model: Any, observations: str, output: str, decimal: str | None = None
-) -> None:
+def write_predictions(trainer: Trainer, model: Any, settings: Namespace) -> None:
     """A table gives a table, and arrays give a `.npz` file."""
-    source = files.local_path(observations, "--observations")
+    source = files.local_path(settings.observations, "--observations")
+    output, overwrite = settings.output, settings.overwrite
     has_columns = model.spaces is not None and not isinstance(model, NeuralTD)
-    is_table = has_columns and source.suffix.lower() in TABLE_SUFFIXES
-    path = files.local_path(
-        "predictions.csv" if is_table and output == OUTPUT else output, "--output"
-    )
-    if path.exists() and source.exists() and path.samefile(source):
-        raise ConfigurationError(
-            f"--output would replace the observations in {source}. Name another."
-        )
-    if is_table:
-        _write_table(trainer, model, source, path, decimal)
+    if has_columns and source.suffix.lower() in TABLE_SUFFIXES:
+        model.to(trainer.strategy.root_device).eval()
+        predict_table(model, source, output, decimal=settings.decimal, overwrite=overwrite)
     else:
+        path = output_path(output, default="predictions.npz", overwrite=overwrite)
         _write_arrays(trainer, model, source, path)
-
-
-def _write_table(
-    trainer: Trainer, model: Any, source: Path, path: Path, decimal: str | None
-) -> None:
-    require_extra("offline", "polars", "Reading a table")
-    from lightning_rl.offline.tables.predictions import predict_table
-
-    if path.suffix.lower() not in TABLE_SUFFIXES:
-        raise ConfigurationError(f"For a table, --output must end in .csv or .parquet, not {path}.")
-
-    def q_values(batches: Iterable[Array]) -> Array:
-        outputs: Any = trainer.predict(model, (torch.from_numpy(batch) for batch in batches))
-        return torch.cat([each["q_values"] for each in outputs]).numpy()
-
-    rows = predict_table(source, path, model.spaces, q_values, decimal)
-    print(f"Wrote the best action and the Q-values beside {rows:,} rows to {path}")
 
 
 def _write_arrays(trainer: Trainer, model: Any, source: Path, path: Path) -> None:

@@ -1,6 +1,7 @@
 """A `config.yaml` that the user did not name may build the parts of a run, and nothing else."""
 
 import inspect
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,7 +19,8 @@ from torchrl.collectors import BaseCollector
 from torchrl.data import ReplayBuffer, Storage, Writer
 from torchrl.data.replay_buffers import Sampler
 
-from lightning_rl.checkpoints import specs
+from lightning_rl.checkpoints import specs, trust
+from lightning_rl.cli.command_line import leaves, read_settings
 from lightning_rl.data import TableOptions
 from lightning_rl.data.fixed_policies import require_harmless
 from lightning_rl.distributions import ReturnDistribution
@@ -35,6 +37,24 @@ _PARTS = (
     *(AtariOptions, TableOptions, Process, torch.Tensor),
     *(ReturnDistribution, Munchausen, Augmentation),
 )
+# The parser reads none of these as a config.
+_FILE_KEYS = (
+    "data.env_kwargs.",
+    "data.wrappers.",
+    "data.source",
+    "data.policy",
+    "initial_weights",
+    "ckpt_path",
+)
+
+
+def require_no_code(path: Path) -> None:
+    """Check the file before it is parsed, as the parser imports names and opens other configs."""
+    trust.require_no_code_beside(path, settings := read_settings(path))
+    for key, value in leaves(settings):
+        is_file = isinstance(value, str) and os.path.isfile(path.parent / value)
+        if is_file and not key.startswith(_FILE_KEYS):
+            raise _refusal(path, f"its {key} is the file {value}.")
 
 
 def require_only_parts(settings: Namespace, path: Path, typed: list[str]) -> None:
@@ -42,10 +62,14 @@ def require_only_parts(settings: Namespace, path: Path, typed: list[str]) -> Non
     try:
         _check("", settings, {word for text in typed for word in re.findall(r"[\w.:/-]+", text)})
     except CheckpointError as error:
-        raise ConfigurationError(
-            f"{path} is not used, as it could run code: {error} If you trust the file, name it: "
-            f"--config {path}"
-        ) from None
+        raise _refusal(path, str(error)) from None
+
+
+def _refusal(path: Path, reason: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"{path} is not used, as it could run code: {reason} If you trust it, add --trust, or "
+        f"name it: --config {path}"
+    )
 
 
 def _check(key: str, value: Any, typed: set[str]) -> None:

@@ -50,7 +50,7 @@ def test_a_run_is_quiet_and_says_where_its_files_are():
     assert result.stderr == ""
     assert "260/260" in result.stdout
     assert "train/return=" in result.stdout
-    assert len(read_scalars(RUN)["val/return"]) == 20
+    assert len(read_scalars(RUN)["val/return"]) == 10
     best, where = result.stdout.splitlines()[-2:]
     assert best.startswith("Best val/return: ")
     assert where.endswith(str(RUN))
@@ -139,10 +139,9 @@ def test_fast_dev_run_leaves_nothing_behind():
         (["--trainer.max_step=3"], "Did you mean 'max_steps'?"),
         (["--epsilon.end=3"], "The end of ε must be"),
         (["--model.optimizer.lr=-1"], "Invalid learning rate"),
-        (["--target_update=null"], "target_update: {every_n_updates: 50}"),
         (["--model.network=torch.nn.Identity"], "Give its last layer 2 outputs"),
         (["--data.num_envs=1e9"], "num_envs=1000000000 is above"),
-        (["--data.batch_size=1e12"], "Lower data.batch_size"),
+        (["--data.batch_size=1e12"], "above the limit of 10,000,000"),
         (["--data.val_episodes=1e9"], "above the limit of 1,000,000"),
         (["--model.network.hidden_sizes=[1000000, 1000000]"], "Make it narrower"),
         (["--config=dqn/cartpol"], "Did you mean 'dqn/cartpole'?"),
@@ -171,4 +170,4 @@ def test_a_key_given_twice_is_refused(capsys):
     Path("twice.yaml").write_text("threads: 1\nthreads: 2\n")
     with pytest.raises(SystemExit):
         main(["fit", "--config=twice.yaml"])
-    assert "'threads' is given twice, on lines 1 and 2" in capsys.readouterr().err
+    assert "'threads' is given twice, again on line 2" in capsys.readouterr().err

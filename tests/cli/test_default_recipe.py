@@ -4,17 +4,23 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gymnasium as gym
+import lightning as L
+import numpy as np
 import pytest
 import torch
-import yaml
 
-from lightning_rl import OnlineDataModule
+from lightning_rl import DQN, PQN, OfflineDataModule, OnlineDataModule, RolloutDataModule
+from lightning_rl._utils.config_files import dump, load_yaml, read_config
 from lightning_rl.cli import main
+from lightning_rl.distributions import Quantiles
 from lightning_rl.errors import ConfigurationError
-from tests.helpers import fit, read_scalars
+from tests.helpers import assert_same, fit, read_scalars
 from tests.toy_envs import Counter
 
 RUN = Path("runs/default-0")
+BRIEF = ["fit", "--data.env=tests.toy_envs.Counter", "--data.total_env_steps=80"]
+BRIEF += ["--data.updates_per_collect=1"]
 
 
 class Graded(Counter):
@@ -31,50 +37,165 @@ class Graded(Counter):
         )
 
 
-def derived(capsys, *flags):
+class Glimpse(gym.Env):
+    """Pays for the action that says which half of the image is lit."""
+
+    observation_space = gym.spaces.Box(0, 255, (20, 20, 3), np.uint8)
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.half, self.image = self.np_random.integers(2), np.zeros((20, 20, 3), np.uint8)
+        self.image[10 * self.half :][:10] = 255
+        return self.image, {}
+
+    def step(self, action):
+        return self.image, float(action == self.half), True, False, {}
+
+
+def weights(run):
+    return torch.load(Path(run, "last.ckpt"))["state_dict"]
+
+
+def saved(run):
+    return read_config(Path(run, "config.yaml"))
+
+
+def printed(capsys, *flags):
     with pytest.raises(SystemExit, match="0"):
-        main(["fit", "--data.env=CartPole-v1", *flags, "--print_config"])
-    config = yaml.safe_load(capsys.readouterr().out)
-    data = config["data"]["init_args"]
-    names = ("warmup_env_steps", "buffer_size", "updates_per_collect")
-    return [*(data[name] for name in names), config["epsilon"]["init_args"]["env_steps"]]
-
-
-def test_settings_follow_the_budget_and_yield_to_flags(capsys):
-    assert derived(capsys) == [2500, 100_000, 1, 30_000]
-    assert derived(capsys, "--data.total_env_steps=5000") == [1000, 5000, 8, 1500]
-    assert derived(capsys, "--data.total_env_steps=5e6") == [50_000, 1_000_000, 1, 1_500_000]
-    assert derived(capsys, "--data.buffer_size=77", "--epsilon.env_steps=5") == [2500, 77, 1, 5]
+        main(["fit", *flags, "--print_config"])
+    return load_yaml(capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(
-    "again",
+    ("module", "datamodule", "arguments", "run"),
     [
-        [],
-        [
-            "--config=dqn/default",
-            "--data.env=tests.toy_envs.Counter",
-            "--data.updates_per_collect=1",
-        ],
+        (DQN, OnlineDataModule, {"env": "CartPole-v1", "total_env_steps": 100}, "default-0"),
+        (
+            DQN,
+            OnlineDataModule,
+            {"env": f"{__name__}.Glimpse", "total_env_steps": 100},
+            "default-0",
+        ),
+        (DQN, OfflineDataModule, {"source": "log.csv", "total_updates": 20}, "cql-0"),
+        (PQN, RolloutDataModule, {"env": "CartPole-v1", "total_env_steps": 2100}, "run-0"),
     ],
+    ids=["vector", "image", "log", "PQN"],
 )
-def test_a_resume_keeps_what_was_derived(again, capsys):
-    main(
-        [
-            "fit",
-            "--data.env=tests.toy_envs.Counter",
-            "--data.total_env_steps=200",
-            "--data.updates_per_collect=1",
-        ]
-    )
-    assert "data.warmup_env_steps: 40" in capsys.readouterr().out
+def test_the_command_its_saved_config_and_the_program_give_one_agent(
+    module, datamodule, arguments, run
+):
+    rows = (f"{n // 5},{n % 5},{n % 3},{n % 3 * n % 2},{n % 5 == 4}" for n in range(200))
+    Path("log.csv").write_text("\n".join(["episode,wear,action,reward,terminated", *rows]))
+    arguments = arguments | ({"estimate_updates": 2} if "source" in arguments else {})
+    flags = [f"--data.{name}={value}" for name, value in arguments.items()]
+    main(["fit", *flags, *["--model=PQN"] * (module is PQN), "--seed_everything=7"])
+    main(["fit", f"--config=runs/{run}/config.yaml"])
+
+    L.seed_everything(7)
+    data = datamodule(**arguments)
+    model = module(data.observation_shape, data.num_actions)
+    L.Trainer(accelerator="cpu").fit(model, data)
+    assert_same(weights(f"runs/{run}"), model.state_dict())
+    assert_same(weights(f"runs/{run}-0"), model.state_dict())
+    config = saved(f"runs/{run}")
+    assert config["format_version"] == 3
+    assert "auto" not in [
+        *config["model"]["init_args"].values(),
+        *config["data"]["init_args"].values(),
+    ]
+    assert config["model"]["init_args"]["optimizer"]["init_args"]["lr"] > 0
+
+
+def test_an_atari_id_gets_its_recipe_and_saves_it():
+    small = ["--data.total_env_steps=64", "--data.num_envs=2", "--data.batch_size=4"]
+    small += ["--data.warmup_env_steps=32", "--trainer.limit_val_batches=0"]
+    main(["fit", "--data.env=ALE/Breakout-v5", *small])
+    main(["fit", f"--config={RUN}/config.yaml"])
+    config = saved(RUN)
+    assert config["model"]["init_args"]["gamma"] == 0.97
+    assert config["data"]["init_args"]["atari"]["screen_size"] == 42
+    assert config["target_update"]["every_n_updates"] == 100
+    assert_same(weights(RUN), weights(f"{RUN}-0"))
+
+
+def test_a_fixed_policy_is_valued_with_no_config():
+    flags = ["--model=NeuralTD", "--data.env=FrozenLake-v1", "--data.policy=uniform"]
+    main(["fit", *flags, "--data.total_env_steps=100", "--data.updates_per_collect=1"])
+    main(["fit", "--config=runs/run-0/config.yaml"])
+    assert_same(weights("runs/run-0"), weights("runs/run-0-0"))
+
+
+def test_a_flag_changes_one_entry_of_the_recipes_part(capsys):
+    flags = ["--model.optimizer.lr", "3e-4", "--model.network.hidden_sizes", "[64]"]
+    flags += ["--epsilon.end", "0.1", "--target_update.tau", "0.5", "--data.atari.screen_size=64"]
+    flags += ["--model.lr_scheduler.end_factor=0.5", "--model.distribution.num_atoms=11"]
+    flags += ["--model.augmentation.shift=4", "--data.sampler.alpha=0.25"]
+    config = printed(capsys, *flags, "--data.env=ALE/Pong-v5")
+    parts = config | config["model"]["init_args"] | config["data"]["init_args"]
+    for name, expected in {
+        "optimizer": {"lr": 3e-4, "eps": 1e-5},
+        "network": {"hidden_sizes": [64], "channels": [32, 32]},
+        "epsilon": {"end": 0.1, "curve": "geometric", "budget_share": 0.2},
+        "target_update": {"tau": 0.5, "every_n_updates": 100},
+        "atari": {"screen_size": 64, "serve_after_steps": 100},
+        "lr_scheduler": {"end_factor": 0.5},
+        "distribution": {"num_atoms": 11, "high": 10},
+        "augmentation": {"shift": 4, "intensity": 0},
+        "sampler": {"alpha": 0.25},
+    }.items():
+        assert expected.items() <= parts[name].get("init_args", parts[name]).items(), name
+
+
+def test_the_recipe_follows_the_data_and_gives_way(capsys):
+    config = printed(capsys, "--data.source=log.csv", "--config={target_update: {tau: 0.5}}")
+    assert config["target_update"]["init_args"]["every_n_updates"] == 25
+    config = printed(capsys, "--data.env=ALE/Pong-v5", "--epsilon.env_steps=500")
+    assert config["epsilon"]["init_args"]["budget_share"] is None
+    named = ["--model.optimizer=torch.optim.Adam", "--model.optimizer.lr=0.5"]
+    config = printed(capsys, "--data.env=ALE/Pong-v5", *named)
+    assert config["model"]["init_args"]["optimizer"]["init_args"]["eps"] == 1e-8
+    Path("all.yaml").write_text(dump(printed(capsys, "--data.env=CartPole-v1")))
+    config = printed(capsys, "--config=all.yaml", "--model.lr_scheduler.end_factor=0.5")
+    assert config["model"]["init_args"]["lr_scheduler"]["class_path"].endswith("LinearDecay")
+
+
+def test_a_distribution_needs_no_other_flag():
+    main([*BRIEF, "--model.distribution", "Quantiles"])
+    main(["fit", f"--config={RUN}/config.yaml"])
+    assert isinstance(DQN.load_from_checkpoint(RUN / "last.ckpt").distribution, Quantiles)
+    assert_same(weights(RUN), weights(f"{RUN}-0"))
+
+
+def test_with_no_seed_each_run_draws_its_own_and_keeps_it(capsys):
+    main(BRIEF)
+    main(BRIEF)
+    seed = saved(RUN)["seed_everything"]
+    assert seed != saved("runs/default-1")["seed_everything"]
+    assert f"--seed_everything {seed}" in capsys.readouterr().out
+    main([*BRIEF, f"--run_folder={RUN}", "--data.total_env_steps=120"])
+    main(["test", "-c", "dqn/default", BRIEF[1], f"--ckpt_path={RUN}/best.ckpt"])
+    assert saved(RUN)["seed_everything"] == saved("runs/default-test-0")["seed_everything"] == seed
+    assert "The seed is" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("again", [[], ["--config=dqn/default", *BRIEF[1:]]])
+def test_a_resume_keeps_what_was_derived(again):
+    main([*BRIEF, "--data.total_env_steps=200"])
     main(["fit", *again, f"--ckpt_path={RUN}/last.ckpt", "--data.total_env_steps=280"])
-    config = yaml.safe_load((RUN / "config.yaml").read_text())
-    assert (
-        config["data"]["init_args"]["buffer_size"],
-        config["epsilon"]["init_args"]["env_steps"],
-    ) == (200, 60)
-    assert torch.load(RUN / "last.ckpt")["global_step"] == (280 - 56) / 8
+    data = saved(RUN)["data"]["init_args"]
+    assert (data["total_env_steps"], data["buffer_size"], data["warmup_env_steps"]) == (
+        280,
+        200,
+        40,
+    )
+
+
+def test_a_config_of_a_later_format_is_refused(capsys):
+    Path("config.yaml").write_text("format_version: 4")
+    with pytest.raises(SystemExit, match="2"):
+        main(["fit", "--config=config.yaml"])
+    assert "Upgrade lightning_rl" in capsys.readouterr().err
 
 
 def test_success_chosen_keys_and_the_final_score_are_logged():
@@ -90,7 +211,12 @@ def test_success_chosen_keys_and_the_final_score_are_logged():
 
 
 @pytest.mark.parametrize(
-    ("word", "status", "said"), [("--help", 0, "fit --data.env"), ("fti", 2, "Did you mean 'fit'")]
+    ("word", "status", "said"),
+    [
+        ("--help", 0, "fit --data.env"),
+        ("--version", 0, "lightning-rl 0."),
+        ("fti", 2, "Did you mean 'fit'"),
+    ],
 )
 def test_help_and_a_mistyped_command_import_no_torch(word, status, said):
     command = [sys.executable, "-X", "importtime", "-m", "lightning_rl", word]
@@ -103,27 +229,6 @@ def test_a_fit_of_nothing_says_what_to_give(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["fit"])
     assert "--data.env CartPole-v1" in capsys.readouterr().err
-
-
-def printed_data(capsys, *flags):
-    with pytest.raises(SystemExit, match="0"):
-        main(
-            [
-                "fit",
-                *flags,
-                "--data.env=CartPole-v1",
-                "--data.total_env_steps=999",
-                "--print_config",
-            ]
-        )
-    return yaml.safe_load(capsys.readouterr().out)["data"]["init_args"]
-
-
-def test_only_a_command_that_names_no_model_gets_the_recipe(capsys):
-    named = ["--model.class_path=lightning_rl.DQN", "--data.class_path=OnlineDataModule"]
-    assert printed_data(capsys, *named)["n_step"] == 3
-    sampler = "{data: {init_args: {sampler: {class_path: lightning_rl.data.PrioritySampler}}}}"
-    assert printed_data(capsys, f"--config={sampler}")["n_step"] == 8
 
 
 def test_a_count_is_checked_before_anything_is_derived_from_it(capsys):

@@ -147,8 +147,32 @@ def test_predict_on_a_full_disk_keeps_the_old_file(run, message):
     np.save("rows.npy", np.zeros((3, 4)))
     Path("predictions.npz").write_text("old")
     with full_disk():
-        message(*PREDICT)
+        message(*PREDICT, "--overwrite")
     assert Path("predictions.npz").read_text() == "old"
+
+
+@pytest.mark.parametrize(
+    ("command", "name", "has_default"),
+    [
+        ("predict --observations=rows.npy", "predictions.npz", True),
+        ("predict --observations=rows.csv", "predictions.csv", True),
+        ("play --episodes=1 --max_clip_steps=2", "play.gif", True),
+        ("record --episodes=1", "log.csv", False),
+        ("export", "policy.pt2", False),
+    ],
+)
+def test_no_command_replaces_a_file_unasked(command, name, has_default, run, message):
+    np.save("rows.npy", np.zeros((3, 4)))
+    main(["record", "--ckpt_path=run/best.ckpt", "--episodes=1", "--output=rows.csv"])
+    command, mine = [*command.split(), "--ckpt_path=run/best.ckpt"], Path(name)
+    mine.write_bytes(b"mine")
+    assert f"{name} exists already" in message(*command, f"--output={name}")
+    if has_default:
+        main(command)
+        assert mine.with_stem(f"{mine.stem}-1").stat().st_size > 4
+    assert mine.read_bytes() == b"mine"
+    main([*command, "--overwrite", f"--output={name}"])
+    assert mine.stat().st_size > 4
 
 
 def test_a_tilde_is_the_home_folder(run, monkeypatch, capsys):

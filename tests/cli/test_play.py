@@ -14,6 +14,7 @@ from lightning_rl.cli import main
 from lightning_rl.envs import AtariOptions
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigurationError
+from lightning_rl.play import play
 from tests.helpers import fit, make_trainer
 from tests.toy_envs import Counter
 
@@ -88,6 +89,25 @@ def test_a_checkpoint_may_name_only_envs(change, capsys):
     assert "Pass --env" in capsys.readouterr().err
     main([*PLAY, "--env=tests.toy_envs:Counter"])
     assert "Mean score: 3" in capsys.readouterr().out
+
+
+class Endless(Counter):
+    """Pays for one of its two actions, and never ends."""
+
+    def step(self, action):
+        return np.zeros(self.observation_space.shape, np.float32), float(action), False, False, {}
+
+
+def test_play_has_the_cap_and_the_epsilon_of_a_test():
+    options = {"max_eval_episode_steps": 60, "eval_epsilon": 1.0, "test_episodes": 2, "seed": 0}
+    data = OnlineDataModule(Endless, total_env_steps=16, **options)
+    model = fit(data)
+    model.trainer.save_checkpoint("model.ckpt")
+    with pytest.warns(UserWarning, match="cap of 60"):
+        (tested,) = make_trainer().test(model, data, verbose=False)
+    played = play("model.ckpt", episodes=2)
+    assert played.length.tolist() == [60, 60]
+    assert 15 < played.score.mean() == tested["test/return"] < 45
 
 
 def test_clips_reach_tensorboard():

@@ -1,6 +1,7 @@
 """One command starts a run, and goes on with it wherever and however it was stopped."""
 
 import os
+import re
 import shutil
 import signal
 import sys
@@ -16,10 +17,11 @@ from tests.jobs import Job
 from tests.toy_envs import BreaksAt
 
 SHORT = ["--data.total_env_steps=1700", "--data.val_episodes=3", "--trainer.val_check_interval=0.5"]
-CARTPOLE = ["fit", "-c", "dqn/cartpole", *SHORT]
-RAINBOW = ["fit", "-c", "dqn/cartpole_rainbow", *SHORT, "--data.warmup_env_steps=800"]
+SEED = "--seed_everything=0"
+CARTPOLE = ["fit", "-c", "dqn/cartpole", *SHORT, SEED]
+RAINBOW = ["fit", "-c", "dqn/cartpole_rainbow", *SHORT, SEED, "--data.warmup_env_steps=800"]
 RING = ["fit", "-c", "td/ring", "--model.sequential=false", "--data.batch_size=8"]
-RING += ["--data.sampling=markov", "--data.total_env_steps=1600", SHORT[-1]]
+RING += ["--data.sampling=markov", "--data.total_env_steps=1600", SHORT[-1], SEED]
 
 
 class Signals(L.Callback):
@@ -93,7 +95,7 @@ def test_sigterm_to_one_rank_stops_both_and_the_run_ends_bit_identical(settings,
     Job(2, *settings, "--run_folder=straight").output()
     command = [*settings, "--run_folder=run", SIGNALS]
     said = Job(2, *command, variables={"SEND": f"{rank} 9 SIGTERM"}).output(143)
-    assert said.count("lightning-rl fit --config") == 1
+    assert said.count("lightning-rl fit --ckpt_path") == 1
     assert 9 <= updates("run") <= 9 + 64 < updates("straight")
     assert "not exact" not in Job(2, *command).output()
     assert_same(result("run"), result("straight"))
@@ -109,6 +111,15 @@ def test_nodes_with_folders_of_their_own_go_on_after_one_is_killed():
     assert_same(result("a/run"), result("run"))
     shutil.rmtree("b")
     assert "Only some nodes" in Job(2, *command, folders=["a", "b"]).output(2)
+
+
+@pytest.mark.parametrize("folders", [None, ["a", "b"]], ids=["one node", "two nodes"])
+def test_ranks_that_start_apart_share_one_fresh_seed(folders):
+    command = [each for each in CARTPOLE if each != SEED]
+    said = Job(2, *command, "--run_folder=run", folders=folders).output()
+    (seed,) = re.findall(r"The seed is (\d+)", said)
+    Job(2, *command, "--run_folder=again", f"--seed_everything={seed}").output()
+    assert_same(result("a/run" if folders else "run"), result("again"))
 
 
 def breaks_on_rank_1():

@@ -101,12 +101,16 @@ def _random_action(envs: Envs, env: int, rng: Generator) -> int:
     return int(rng.choice(np.flatnonzero(envs.action_mask[env])))
 
 
-def film_episode(source: EnvSource, policy: Policy, seed: int, *, max_steps: int) -> list[Array]:
+def film_episode(
+    source: EnvSource, policy: Policy, seed: int, *, max_steps: int, epsilon: float = 0.0
+) -> list[Array]:
     """A picture for each step of one episode."""
     with chance_of_its_own(seed), closing(source.make_filmed()) as envs:
         envs.reset(dict.fromkeys(range(envs.num_envs), seed))
         frames = [_frame(source, envs)]
-        for *_, outcome in play(envs, Actor(policy, np.random.default_rng([seed])), max_steps - 1):
+        actor = Actor(policy, np.random.default_rng([seed]))
+        coins = [np.random.default_rng([seed, Stream.POLICY])]
+        for *_, outcome in play(envs, actor, max_steps - 1, coins, epsilon):
             if outcome.terminated[0] or outcome.truncated[0]:
                 break
             frames.append(_frame(source, envs))
