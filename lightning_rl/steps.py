@@ -32,7 +32,7 @@ def joined(
 class Steps(NamedTuple):
     """Consecutive steps of several envs. Each array is shaped `(steps, envs, ...)`.
 
-    The fields from `next_observation` to `final_info` are those of `envs.vector.Outcome`.
+    The fields from `next_observation` to `learnt_reward` are those of `envs.vector.Outcome`.
     """
 
     observation: Array
@@ -44,6 +44,7 @@ class Steps(NamedTuple):
     life_lost: Array | None = None
     next_action_mask: Array | None = None
     final_info: Array | None = None
+    learnt_reward: Array | None = None
     explored: Array | None = None
     """Whether the action was not the greedy one. N-step returns then end before it."""
     memory: Array | None = None
@@ -85,7 +86,9 @@ class Steps(NamedTuple):
 
     def for_learning(self, *, clip_rewards: bool) -> Self:
         """What the learner sees, as opposed to what is scored."""
-        steps = self._replace(reward=self.reward.clip(-1, 1)) if clip_rewards else self
+        reward = self.reward if self.learnt_reward is None else self.learnt_reward
+        reward = reward.clip(-1, 1) if clip_rewards else reward
+        steps = self._replace(reward=reward, learnt_reward=None)
         if (mask := self.next_action_mask) is not None and self.truncated.any():
             # A time limit leaves a future, though the env may allow nothing once it is over.
             is_blank = self.truncated & ~self.terminated & ~mask.any(axis=-1)

@@ -11,7 +11,6 @@ import torch
 from gymnasium import spaces
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
-from stable_baselines3.common.atari_wrappers import AtariWrapper
 from tensordict import TensorDict
 from torchrl.collectors import Collector
 from torchrl.data import Categorical, Composite, LazyTensorStorage, ReplayBuffer, Unbounded
@@ -130,15 +129,6 @@ def test_a_checkpoint_filed_under_an_old_score_gets_a_warning(options, count):
     assert len(warnings_of(run, "save_on_train_epoch_end=False")) == count
 
 
-def test_scores_that_a_wrapper_changes_get_a_warning():
-    def pong():
-        return AtariWrapper(gym.make("ale_py:PongNoFrameskip-v4"))
-
-    (warning,) = warnings_of(partial(short, pong), "logged scores")
-    assert "clipped" in warning
-    assert "per life" in warning
-
-
 class SeedsTorch(EnvBase):
     def __init__(self):
         super().__init__()
@@ -183,22 +173,6 @@ def test_a_second_fit_says_that_the_buffer_is_not_empty(capsys):
     assert not capsys.readouterr().out
     fit(data)
     assert capsys.readouterr().out.count("already holds 80 transitions") == 1
-
-
-def test_one_env_object_is_refused_only_where_evaluation_would_disturb_training():
-    env = Counter()
-    with pytest.raises(ConfigurationError, match="build a new env at each call"):
-        fit(short(lambda: env, val_episodes=1), val_check_interval=2)
-    model = fit(short(lambda: env, val_episodes=1), val_check_interval=1.0)
-    assert model.trainer.callback_metrics["val/return"] == 3
-
-
-def test_lists_become_the_tuples_that_a_wrapper_needs():
-    wrapper = {
-        "class_path": "gymnasium.wrappers.ReshapeObservation",
-        "init_args": {"shape": [2, 2]},
-    }
-    assert short("CartPole-v1", wrappers=[wrapper]).observation_shape == (2, 2)
 
 
 def test_an_atari_ids_own_options_are_honoured_or_refused(monkeypatch):

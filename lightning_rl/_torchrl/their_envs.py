@@ -1,5 +1,6 @@
 """A TorchRL env behind the `Envs` interface."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -8,16 +9,17 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from tensordict import TensorDictBase
-from torchrl.data import Categorical, OneHot
-from torchrl.envs import EnvBase, SerialEnv
+from torchrl.data import Categorical, Composite, OneHot, Unbounded
+from torchrl.envs import Compose, EnvBase, GymWrapper, SerialEnv, Transform, TransformedEnv
 
-from lightning_rl.envs import checks
-from lightning_rl.envs.describe import describe_spaces
-from lightning_rl.envs.reading import Reading
-from lightning_rl.envs.vector import Envs, Outcome
+from lightning_rl.envs import checks, wrappers
+from lightning_rl.envs.reading import Reading, describe_spaces
+from lightning_rl.envs.vector import Envs, Outcome, layers_of
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.spaces import Spaces
 from lightning_rl.types import Array
+
+_PAID = "reward_before_clipping"
 
 
 class TorchRLEnvs(Envs):
@@ -31,9 +33,10 @@ class TorchRLEnvs(Envs):
     def __init__(
         self, first: EnvBase, make: Callable[[], EnvBase], num_envs: int, reading: Reading
     ) -> None:
+        first = _metered(first)
         if not first.batch_size:
             first.close(raise_if_closed=False)
-            first = SerialEnv(num_envs, make)
+            first = SerialEnv(num_envs, lambda: _metered(make()))
         if len(first.batch_size) != 1:
             raise ConfigurationError(
                 f"The TorchRL env has batch size {tuple(first.batch_size)}. Give it one dimension."
@@ -41,7 +44,7 @@ class TorchRLEnvs(Envs):
         self._env = first
         self.num_envs = first.batch_size[0]
         entries = first.observation_spec
-        keys = [key for key in entries.keys(True, True) if key != "action_mask"]
+        keys = [key for key in entries.keys(True, True) if key not in ("action_mask", _PAID)]
         self._keys = next(([key] for key in ("observation", "pixels") if key in keys), keys)
         self._is_masked = reading.obeys_masks and "action_mask" in entries.keys(True, True)
         self._action_spec = first.full_action_spec[first.action_key]
@@ -51,7 +54,7 @@ class TorchRLEnvs(Envs):
         description["observation"]["keys"] = self._keys  # For `as_actor`
         self.spaces = Spaces(description)
 
-    def reset(self, seeds: Mapping[int, int]) -> None:
+    def _reset(self, seeds: Mapping[int, int]) -> None:
         self._chance = torch.Generator().manual_seed(seeds[0]).get_state()
         with self._own_generator():
             self._env.set_seed(seeds[0])
@@ -84,9 +87,13 @@ class TorchRLEnvs(Envs):
             checks.as_number(reward.reshape(self.num_envs, -1)[0], "reward")
         observation, mask = self._read(after)
         self._move_to(following)
-        return Outcome(
+        outcome = Outcome(
             observation, reward.astype(float), terminated, done & ~terminated, None, mask
         )
+        if (paid := after.get(_PAID, None)) is None:
+            return outcome
+        paid = paid.reshape(-1).cpu().numpy().astype(float)
+        return outcome._replace(reward=paid, learnt_reward=outcome.reward)
 
     def _move_to(self, state: TensorDictBase) -> None:
         self._state = state
@@ -98,8 +105,50 @@ class TorchRLEnvs(Envs):
         mask = state["action_mask"].cpu().numpy().astype(bool) if self._is_masked else None
         return observation, mask
 
-    def close(self) -> None:
+    def _close(self) -> None:
         self._env.close(raise_if_closed=False)
+
+
+class _Meter(Transform):  # type: ignore[misc]
+    """Adds the reward to the observation's entries, where the transforms after it leave it be."""
+
+    def _step(self, _: TensorDictBase, after: TensorDictBase) -> TensorDictBase:
+        return after.set(_PAID, after[self.parent.reward_key].clone())
+
+    def _reset(self, _: TensorDictBase, start: TensorDictBase) -> TensorDictBase:
+        return start.set(_PAID, self.parent.reward_spec.zero())
+
+    def transform_observation_spec(self, entries: Composite) -> Composite:
+        reward = self.parent.reward_spec
+        entries[_PAID] = Unbounded(reward.shape, dtype=reward.dtype, device=reward.device)
+        return entries
+
+
+def _metered(env: EnvBase) -> EnvBase:
+    """With a meter before the first transform that clips the reward."""
+    is_transformed = isinstance(env, TransformedEnv)
+    base = env.base_env if is_transformed else env
+    # A batch of envs prints the transforms of its members. A sign may be that of an observation.
+    names = set(re.findall(r"\w+", re.sub(r"SignTransform\((?![^)]*reward)", "", str(base))))
+    if isinstance(base, GymWrapper):
+        names |= wrappers.names_of(*layers_of(base._env))
+    wrappers.refuse_out_of_reach(names, "inside a TorchRL env")
+    layers = list(env.transform.modules()) if is_transformed else []
+    wrappers.refuse_statistics(wrappers.names_of(*layers))
+    clips = [
+        x for x in layers if wrappers.names_of(x) & wrappers.CLIP and env.reward_key in x.out_keys
+    ]
+    if not clips or _PAID in env.observation_spec:
+        return env
+    chain = list(env.transform) if isinstance(env.transform, Compose) else [env.transform]
+    place = next(index for index, each in enumerate(chain) if clips[0] in each.modules())
+    env.insert_transform(place, _Meter())
+    skips_later = any(
+        "FrameSkipTransform" in wrappers.names_of(*x.modules()) for x in chain[place:]
+    )
+    if skips_later or _PAID not in env.observation_spec:
+        wrappers.refuse_out_of_reach(wrappers.names_of(*clips), "under the transforms after it")
+    return env
 
 
 def _as_space(spec: Any, *, is_action: bool = False) -> spaces.Space[Any]:

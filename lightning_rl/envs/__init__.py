@@ -4,10 +4,10 @@ Importing this registers `lightning_rl/Teacher-v0` and `lightning_rl/Chain-v0` w
 """
 
 from lightning_rl.envs.atari import AtariOptions
-from lightning_rl.envs.describe import describe_spaces
 from lightning_rl.envs.exact.processes import FiniteProcess, Process, RandomWalk, Ring, Sphere
 from lightning_rl.envs.exact.solvable import Chain, Teacher
 from lightning_rl.envs.exact.tabular import TabularMDP
+from lightning_rl.envs.reading import describe_spaces
 
 __all__ = [
     "AtariOptions",

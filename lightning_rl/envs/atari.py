@@ -1,11 +1,13 @@
 """Atari games on ale-py's native vector env, with every choice of preprocessing spelt out."""
 
+import csv
 import importlib
 import importlib.util
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from importlib import resources
 from typing import Any
 
 import gymnasium as gym
@@ -13,8 +15,7 @@ import numpy as np
 import torch
 from gymnasium.vector import AutoresetMode
 
-from lightning_rl.envs.atari_serve import Server
-from lightning_rl.envs.describe import describe_spaces
+from lightning_rl.envs.reading import describe_spaces
 from lightning_rl.envs.vector import Envs, Outcome
 from lightning_rl.errors import (
     ConfigurationError,
@@ -117,6 +118,38 @@ def registered_game(env_id: str, options: AtariOptions) -> dict[str, Any] | None
     return {**_DEFAULTS_OF_AN_ID, **spec.kwargs}
 
 
+def human_normalised(game: str, score: float) -> float | None:
+    """0 for random play and 1 for a games tester, by the figures in DeepMind's DQN Zoo."""
+    with resources.files(__package__).joinpath("atari_scores.csv").open(encoding="utf-8") as file:
+        known = next((row for row in csv.DictReader(file) if row["game"] == game), None)
+    if known is None:
+        return None
+    random, human = float(known["random"]), float(known["human"])
+    return (score - random) / (human - random)
+
+
+class _Server:
+    """Presses FIRE in a game where nothing has happened for `patience` steps, if it has a FIRE."""
+
+    def __init__(self, buttons: Sequence[str], patience: int | None, num_envs: int) -> None:
+        self._patience = patience if "FIRE" in buttons else None
+        self._fire = buttons.index("FIRE") if "FIRE" in buttons else 0
+        self._fires = np.array(["FIRE" in each for each in buttons])
+        self._idle_steps = np.zeros(num_envs, int)
+
+    def pressed(self, actions: Array) -> Array:
+        if self._patience is None:
+            return actions
+        return np.where(self._idle_steps >= self._patience, self._fire, actions)
+
+    def count(self, pressed: Array, has_event: Array) -> None:
+        self._idle_steps += 1
+        self.wake(has_event | self._fires[pressed])
+
+    def wake(self, envs: Array | list[int]) -> None:
+        self._idle_steps[envs] = 0
+
+
 class AtariEnvs(Envs):
     """One game in several emulators. `registered` holds the arguments of its Gymnasium id."""
 
@@ -163,9 +196,9 @@ class AtariEnvs(Envs):
         self._reports_lives = options.terminal_on_life_loss
         self._lives = np.zeros(num_envs, np.int32)
         buttons = [action.name for action in self._emulators.ale.get_action_set()]
-        self._server = Server(buttons, options.serve_after_steps, num_envs)
+        self._server = _Server(buttons, options.serve_after_steps, num_envs)
 
-    def reset(self, seeds: Mapping[int, int]) -> None:
+    def _reset(self, seeds: Mapping[int, int]) -> None:
         indices = sorted(seeds)
         observation, info = self._emulators.reset(
             seed=np.array([seeds[index] for index in indices]),
@@ -189,7 +222,7 @@ class AtariEnvs(Envs):
         self.observation, self._lives = observation, info["lives"]
         return Outcome(next_observation, reward.astype(float), terminated, truncated, life_lost)
 
-    def close(self) -> None:
+    def _close(self) -> None:
         self._emulators.close()
 
 
@@ -200,8 +233,8 @@ class FilmedAtariEnv(AtariEnvs):
         super().__init__(registered, options, 1)
         self._twin = self._make_emulators(grayscale=False, stack_num=1, **_FULL_SCREEN)
 
-    def reset(self, seeds: Mapping[int, int]) -> None:
-        super().reset(seeds)
+    def _reset(self, seeds: Mapping[int, int]) -> None:
+        super()._reset(seeds)
         self._screens = self._twin.reset(seed=np.array([seeds[0]]))[0]
 
     def step(self, actions: Array) -> Outcome:
@@ -211,6 +244,6 @@ class FilmedAtariEnv(AtariEnvs):
     def render(self) -> Array:
         return self._screens[0, 0]
 
-    def close(self) -> None:
-        super().close()
+    def _close(self) -> None:
+        super()._close()
         self._twin.close()

@@ -1,5 +1,7 @@
 """What an env returns, checked against its spaces. `Spaces.encode` checks the observations."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,7 @@ from lightning_rl.errors import ConfigurationError, NonFiniteError
 from lightning_rl.steps import Steps
 from lightning_rl.types import Array
 
+ONE_INSTANCE = "If only one env may exist at a time, set data.single_instance=true."
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -51,7 +54,7 @@ def require_finite(steps: Steps, env_steps_before: int, env_steps_per_row: int) 
         raise NonFiniteError(
             f"Env {env} gave a NaN or infinite {name} at env step "
             f"{env_steps_before + row * env_steps_per_row + env + 1:,}. The run is stopped and "
-            "its checkpoints are intact. Mend the env; above 3e38 a number counts as infinite."
+            "its checkpoints are intact. Fix the env; above 3e38 a number counts as infinite."
         )
 
 
@@ -61,10 +64,24 @@ def require_playable(observation: Array, masks: Array | None, score: Array, step
         if array.dtype.kind == "f" and not _is_finite(array).all():
             raise NonFiniteError(
                 f"The env gave a NaN or infinite {name} at step {step:,} of an evaluation "
-                "episode. The run is stopped and its checkpoints are intact. Mend the env."
+                "episode. The run is stopped and its checkpoints are intact. Fix the env."
             )
     if masks is not None:
         require_a_legal_action(masks, step, " of an evaluation episode")
+
+
+@contextmanager
+def beside_another_env() -> Iterator[None]:
+    """Around building or first resetting an env that has worked alone, while others exist."""
+    try:
+        yield
+    except (ConfigurationError, NonFiniteError):
+        raise
+    except Exception as error:
+        raise ConfigurationError(
+            f"One env works, but a second beside it fails ({type(error).__name__}: {error}). "
+            f"{ONE_INSTANCE} If one may exist in each process, set data.env_workers to num_envs."
+        ) from error
 
 
 def old_api_error(symptom: str) -> ConfigurationError:

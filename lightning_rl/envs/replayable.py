@@ -15,7 +15,7 @@ from lightning_rl.types import Array
 # Replaying this many Atari steps takes seconds, and a reseeding takes a fifth of one.
 _STEPS_BETWEEN_RESEEDS = 4096
 _ENVS_WITH_A_FULL_LOG = 32  # With discrete actions it then takes half a gigabyte.
-_MEND = "Let reset(seed=...) set all of an env's state, and draw from its own np_random."
+_FIX = "Let reset(seed=...) set all of an env's state, and draw from its own np_random."
 
 
 class _Moment(NamedTuple):
@@ -132,7 +132,7 @@ class ReplayableEnvs:
         if state["actions"] is None:
             return f"it has gone over {self._longest_log:,} steps without a new seed."
         seeded_at, actions = np.array(state["seeded_at"]), state["actions"].numpy()
-        elsewhere = f"the same seed and actions led elsewhere. {_MEND}"
+        elsewhere = f"the same seed and actions led elsewhere. {_FIX}"
         if (start := int(seeded_at.min())) or self._step:  # Else an env would see one reset more.
             self._restart(start)
         # An env seeded later than others plays along meaninglessly until its own reset.
@@ -145,7 +145,7 @@ class ReplayableEnvs:
             try:
                 self._logged_step(action)
             except Exception as error:
-                return f"the same seed and actions led to {error!r}. {_MEND}"
+                return f"the same seed and actions led to {error!r}. {_FIX}"
             self._reseed(np.flatnonzero(seeded_at == self._step))
         if not np.array_equal(self.envs.observation, state["observation"].numpy()):
             return elsewhere
@@ -153,7 +153,7 @@ class ReplayableEnvs:
         saved = state["rewards"].numpy()
         if (np.abs(paid - saved) > 0)[~is_waiting].any():
             reason = f"the env {self._name()} paid other rewards for the same seed and actions."
-            exactness.say_inexact(f"{reason} {_MEND}")
+            exactness.say_inexact(f"{reason} {_FIX}")
         self._actions, self._rewards = bytearray(actions.tobytes()), bytearray(saved.tobytes())
         return None
 

@@ -24,13 +24,13 @@ def saved_source(settings: Mapping[str, Any], env: str | None = None) -> EnvSour
     if env is not None:
         atari = settings.get("atari") if EnvSource(env).is_atari else None
         return EnvSource(env, atari=atari and AtariOptions(**atari), reading=Reading.of(settings))
-    mend = "Pass --env with an id, or the dotted path of a function that builds the whole env."
+    fix = "Pass --env with an id, or the dotted path of a function that builds the whole env."
     if not isinstance(saved, str) or "'<" in repr([saved, wrappers, settings["env_kwargs"]]):
-        raise CheckpointError(f"The checkpoint does not say how to build its env. {mend}")
+        raise CheckpointError(f"The checkpoint does not say how to build its env. {fix}")
     try:
         require_only_envs(saved, wrappers)
     except CheckpointError as error:
-        raise CheckpointError(f"Cannot rebuild the env: {error} {mend}") from error
+        raise CheckpointError(f"Cannot rebuild the env: {error} {fix}") from error
     atari = settings["atari"] and AtariOptions(**settings["atari"])
     return EnvSource(saved, settings["env_kwargs"], wrappers, atari, Reading.of(settings))
 

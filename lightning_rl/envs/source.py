@@ -1,46 +1,42 @@
 """From what the user wrote for `env` to running envs."""
 
-import importlib
-import importlib.util
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.envs.registration import load_env_creator
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from torchrl.envs import EnvBase, TransformedEnv
 
 from lightning_rl._torchrl.their_envs import TorchRLEnvs
 from lightning_rl._utils.seeds import chance_of_its_own
-from lightning_rl.checkpoints.specs import describe, import_object, plain_or_named
-from lightning_rl.envs import native, pitfalls
-from lightning_rl.envs.arguments import as_declared
+from lightning_rl.checkpoints.specs import describe, plain_or_named
+from lightning_rl.envs import checks
 from lightning_rl.envs.atari import (
     AtariEnvs,
     AtariOptions,
     FilmedAtariEnv,
+    human_normalised,
     registered_game,
 )
-from lightning_rl.envs.atari_scores import human_normalised
-from lightning_rl.envs.checks import old_api_error
+from lightning_rl.envs.building import REJECTIONS, Wrapper, as_declared, factory_named, wrap
 from lightning_rl.envs.exact.tabular import TabularMDP
 from lightning_rl.envs.reading import Reading
-from lightning_rl.envs.users_vector import UsersVectorEnv
-from lightning_rl.envs.vector import Envs, GymEnvs
+from lightning_rl.envs.users_vector import UsersVectorEnv, native_vector, require_alike
+from lightning_rl.envs.vector import Envs
 from lightning_rl.envs.workers import WorkerEnvs
+from lightning_rl.envs.wrappers import gym_envs
 from lightning_rl.errors import ConfigurationError, require_extra, suggestion, warn
 from lightning_rl.spaces import Spaces
 from lightning_rl.theory.truth import Solution
 
-Wrapper = str | dict[str, Any] | Callable[[Any], Any]
-_REJECTIONS = (TypeError, ValueError, LookupError, AssertionError, OSError, gym.error.Error)
+__all__ = ["EnvSource", "Wrapper"]
+
 _TRANSPARENT_WRAPPERS = (TimeLimit, OrderEnforcing, PassiveEnvChecker)
-_HANDED_OUT: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class EnvSource:
@@ -68,7 +64,11 @@ class EnvSource:
         self.reading = reading or Reading()
         self.workers, self._one_a_worker = 0, False
         self._trains_natively = False
-        self._made: set[int] = set()
+        self._works_alone = False
+        self._made: weakref.WeakSet[Envs] = weakref.WeakSet()
+        self._latest: weakref.ref[Any] | None = None
+        self.is_batch = False
+        """Whether the factory returns several envs as one. `layout` finds out."""
         self.has_masks = False
         """Whether a reset env gives an action mask that is obeyed. `layout` finds out."""
         self.repeats_an_env = False
@@ -84,6 +84,10 @@ class EnvSource:
                 f"{self.name} runs on ale-py's native vector env, which takes no env_kwargs or "
                 "wrappers. Use the atari options, or pass a function that builds the env."
             )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The envs that it has made stay in this process."""
+        return {**vars(self), "_made": weakref.WeakSet(), "_latest": None}
 
     def human_normalised(self, score: float) -> float | None:
         """For the Atari games that have published scores."""
@@ -130,15 +134,22 @@ class EnvSource:
 
     def make(self, num_envs: int) -> Envs:
         """`num_envs` new envs. An env that is a batch already keeps its own number."""
-        if not self.workers:
-            return self._make_here(num_envs)
-        workers = num_envs if self._one_a_worker else min(self.workers, num_envs)
-        return WorkerEnvs(self._make_here, num_envs, workers)
+        has_company = num_envs > 1 or any(envs.is_open for envs in self._made)
+        is_trial = self._works_alone and has_company
+        with checks.beside_another_env() if is_trial else nullcontext():
+            if self.workers:
+                workers = num_envs if self._one_a_worker else min(self.workers, num_envs)
+                envs: Envs = WorkerEnvs(self._make_here, num_envs, workers)
+            else:
+                envs = self._make_here(num_envs)
+        envs.is_untried_beside_others = is_trial
+        self._made.add(envs)
+        return envs
 
     def make_for_training(self, num_envs: int) -> Envs:
         """An evaluation keeps to `make`, as it seeds each episode by itself."""
         if self._trains_natively:
-            return native.make(self.env, num_envs, self._kwargs, self.reading)
+            return native_vector(self.env, num_envs, self._kwargs, self.reading)
         return self.make(num_envs)
 
     def use_native_vector(self) -> None:
@@ -150,7 +161,7 @@ class EnvSource:
             )
         self._trains_natively = True
         with closing(self.make(1)) as plain, closing(self.make_for_training(1)) as vector:
-            native.require_alike(self.name, plain, vector)
+            require_alike(self.name, plain, vector)
 
     def most_envs(self, wanted: int) -> int:
         """For an evaluation, which starts no more processes than the training has."""
@@ -162,37 +173,43 @@ class EnvSource:
     def _make_here(self, num_envs: int) -> Envs:
         if self._game is not None:
             return AtariEnvs(self._game, self._atari, num_envs)
-        first, reading = self.make_one(), self.reading
-        remarks = list(pitfalls.of_wrappers(first))
-        envs: Envs
+        with ExitStack() as on_failure:  # An env may hold a licence or a port.
+
+            def make_one() -> Any:
+                if isinstance(env := self.make_one(), gym.Env | gym.vector.VectorEnv):
+                    on_failure.callback(env.close)
+                return env
+
+            envs = self._as_envs(make_one, num_envs)
+            on_failure.pop_all()
+        return envs
+
+    def _as_envs(self, make_one: Callable[[], Any], num_envs: int) -> Envs:
+        first = make_one()
         if self.workers and isinstance(first, EnvBase | gym.vector.VectorEnv):
             raise ConfigurationError(
                 f"env_workers is for single Gymnasium envs, and {self.name} is a "
                 f"{type(first).__name__}. Remove it, and return an AsyncVectorEnv or a ParallelEnv."
             )
+        if isinstance(first, gym.vector.VectorEnv):
+            return UsersVectorEnv(first, self.reading)
         if isinstance(first, EnvBase):
-            envs = TorchRLEnvs(first, self.make_one, num_envs, reading)
-        elif isinstance(first, gym.vector.VectorEnv):
-            envs = UsersVectorEnv(first, reading)
-            remarks += pitfalls.of_unread_parts(first.single_observation_space)
+            envs: Envs = TorchRLEnvs(first, self.make_one, num_envs, self.reading)
+        elif isinstance(first, gym.Env):
+            envs = gym_envs([first, *(make_one() for _ in range(num_envs - 1))], self.reading)
+        elif any(base.__module__.partition(".")[0] == "gym" for base in type(first).__mro__):
+            raise checks.old_api_error("it derives from gym.Env")
         else:
-            envs = GymEnvs([first, *self._others(first, num_envs - 1)], reading)
-            remarks += pitfalls.of_unread_parts(first.observation_space)
-        envs.remarks = remarks
-        return envs
-
-    def _others(self, first: Any, count: int) -> list[Any]:
-        if not isinstance(first, gym.Env):
-            if any(base.__module__.partition(".")[0] == "gym" for base in type(first).__mro__):
-                raise old_api_error("it derives from gym.Env")
             raise ConfigurationError(
                 f"{self.name} returned a {type(first).__name__}. Return a gymnasium.Env, a "
                 "gymnasium.vector.VectorEnv or a TorchRL env."
             )
-        others = [self.make_one() for _ in range(count)]
-        if any(other.unwrapped is first.unwrapped for other in others):
-            raise ConfigurationError(f"{self.name} returned one env twice. Build a new one a call.")
-        return others
+        if self.repeats_an_env and num_envs > 1 and not self.is_batch:
+            raise ConfigurationError(
+                f"{self.name} returned one env twice. Let it build a new env at each call. "
+                f"{checks.ONE_INSTANCE}"
+            )
+        return envs
 
     def layout(self, num_envs: int) -> tuple[Spaces, int]:
         """The env's spaces, and the frames that one observation stacks."""
@@ -202,12 +219,12 @@ class EnvSource:
                 raise ConfigurationError(
                     f"The env is a batch of {probe.num_envs}. Set num_envs to that."
                 )
-            for remark in probe.remarks:
-                warn(remark)
-            if self.reading.obeys_masks and probe.spaces.num_actions and not self.is_atari:
+            for name in probe.left_out:
+                warn(f"The observation's {name!r} is left out, as it has no fixed shape.")
+            if not self.is_atari:  # It has no masks, allows any number, and is slow to reset.
                 with chance_of_its_own(0):
                     probe.reset(dict.fromkeys(range(probe.num_envs), 0))
-                self.has_masks = probe.action_mask is not None
+                self.has_masks, self._works_alone = probe.action_mask is not None, True
             return probe.spaces, probe.frame_stack
 
     def make_filmed(self) -> Envs:
@@ -222,33 +239,35 @@ class EnvSource:
             return self._make_here(1)
 
     def make_one(self) -> Any:
-        factory = _factory(self.env) if isinstance(self.env, str) else self.env
+        factory = factory_named(self.env) if isinstance(self.env, str) else self.env
         try:
             env = factory(**as_declared(factory, self._kwargs))
         except gym.error.DependencyNotInstalled as error:
             if "box2d" in str(error).lower():
                 require_extra("box2d", "Box2D", self.name)
             raise ConfigurationError(f"{self.name} needs another package: {error}") from error
-        except _REJECTIONS as error:
-            if not (self._kwargs or "argument" in str(error)):
+        except REJECTIONS as error:
+            if self._works_alone or not (self._kwargs or "argument" in str(error)):
                 raise
             reason = str(error).partition(" was raised from the environment creator")[0]
             raise ConfigurationError(
                 f"{self.name} cannot be built with env_kwargs={self._kwargs} "
-                f"({type(error).__name__}: {reason}). Mend data.env_kwargs."
+                f"({type(error).__name__}: {reason}). Fix data.env_kwargs."
             ) from error
         self._note(env)
         for wrapper in self._wrappers:
-            env = _wrap(env, wrapper)
+            env = wrap(env, wrapper)
         return env
 
     def _note(self, env: Any) -> None:
-        if isinstance(env, gym.Env | EnvBase):
-            inner = env.base_env if isinstance(env, TransformedEnv) else env
-            inner = env.unwrapped if isinstance(env, gym.Env) else inner
-            self.repeats_an_env |= _HANDED_OUT.get(id(inner)) is inner and id(inner) in self._made
-            _HANDED_OUT[id(inner)] = inner
-            self._made.add(id(inner))
+        if isinstance(env, gym.Env | gym.vector.VectorEnv):
+            env = env.unwrapped
+        elif isinstance(env, TransformedEnv):
+            env = env.base_env
+        elif not isinstance(env, EnvBase):
+            return
+        self.repeats_an_env |= self._latest is not None and self._latest() is env
+        self._latest = weakref.ref(env)
 
 
 def _name_of(part: Any) -> Any:
@@ -257,70 +276,3 @@ def _name_of(part: Any) -> Any:
     path = spec.get("class_path")
     is_bare = path and not spec["init_args"] and "__main__" not in path
     return path if is_bare else plain_or_named(part)
-
-
-def _factory(name: str) -> Callable[..., Any]:
-    """What builds the env named by an id, by `module:id`, or by the path of a class or function."""
-    module, _, env_id = name.rpartition(":")
-    if module:
-        try:
-            imported = importlib.import_module(module)
-        except ImportError as error:
-            raise _unimportable(module, error) from error
-        if env_id not in gym.registry and hasattr(imported, env_id):
-            return getattr(imported, env_id)
-    elif "." in name and all(word.isidentifier() for word in name.split(".")):
-        return _imported(name)
-    if env_id not in gym.registry and env_id.startswith("MinAtar/"):
-        require_extra("minatar", "minatar", env_id)
-        importlib.import_module("minatar.gym").register_envs()
-    if env_id not in gym.registry and env_id.startswith("MiniGrid-"):
-        require_extra("minigrid", "minigrid", env_id)
-        importlib.import_module("minigrid")
-    if env_id not in gym.registry:
-        raise ConfigurationError(
-            f"There is no env with the id {env_id!r}.{suggestion(env_id, gym.registry)} For an env "
-            "that another package registers, write `package:id`."
-        )
-
-    def make(**kwargs: Any) -> gym.Env[Any, Any]:
-        if kwargs and (creator := gym.spec(env_id).entry_point):
-            kwargs = as_declared(
-                creator if callable(creator) else load_env_creator(creator), kwargs
-            )
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=".*is out of date")
-            # The checker warns of the loose types that `GymEnvs` accepts.
-            return gym.make(env_id, **{"disable_env_checker": True, **kwargs})
-
-    return make
-
-
-def _wrap(env: Any, wrapper: Wrapper) -> Any:
-    if callable(wrapper):
-        return wrapper(env)
-    spec: dict[str, Any] = {"class_path": wrapper} if isinstance(wrapper, str) else wrapper
-    if "class_path" not in spec or set(spec) - {"class_path", "init_args"}:
-        raise ConfigurationError(f"The wrapper {spec} must have class_path and may have init_args.")
-    build = _imported(spec["class_path"])
-    try:
-        return build(env, **as_declared(build, spec.get("init_args") or {}))
-    except _REJECTIONS as error:
-        raise ConfigurationError(
-            f"The wrapper {spec} cannot be built ({type(error).__name__}: {error}). Mend its "
-            "init_args."
-        ) from error
-
-
-def _imported(path: str) -> Callable[..., Any]:
-    try:
-        return import_object(path)
-    except (ImportError, AttributeError) as error:
-        raise _unimportable(path, error) from error
-
-
-def _unimportable(path: str, error: Exception) -> ConfigurationError:
-    return ConfigurationError(
-        f"{path} cannot be imported ({error}). Check the spelling, and install its package or add "
-        "its folder to PYTHONPATH."
-    )

@@ -11,8 +11,7 @@ import numpy as np
 from gymnasium import wrappers
 
 from lightning_rl.envs import checks
-from lightning_rl.envs.describe import describe_spaces
-from lightning_rl.envs.reading import MASK_KEY, MASK_METHOD, Reading
+from lightning_rl.envs.reading import MASK_KEY, MASK_METHOD, Reading, describe_spaces, unread_parts
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.spaces import Spaces
 from lightning_rl.types import Array
@@ -21,7 +20,7 @@ _NUMBERS, _FLAGS = {float, int, np.float64, np.float32}, {bool, np.bool_}
 _STEPS_THAT_PASS_OBSERVATIONS_ON = [
     wrapper.step
     for wrapper in (
-        *(gym.Wrapper, gym.ActionWrapper, gym.RewardWrapper, wrappers.NormalizeReward),
+        *(gym.Wrapper, gym.ActionWrapper, gym.RewardWrapper),
         *(wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker),
         *(wrappers.RecordEpisodeStatistics, wrappers.RecordVideo, wrappers.RenderCollection),
     )
@@ -41,6 +40,8 @@ class Outcome(NamedTuple):
     next_action_mask: Array | None = None
     final_info: Array | None = None
     """The `Reading.final_keys` of each episode that ended here, and NaN for all else."""
+    learnt_reward: Array | None = None
+    """What the learner gets in place of `reward`, where a wrapper changes it."""
 
 
 class Envs(ABC):
@@ -58,20 +59,32 @@ class Envs(ABC):
     """Above 1, an observation is this many latest frames along its first axis."""
     resets_singly: bool = True
     """Whether one env can be reset while the others go on."""
-    remarks: Sequence[str] = ()
-    """What the user is to be warned of, once."""
+    left_out: Sequence[str] = ()
+    """The parts of the observation that are not read."""
     restarts_late: bool = False
     """If so, the step after an episode's end only restarts that env, and is no transition."""
+    is_untried_beside_others: bool = False
+    """If so, a failure of the next reset is put down to there being several envs."""
+    is_open: bool = True
 
-    @abstractmethod
     def reset(self, seeds: Mapping[int, int]) -> None:
         """Restart the envs whose indices are the keys, each from its own seed."""
+        is_trial, self.is_untried_beside_others = self.is_untried_beside_others, False
+        with checks.beside_another_env() if is_trial else contextlib.nullcontext():
+            self._reset(seeds)
+
+    def close(self) -> None:
+        self.is_open = False
+        self._close()
 
     @abstractmethod
     def step(self, actions: Array) -> Outcome: ...
 
     @abstractmethod
-    def close(self) -> None: ...
+    def _reset(self, seeds: Mapping[int, int]) -> None: ...
+
+    @abstractmethod
+    def _close(self) -> None: ...
 
     @property
     def first(self) -> object:
@@ -140,21 +153,25 @@ class GymEnvs(Envs):
         first, reading = envs[0], reading or Reading()
         self.spaces = Spaces(describe_spaces(first.observation_space, first.action_space, reading))
         self._infos = InfoReader(self.spaces, reading, self.num_envs)
-        self._finds_masks = reading.obeys_masks and bool(
-            self.spaces.mask_key or has_mask_method(first)
-        )
+        self.left_out = unread_parts(first.observation_space)
+        method = first.has_wrapper_attr(MASK_METHOD) and first.get_wrapper_attr(MASK_METHOD)
+        self._finds_masks = reading.obeys_masks and bool(self.spaces.mask_key or callable(method))
         self._shape = (self.num_envs, *self.spaces.observation_shape)
         self.observation = np.zeros(self._shape, self.spaces.observation_dtype)
         self._no_ends = np.zeros(self.num_envs, bool)
-        layout = self.spaces.description["observation"]
-        if layout["type"] == "Box" and not (layout["channels_last"] and len(layout["shape"]) == 3):
-            self.frame_stack = _stack_size(envs[0])
+        leaf = self.spaces.leaves[0]
+        moves_first_axis = leaf.channels_last and len(leaf.shape) == 3
+        if not (self.spaces.has_parts or leaf.choices or moves_first_axis):
+            self.frame_stack = _stack_size(first)
 
     @property
     def first(self) -> object:
         return self.envs[0]
 
-    def reset(self, seeds: Mapping[int, int | None]) -> None:
+    def _reset(self, seeds: Mapping[int, int | None]) -> None:
+        self._start_episodes(seeds)
+
+    def _start_episodes(self, seeds: Mapping[int, int | None]) -> None:
         self.observation = self.observation.copy()
         if self.action_mask is not None:
             self.action_mask = self.action_mask.copy()
@@ -193,7 +210,7 @@ class GymEnvs(Envs):
                 mask = self._infos.with_mask(mask, index, info)
         self.observation, self.action_mask = observation, mask
         if ended:
-            self.reset(ended)
+            self._start_episodes(ended)
         return Outcome(observation, reward, terminated, truncated, None, mask, final_info)
 
     def _env_actions(self, actions: Array) -> Any:
@@ -216,22 +233,26 @@ class GymEnvs(Envs):
 
     def lift_time_limit(self) -> None:
         for env in self.envs:
-            while isinstance(env, gym.Wrapper):
-                if isinstance(env, wrappers.TimeLimit):
-                    env._max_episode_steps = sys.maxsize  # noqa: SLF001 (It has no setter.)
-                env = env.env
+            for layer in layers_of(env):
+                if isinstance(layer, wrappers.TimeLimit):
+                    layer._max_episode_steps = sys.maxsize  # noqa: SLF001 (It has no setter.)
 
     def branch(self, seeds: Sequence[int]) -> None:
         for env, seed in zip(self.envs, seeds, strict=True):
             env.unwrapped.np_random = np.random.default_rng(seed)
 
-    def close(self) -> None:
+    def _close(self) -> None:
         for env in self.envs:
             env.close()
 
 
-def has_mask_method(env: gym.Env[Any, Any]) -> bool:
-    return env.has_wrapper_attr(MASK_METHOD) and callable(env.get_wrapper_attr(MASK_METHOD))
+def layers_of(env: Any) -> list[Any]:
+    """The wrappers of a Gymnasium env or vector env, outermost first."""
+    layers = []
+    while isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
+        layers.append(env)
+        env = env.env
+    return layers
 
 
 def _stack_size(env: Any) -> int:

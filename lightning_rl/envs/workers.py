@@ -39,12 +39,12 @@ class WorkerEnvs(Envs):
         hosts: list[Any] = [partial(_Host, make, share, dict(os.environ)) for share in shares]
         self._pool: Any = AsyncVectorEnv(hosts, shared_memory=False, context=_start_method())
         try:
-            self.spaces, self.frame_stack, self.remarks = self._ask("open")[0]
+            self.spaces, self.frame_stack, self.left_out = self._ask("open")[0]
         except BaseException:
             self.close()
             raise
 
-    def reset(self, seeds: Mapping[int, int]) -> None:
+    def _reset(self, seeds: Mapping[int, int]) -> None:
         self._ask("restart", dict(seeds))
 
     def step(self, actions: Array) -> Outcome:
@@ -77,10 +77,10 @@ class WorkerEnvs(Envs):
         index = next((index for index, code in enumerate(codes) if code is not None), 0)
         return LightningRLError(
             f"Env worker {index} died with exit code {codes[index]}; its own error, if it gave "
-            "one, is above. Mend the cause and resume."
+            "one, is above. Fix the cause and resume."
         )
 
-    def close(self) -> None:
+    def _close(self) -> None:
         if self._pool.closed:
             return
         # Not the pool's own `close`, which waits for ever on a worker that hangs or is dead.
@@ -137,7 +137,7 @@ class _Host(gym.Env[Any, Any]):
         torch.set_num_threads(1)
         multiprocessing.current_process().daemon = False  # Its env may start processes too.
         self._envs = self._make(len(self._share))
-        return self._envs.spaces, self._envs.frame_stack, self._envs.remarks
+        return self._envs.spaces, self._envs.frame_stack, self._envs.left_out
 
     def restart(self, seeds: Mapping[int, int]) -> None:
         if mine := {self._share.index(i): seed for i, seed in seeds.items() if i in self._share}:

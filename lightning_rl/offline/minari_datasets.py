@@ -15,8 +15,7 @@ from minari.data_collector import EpisodeBuffer
 from minari.dataset.minari_storage import MinariStorage
 from minari.storage import get_dataset_path
 
-from lightning_rl.envs.describe import describe_spaces
-from lightning_rl.envs.reading import MASK_KEY
+from lightning_rl.envs.reading import MASK_KEY, describe_spaces
 from lightning_rl.errors import ConfigurationError, LightningRLError, NonFiniteError
 from lightning_rl.offline.log import Log
 from lightning_rl.spaces import Description, Spaces

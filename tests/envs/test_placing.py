@@ -15,9 +15,9 @@ from lightning_rl import OnlineDataModule, RunCheckpoints
 from lightning_rl.cli import main
 from lightning_rl.data.collector import LateRestartCollector
 from lightning_rl.envs.source import EnvSource
-from lightning_rl.errors import LightningRLError
+from lightning_rl.errors import ConfigurationError, LightningRLError
 from lightning_rl.policies import Uniform
-from tests.helpers import AfterUpdate, assert_same, fit, read_scalars
+from tests.helpers import AfterUpdate, assert_same, fit
 from tests.toy_envs import Counter, Stamped
 
 
@@ -93,6 +93,24 @@ def test_a_stock_vector_env_gives_the_results_of_single_envs(kind, mode):
     assert_same(trained(partial(vector, kind, mode), num_envs=3), trained(Stamped, num_envs=3))
 
 
+def test_a_same_step_vector_env_that_reuses_its_arrays_gives_the_final_observation():
+    env = partial(SyncVectorEnv, [Counter] * 2, autoreset_mode=AutoresetMode.SAME_STEP)
+    before, _, _, after, *_ = trained(env, num_envs=2, n_step=1)[1]
+    assert torch.equal(after, before + 1)
+
+
+class CopiesItsStart(Counter):
+    def reset(self, **options):
+        return super().reset(**options)[0].copy(), {}
+
+
+@pytest.mark.parametrize("env", [Counter, CopiesItsStart])
+def test_reused_arrays_in_other_processes_are_refused(env):
+    env = partial(AsyncVectorEnv, [env] * 2, context="fork", autoreset_mode=AutoresetMode.SAME_STEP)
+    with pytest.raises(ConfigurationError, match="reuses its arrays"):
+        trained(env, num_envs=2)
+
+
 def test_the_steps_in_which_a_vector_env_only_restarts_are_left_out(capsys):
     env = partial(vector, SyncVectorEnv, AutoresetMode.NEXT_STEP, wrapped=True)
     result = trained(env, num_envs=3, n_step=1)
@@ -149,9 +167,42 @@ def test_a_single_instance_trains_validates_and_resumes(capsys):
     assert "not exact" not in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("workers", "chosen"), [(0, "single_instance: true"), (2, "num_envs: 2")])
-def test_the_default_recipe_finds_that_only_one_may_exist(workers, chosen, capsys):
-    brief = ["--data.total_env_steps=200", "--data.updates_per_collect=1"]
-    main(["fit", f"--data.env={__name__}.Licensed", f"--data.env_workers={workers}", *brief])
-    assert chosen in capsys.readouterr().out
-    assert len(read_scalars("runs/default-0")["val/return"]) == 10
+class ConnectsAtReset(Stamped):
+    def reset(self, **options):
+        if Licensed.holder not in (None, self):
+            raise RuntimeError("The licence is in use.")
+        Licensed.holder = self
+        return super().reset(**options)
+
+    close = Licensed.close
+
+
+@pytest.mark.parametrize("env", [Licensed, ConnectsAtReset])
+@pytest.mark.parametrize(
+    "options",
+    [{"num_envs": 2}, {"num_envs": 2, "env_workers": 1}, {"num_envs": 1, "val_episodes": 1}],
+    ids=["training", "worker", "validation"],
+)
+def test_a_second_env_that_fails_names_single_instance(env, options, monkeypatch):
+    monkeypatch.setattr(Licensed, "holder", None)
+    with pytest.raises(ConfigurationError, match=r"licence is in use.*single_instance") as caught:
+        trained(env, **options)
+    assert isinstance(caught.value.__cause__, RuntimeError)
+
+
+def test_the_failure_of_a_first_env_is_its_own(monkeypatch):
+    monkeypatch.setattr(Licensed, "holder", "another program")
+    with pytest.raises(RuntimeError, match=r"^The licence is in use\.$"):
+        trained(ConnectsAtReset, num_envs=2)
+
+
+def test_one_env_in_each_worker_is_no_second_instance():
+    assert_same(trained(Licensed, num_envs=2, env_workers=2), trained(Stamped, num_envs=2))
+
+
+@pytest.mark.parametrize("num_envs", [1, 2])
+def test_a_function_that_returns_one_env_twice_needs_single_instance(num_envs):
+    env = Counter()
+    with pytest.raises(ConfigurationError, match=r"new env at each call.*single_instance"):
+        trained(lambda: env, num_envs=num_envs, val_episodes=1)
+    assert trained(lambda: env, num_envs=1, single_instance=True)[2] == 3

@@ -89,8 +89,3 @@ def test_pixels_that_would_be_scaled_twice_are_pointed_out():
     space = spaces.Box(0, 1, (1, 40, 40))
     with pytest.warns(UserWarning, match="pixel_scale=1"):
         stored(lambda: gym.wrappers.TransformObservation(Counter(), lambda _: space.low, space))
-
-
-def test_running_statistics_in_a_wrapper_are_pointed_out():
-    with pytest.warns(UserWarning, match="NormalizeObservation keeps statistics"):
-        stored(Counter, wrappers=["gymnasium.wrappers.NormalizeObservation"])

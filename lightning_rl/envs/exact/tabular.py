@@ -7,8 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from lightning_rl._utils.memory import RAM
-from lightning_rl.envs.describe import describe_spaces
-from lightning_rl.envs.reading import Reading
+from lightning_rl.envs.reading import Reading, describe_spaces
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.spaces import Spaces
 from lightning_rl.types import Array
