@@ -32,7 +32,7 @@ class Reading:
         masks, keys = settings.get("action_masks", "any"), settings.get("info_keys") or ()
         return cls(
             require_choice("observations", observations, ("flat", "structured")) == "structured",
-            masks != "none",
+            require_choice("action_masks", masks, ("any", "none")) == "any",
             joins_actions=settings.get("policy") is None,
             info_keys=(keys,) if isinstance(keys, str) else tuple(keys),
         )

@@ -67,8 +67,8 @@ class EnvSource:
         self._works_alone = False
         self._made: weakref.WeakSet[Envs] = weakref.WeakSet()
         self._latest: weakref.ref[Any] | None = None
-        self.is_batch = False
-        """Whether the factory returns several envs as one. `layout` finds out."""
+        self.is_batch, self.batch_size = False, 1
+        """Whether the factory returns several envs as one, and how many. `layout` finds out."""
         self.has_masks = False
         """Whether a reset env gives an action mask that is obeyed. `layout` finds out."""
         self.repeats_an_env = False
@@ -211,11 +211,12 @@ class EnvSource:
             )
         return envs
 
-    def layout(self, num_envs: int) -> tuple[Spaces, int]:
+    def layout(self, num_envs: int | None = None) -> tuple[Spaces, int]:
         """The env's spaces, and the frames that one observation stacks."""
         with closing(self.make(1)) as probe:
             self.is_batch = probe.num_envs != 1 or isinstance(probe, UsersVectorEnv)
-            if self.is_batch and probe.num_envs != num_envs:
+            self.batch_size = probe.num_envs
+            if self.is_batch and num_envs not in (None, probe.num_envs):
                 raise ConfigurationError(
                     f"The env is a batch of {probe.num_envs}. Set num_envs to that."
                 )

@@ -91,9 +91,6 @@ class Envs(ABC):
         """The user's own object behind the first env, if there is one."""
         return None
 
-    def fingerprint(self) -> dict[str, int]:
-        return {}
-
     def render(self) -> Any:
         """A picture of the first env, or `None`. See `EnvSource.make_filmed`."""
         return None

@@ -47,7 +47,8 @@ class Leaf:
         for depth, key in enumerate(self.path):
             if not isinstance(batch, Mapping | tuple):
                 return [reduce(getitem, self.path[depth:], row) for row in batch]
-            batch = getitem(batch, key)
+            parts: Any = batch
+            batch = parts[key]
         return batch
 
     def encode(self, observation: Any) -> Array:
@@ -239,7 +240,8 @@ class Spaces:
 
     def one_hots(self) -> list[tuple[int, int]]:
         """The first column and the width of each one-hot code in an encoded observation."""
-        codes, first = [], 0
+        codes: list[tuple[int, int]] = []
+        first = 0
         for leaf in () if self.tree else self.leaves:
             widths = [len(choice) for choice in leaf.choices]
             codes += zip(accumulate(widths, initial=first), widths, strict=False)
