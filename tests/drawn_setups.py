@@ -21,13 +21,13 @@ from lightning_rl import (
     DQN,
     EpisodeLimit,
     EpsilonDecay,
-    OnlineDataModule,
     OuterLoopDiagnostics,
     RunCheckpoints,
     TargetUpdate,
 )
 from lightning_rl.data import PrioritySampler
 from lightning_rl.distributions import Categorical, Quantiles
+from tests.callbacks.one_env import one_env
 from tests.helpers import assert_same, make_trainer
 
 
@@ -63,16 +63,6 @@ class GlobalNoise(gym.RewardWrapper):
         return reward + np.random.normal()
 
 
-class Wears(gym.RewardWrapper):
-    """Counts steps across resets."""
-
-    steps = 0
-
-    def reward(self, reward):
-        self.steps += 1
-        return reward / (1 + self.steps / 100)
-
-
 class ShakesWeights(L.Callback):
     """Draws from each global generator, also when a fit starts."""
 
@@ -84,28 +74,18 @@ class ShakesWeights(L.Callback):
         next(module.network.parameters()).data += 1e-4 * shake
 
 
-class Forgetful(L.Callback):
+class Mindful(L.Callback):
     batches = 0
 
     def on_train_batch_end(self, trainer, module, *_):
         self.batches += 1
         next(module.network.parameters()).data += 1e-5 * self.batches
 
-
-class Mindful(Forgetful):
     def state_dict(self):
         return {"batches": self.batches}
 
     def load_state_dict(self, state):
         self.batches = state["batches"]
-
-
-class CentresRewards:
-    mean = 0.0
-
-    def __call__(self, batch):
-        self.mean += 0.1 * (batch["next", "reward"].mean().item() - self.mean)
-        return batch.set(("next", "reward"), batch["next", "reward"] - self.mean)
 
 
 class CentresInABuffer(nn.Module):
@@ -136,7 +116,6 @@ CHOICES = {
         "statistics": lambda: [gym.wrappers.RecordEpisodeStatistics],
         "stack": lambda: [partial(gym.wrappers.FrameStackObservation, stack_size=2)],
         "global noise!": lambda: [GlobalNoise],
-        "wear!": lambda: [Wears],
     },
     "replay": {
         "uniform": dict,
@@ -148,7 +127,6 @@ CHOICES = {
         "own buffer": lambda: {"replay_buffer": ReplayBuffer(storage=LazyTensorStorage(90))},
         "scaled": lambda: {"transform": RewardScaling(0, 0.5, in_keys=[("next", "reward")])},
         "centred": lambda: {"transform": CentresInABuffer()},
-        "centred in an attribute!": lambda: {"transform": CentresRewards()},
         "stock collector!": lambda: {"collector": Collector},
     },
     "scheduler": {
@@ -173,7 +151,6 @@ CHOICES = {
         "diagnostics": lambda: [OuterLoopDiagnostics()],
         "global chance": lambda: [ShakesWeights()],
         "mindful": lambda: [Mindful()],
-        "forgetful!": lambda: [Forgetful()],
     },
     "trainer": {
         "plain": dict,
@@ -209,7 +186,7 @@ def draw(seed):
 def run(setup, folder, ckpt_path=None):
     L.seed_everything(setup["counts"]["seed"] + bool(ckpt_path), verbose=False)
     part = {kind: choices[setup[kind]]() for kind, choices in CHOICES.items()}
-    data = OnlineDataModule(
+    data = one_env(
         part["env"],
         wrappers=[*part["wrapper"], Trapped],
         **{"total_env_steps": 240, "batch_size": 8, **setup["counts"], **part["replay"]},

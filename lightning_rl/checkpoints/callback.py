@@ -1,8 +1,9 @@
 """`best.ckpt` to use, and `last.ckpt` to resume from."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -12,15 +13,17 @@ from lightning_rl._lightning.resuming import FoundByName
 from lightning_rl._utils import files
 from lightning_rl.checkpoints import storing
 from lightning_rl.checkpoints.resumable import ResumableRun
-from lightning_rl.checkpoints.run_files import BEST, LAST, RunFiles
-from lightning_rl.checkpoints.stopping import Stopper
+from lightning_rl.checkpoints.run_files import BEST, INTERRUPTED, LAST, home_of
 from lightning_rl.errors import (
     CheckpointError,
+    ConfigurationError,
     optional_count,
     require_choice,
     require_positive,
     suggestion,
 )
+
+_USUAL_MODES = {"val/return": "max", "val/error": "min", "val/estimate": "max"}
 
 
 class RunCheckpoints(FoundByName):
@@ -30,18 +33,22 @@ class RunCheckpoints(FoundByName):
     Only one process at a time can run in a folder.
 
     Args:
-        folder: Where the files go. By default the trainer's `log_dir`.
+        folder: Where the files go. By default a resumed run's own folder, or else the logger's
+            `log_dir`, or a new numbered folder where that is not this run's alone.
         every_n_seconds: Seconds between two writes of `last.ckpt`.
         every_n_updates: If given, `last.ckpt` is also written after each so many updates.
-        monitor: The validation metric that picks `best.ckpt`. By default `val/return`, or else
-            `val/error` or `val/estimate`. Of equal scores the latest wins.
-        mode: Whether `monitor` is better at its `max` or its `min`.
+        monitor: The validation metric that picks `best.ckpt`. By default the first of the module's
+            `score_modes` that is logged. Of equal scores the latest wins.
+        mode: Whether `monitor` is better at its `max` or its `min`. By default what the module
+            says of it, and `min` for a name that ends in "loss" or "error".
     """
 
     claims_folder = True
     """Whether it takes the folder's lock; if not, whoever made it holds that."""
     folder_is_own = False
     """Whether each rank has been told the folder, and any files there are this run's."""
+    is_default = False
+    """Whether a module supplied it unasked. It then refuses no state that it cannot save."""
 
     def __init__(
         self,
@@ -50,54 +57,74 @@ class RunCheckpoints(FoundByName):
         every_n_seconds: float = 600.0,
         every_n_updates: int | None = None,
         monitor: str | None = None,
-        mode: Literal["max", "min"] = "max",
+        mode: Literal["max", "min"] | None = None,
     ) -> None:
         super().__init__()
         self._chosen_folder = files.local_folder(folder, "folder") if folder else None
         self.every_n_seconds = require_positive("every_n_seconds", every_n_seconds)
         self.every_n_updates = optional_count("every_n_updates", every_n_updates)
-        require_choice("mode", mode, ("max", "min"))
-        usual = {"val/return": mode, "val/error": "min", "val/estimate": mode}
-        self._scores = usual if monitor is None else {monitor: mode}
-        self._needs_score = monitor is not None
+        self._monitor, self._mode = monitor, mode and require_choice("mode", mode, ("max", "min"))
         self._run: ResumableRun | None = None
         self.best: dict[str, Any] | None = None
         """The `monitor`, `mode`, `score`, `updates` and `env_steps` of `best.ckpt`."""
-        if self._chosen_folder and (self._chosen_folder / BEST).exists():
-            self.best_model_path = str(self._chosen_folder / BEST)
+        if self._chosen_folder:
+            self._use(self._chosen_folder)
+            self.best_model_path = str(self.folder / BEST) if (self.folder / BEST).exists() else ""
+
+    @classmethod
+    def by_default(cls) -> Self:
+        """The one that a module supplies to a Trainer that has none."""
+        callback = cls()
+        callback.is_default = True
+        return callback
 
     def how_to_resume(self) -> str:
         return f"trainer.fit(model, data, ckpt_path={str(self.folder / LAST)!r})"
 
-    def last_checkpoint(self, trainer: Trainer) -> Path:
-        return self._folder_for(trainer) / LAST
+    def last_checkpoints(self, trainer: Trainer) -> list[Path]:
+        if self.last_model_path:
+            return [Path(self.last_model_path)]
+        home, is_for_one_run = home_of(trainer)
+        return [(home if is_for_one_run else home.parent) / LAST, *home.glob(f"run-*/{LAST}")]
 
-    def _folder_for(self, trainer: Trainer) -> Path:
-        setting = "The trainer's log_dir, which RunCheckpoints uses unless it is given a folder,"
-        return self._chosen_folder or files.local_folder(trainer.log_dir or ".", setting)
+    def _use(self, folder: Path) -> None:
+        self.folder = self.dirpath = folder
+        self.last_model_path = str(folder / LAST)
 
     # Starting
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        mine = self._folder_for(trainer)
-        self.folder = mine if self.folder_is_own else trainer.strategy.broadcast(mine)
-        self.dirpath, self.last_model_path = self.folder, str(self.folder / LAST)
-        if stage == "fit":
-            self._files = RunFiles(trainer, self.folder)
-            if self.claims_folder:
-                self._files.claim()
-            if trainer.num_nodes > 1:
-                self._files.level_copies()
-            others = (
-                each for each in trainer.checkpoint_callbacks if isinstance(each, RunCheckpoints)
+        if stage != "fit" or trainer.fast_dev_run:  # type: ignore[attr-defined]
+            return
+        if sum(isinstance(each, RunCheckpoints) for each in trainer.checkpoint_callbacks) > 1:
+            raise ConfigurationError(
+                "The Trainer has two RunCheckpoints. Keep one, and add a ModelCheckpoint for the "
+                "best weights by another metric."
             )
-            stopper = next(filter(None, (each.stopper for each in others)), Stopper(trainer))
-            self._run = ResumableRun(trainer, self._files, self, stopper)
+        self._modes = self._score_modes(getattr(pl_module, "score_modes", _USUAL_MODES))
+        self._run = run = ResumableRun(trainer, self)
+        if self._chosen_folder is None:  # It depends on the checkpoint, which is not yet known.
+            self._note_best(None)
+            return
+        if not self.folder_is_own:
+            self._use(trainer.strategy.broadcast(self._chosen_folder))
+        if self.claims_folder:
+            run.files.claim()
+        if trainer.num_nodes > 1:
+            run.files.level_copies()
 
-    @property
-    def stopper(self) -> Stopper | None:
-        """During a fit, the one that all of a Trainer's `RunCheckpoints` share."""
-        return None if self._run is None else self._run.stopper
+    def _score_modes(self, of_module: Mapping[str, str]) -> dict[str, str]:
+        """The metrics that may pick `best.ckpt`, the preferred first."""
+        if (monitor := self._monitor) is None:  # A `mode` alone never has an error maximised.
+            return {k: v if v == "min" else self._mode or v for k, v in of_module.items()}
+        known = {**_USUAL_MODES, **of_module}
+        by_name = "min" if monitor.endswith(("loss", "error")) else None
+        if (mode := self._mode or known.get(monitor, by_name)) is None:
+            raise ConfigurationError(
+                f"It is not known whether more of the monitor {monitor!r} is better."
+                f"{suggestion(monitor, known)} Set the checkpoints' mode to 'max' or 'min'."
+            )
+        return {monitor: mode}
 
     @storing.reading_entries()
     def on_load_checkpoint(
@@ -107,64 +134,73 @@ class RunCheckpoints(FoundByName):
             self._run.load(checkpoint)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        resumed, here = trainer.ckpt_path, str(self.folder.resolve() / LAST)
+        if (run := self._run) is None:
+            return
+        resumed = str(trainer.ckpt_path or "")
+        is_local = resumed and not files.is_url(resumed)
+        path = files.local_path(resumed, "ckpt_path").resolve() if is_local else None
+        if self._chosen_folder is None:
+            goes_on = run.had_side_files and path and path.name in (LAST, INTERRUPTED)
+            self._use(run.files.claim_any(path.parent if path and goes_on else None))
         # Read from the file: after a crash it can be newer than `last.ckpt`.
-        best = self._files.notes_of(BEST)
-        if not (self.folder_is_own or (resumed and files.beside(resumed, LAST) == here)):
-            last = self._files.notes_of(LAST)
+        best = run.files.notes_of(BEST)
+        is_resumed_here = path is not None and path.parent == self.folder.resolve()
+        if not (self.folder_is_own or trainer.strategy.broadcast(is_resumed_here)):
+            last = run.files.notes_of(LAST)
             if best or (last and not last["is_blank"]):
                 raise CheckpointError(
                     f"{self.folder} holds the checkpoints of another run. Choose another folder, "
                     f"or resume that run: {self.how_to_resume()}"
                 )
         self._note_best(best and best["best"])
-        self._files.tidy()
-        self._fit.before_start()
-
-    @property
-    def _fit(self) -> ResumableRun:
-        assert self._run is not None
-        return self._run
+        run.files.tidy()
+        run.before_start()
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._fit.stopper.listen()
+        if self._run is not None:
+            self._run.signals.listen()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._fit.start()
+        if self._run is not None:
+            self._run.start()
 
     # Running
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        self._fit.after_batch()
+        if (run := self._run) is not None and not (run.is_supervised and run.is_settled):
+            run.after_foreign_batch()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._run is not None and not trainer.sanity_checking:
-            self._save_if_best(trainer)
-            self._run.after_validation()
+        if (run := self._run) is None or trainer.sanity_checking:
+            return
+        if best := self._new_best(trainer):
+            checkpoint = run.files.dump(weights_only=True, best=best)
+            if not run.files.can_hold(checkpoint):
+                checkpoint = storing.with_objects_named(checkpoint)
+            self._note_best(best)  # First, as a logger that uploads the file asks for it.
+            run.files.write(BEST, checkpoint)
+        run.after_validation()
 
-    def _save_if_best(self, trainer: Trainer) -> None:
+    def _new_best(self, trainer: Trainer) -> dict[str, Any] | None:
         logged = trainer.callback_metrics
-        monitor = next((name for name in self._scores if name in logged), None)
+        monitor = next((name for name in self._modes if name in logged), None)
         if monitor is None:
-            if self._needs_score:
-                (wanted,) = self._scores
+            if (wanted := self._monitor) is not None:
                 raise CheckpointError(
                     f"The run does not log {wanted!r} by its first validation."
                     f"{suggestion(wanted, logged)} Choose from {', '.join(sorted(logged))}."
                 )
-            return
+            return None
         score = trainer.strategy.broadcast(float(logged[monitor]))
-        sign = 1 if self._scores[monitor] == "max" else -1
-        earlier, mode = self.best, self._scores[monitor]
+        earlier, mode = self.best, self._modes[monitor]
         if earlier and (earlier["monitor"], earlier.get("mode", mode)) != (monitor, mode):
             announce(trainer, f"\nFrom here on, best.ckpt is chosen by the {mode} of {monitor}.")
             earlier = None
+        sign = 1 if mode == "max" else -1
         if math.isnan(score) or (earlier and sign * score < sign * earlier["score"]):
-            return
+            return None
         best = {"monitor": monitor, "mode": mode, "score": score, "updates": trainer.global_step}
-        best["env_steps"] = getattr(datamodule_of(trainer), "env_steps", None)
-        self._files.write(BEST, self._files.dump(weights_only=True, best=best))
-        self._note_best(best)
+        return {**best, "env_steps": getattr(datamodule_of(trainer), "env_steps", None)}
 
     def _note_best(self, best: dict[str, Any] | None) -> None:
         self.best = best
@@ -174,10 +210,13 @@ class RunCheckpoints(FoundByName):
     # Ending
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._fit.end()
+        if self._run is not None:
+            self._run.end()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._fit.say_why_stopped()
+        if self._run is None:
+            return
+        self._run.say_why_stopped()
         if self.best is not None:
             clock = "updates" if self.best["env_steps"] is None else clock_unit(trainer)
             announce(
@@ -196,4 +235,3 @@ class RunCheckpoints(FoundByName):
         if self._run is not None:
             self._run.close()
             self._run = None
-            del self._files

@@ -3,20 +3,27 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from filelock import BaseFileLock
 from lightning.pytorch import Trainer
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 from lightning_rl._lightning.collectives import sum_over_ranks
 from lightning_rl._lightning.internals import dump_checkpoint
 from lightning_rl._utils import files
 from lightning_rl.checkpoints import storing
 from lightning_rl.errors import CheckpointError, LightningRLError, NonFiniteError, warn
+
+if TYPE_CHECKING:
+    from lightning_rl.checkpoints.callback import RunCheckpoints
+
+ResultT = TypeVar("ResultT")
 
 BEST, LAST, INTERRUPTED = "best.ckpt", "last.ckpt", "interrupted.ckpt"
 _SIDE_FOLDERS = {LAST: "state", INTERRUPTED: "interrupted"}
@@ -27,10 +34,16 @@ _REMOVABLE = re.compile(r"rank\d+\.pt|\..+\.partial")
 class RunFiles:
     """Every rank calls each method. Rank 0 writes the checkpoints, and each rank its side file."""
 
-    def __init__(self, trainer: Trainer, folder: Path) -> None:
-        self._trainer, self.folder = trainer, folder
+    def __init__(self, trainer: Trainer, owner: "RunCheckpoints") -> None:
+        self._trainer, self._owner = trainer, owner
         self._lock: BaseFileLock | None = None
-        self._are_known_to_load = False
+        self.keeps_last = True
+
+    @property
+    def folder(self) -> Path:
+        return self._owner.folder
+
+    # The folder
 
     def claim(self) -> None:
         def lock() -> None:
@@ -38,80 +51,112 @@ class RunFiles:
 
         self._on_every_rank(lock)
 
+    def claim_any(self, resumed: Path | None) -> Path:
+        """The folder `resumed`, or else the first that is free and holds no other run."""
+        trainer, folder = self._trainer, None
+        if trainer.is_global_zero:
+            places = itertools.chain([resumed] if resumed else [], _unused_folders(trainer))
+            while self._lock is None:
+                folder = next(places)
+                with contextlib.suppress(CheckpointError):
+                    self._lock = files.claim(folder)
+                if folder != resumed and _has_checkpoints(folder):  # A parallel run was quicker.
+                    self.release()
+        return Path(trainer.strategy.broadcast(str(folder)))
+
     def release(self) -> None:
         if self._lock is not None:
             self._lock.release()
             self._lock = None
 
-    def tidy(self) -> None:
-        """Remove the recorded files that no checkpoint needs: nothing is judged by its name."""
-
-        def tidy() -> None:
-            if self._trainer.local_rank or not (record := self.folder / _RECORD).exists():
-                return
-            with contextlib.suppress(OSError, CheckpointError):  # Then the next save tries again.
-                needed = {*self._side_files_of(LAST), *self._side_files_of(INTERRUPTED)}
-                for name in record.read_text(errors="replace").splitlines():
-                    if name not in needed:
-                        _remove(self.folder, name)
-                record.unlink()
-
-        self._on_every_rank(tidy)
-
-    def _record(self, *names: str) -> None:
-        """Before they are written or given up, so that a kill leaves none unaccounted for."""
-        with contextlib.suppress(OSError), (self.folder / _RECORD).open("a") as record:
-            record.write("".join(f"{name}\n" for name in names))
-
-    def _side_files_of(self, name: str) -> list[str]:
-        """None, unless a run wrote the file under that name."""
-        if not (path := self.folder / name).exists():
-            return []
-        try:
-            listed = storing.read_file(path)[storing.SECTION]["side_files"]
-        except (CheckpointError, KeyError):
-            if name == LAST:
-                raise CheckpointError(f"{path} is not a checkpoint of this run.") from None
-            return []
-        ranks = range(listed["ranks"] if listed["folder"].startswith(_SIDE_FOLDERS[name]) else 0)
-        return [f"{listed['folder']}/rank{rank}.pt" for rank in ranks]
-
-    def _write_file(self, content: dict[str, Any], name: str) -> None:
-        self._record(files.draft_of(Path(name)).as_posix())
-        storing.write_file(content, self.folder / name)
+    # Reading
 
     def notes_of(self, name: str) -> dict[str, Any] | None:
         """The own section of a checkpoint in the folder, if that is there."""
-        found: list[Any] = [None]
 
-        def read() -> None:
-            if self._trainer.is_global_zero and (path := self.folder / name).exists():
-                section = storing.read_file(path).get(storing.SECTION, {})
-                found[0] = {key: section.get(key) for key in ("best", "is_blank")}
+        def read() -> dict[str, Any] | None:
+            if not (self._trainer.is_global_zero and (path := self.folder / name).exists()):
+                return None
+            section = storing.read_file(path).get(storing.SECTION, {})
+            return {key: section.get(key) for key in ("best", "is_blank")}
 
-        self._on_every_rank(read)
-        return self._trainer.strategy.broadcast(found[0])
+        return self._trainer.strategy.broadcast(self._on_every_rank(read))
+
+    def read_side_files(self, checkpoint: dict[str, Any]) -> list[dict[str, Any]]:
+        """Those of the resumed checkpoint, one for each rank that it was saved on, and mapped."""
+        trainer, saved = self._trainer, str(self._trainer.ckpt_path)
+        section = checkpoint.get(storing.SECTION, {})
+        listed = section.get("side_files")
+        updates = trainer.strategy.broadcast(checkpoint["global_step"])
+
+        def read(rank: int) -> dict[str, Any]:
+            path = files.beside(saved, f"{Path(listed['folder']).name}/rank{rank}.pt")
+            if not (files.is_url(path) or Path(path).is_file()):
+                raise CheckpointError(
+                    f"The side file {path} is missing, and {Path(saved).name} cannot resume "
+                    "without it. Copy or move the run's folder whole, with all its nodes' files."
+                )
+            state = storing.read_file(path, mapped=True, renamed=section.get("renamed"))
+            storing.check_version(state, storing.FORMAT_VERSION)
+            return state
+
+        def read_all() -> list[dict[str, Any]]:
+            if listed is None:
+                return []
+            storing.read_file(saved, mapped=True)  # Lightning has read it without its checksums.
+            if updates != checkpoint["global_step"]:
+                raise CheckpointError(f"The nodes' copies of {saved} differ. Give all the first's.")
+            # A rank that goes on as it was needs no other's, which may be on another node's disk.
+            if listed["ranks"] == trainer.world_size:
+                return [read(trainer.global_rank)] * trainer.world_size
+            return [read(rank) for rank in range(listed["ranks"])]
+
+        return self._on_every_rank(read_all)
+
+    def level_copies(self) -> None:
+        """Before a resume reads them. A kill may have come between one node's and another's."""
+        path = self.folder / LAST
+        mine = path.read_bytes() if self._trainer.local_rank == 0 and path.exists() else None
+        leading = self._trainer.strategy.broadcast(mine)
+
+        def replace() -> None:
+            if mine and leading and mine != leading:
+                files.write_whole(lambda file: file.write(leading), path)
+
+        self._on_every_rank(replace)
+
+    # Writing
 
     def dump(self, *, weights_only: bool, **notes: Any) -> dict[str, Any]:
         """The checkpoint of this moment, unless it would put broken weights in place of good."""
-        trainer, dumped = self._trainer, []
 
-        def dump() -> None:
-            dumped.append(dump_checkpoint(trainer, weights_only=weights_only))
-            _require_finite_weights(trainer)
+        def dump() -> dict[str, Any]:
+            checkpoint = dump_checkpoint(self._trainer, weights_only=weights_only)
+            _require_finite_weights(self._trainer)
+            return checkpoint
 
-        self._on_every_rank(dump)
-        section = {"format_version": storing.FORMAT_VERSION}
-        dumped[0].setdefault(storing.SECTION, section).update(notes)
-        return dumped[0]
+        checkpoint, section = self._on_every_rank(dump), {"format_version": storing.FORMAT_VERSION}
+        checkpoint.setdefault(storing.SECTION, section).update(notes)
+        return checkpoint
+
+    def can_hold(self, *contents: dict[str, Any]) -> bool:
+        """Whether a resume could read them. If not, a user who asked for checkpoints is refused."""
+        try:
+            if self.keeps_last:
+                self._on_every_rank(partial(storing.require_plain, *contents))
+        except CheckpointError as error:
+            if not self._owner.is_default:
+                raise
+            self.keeps_last = False
+            warn(f"This run cannot be resumed, so {LAST} is not written. {error}")
+        return self.keeps_last
 
     def write(self, name: str, checkpoint: dict[str, Any]) -> None:
-        def write() -> None:
-            if self._trainer.is_global_zero:
-                self._write_file(checkpoint, name)
-
-        self._on_every_rank(write)
+        is_writer = self._trainer.is_global_zero
+        self._on_every_rank(lambda: self._write_file(checkpoint, name) if is_writer else None)
         self.tidy()
+        for logger in self._trainer.loggers if is_writer else ():
+            logger.after_save_checkpoint(self._owner)
 
     def write_with_side_files(
         self, name: str, checkpoint: dict[str, Any], rank_state: dict[str, Any]
@@ -120,20 +165,20 @@ class RunFiles:
         trainer = self._trainer
         names = (f"{_SIDE_FOLDERS[name]}-{trainer.global_step}-{n}" for n in itertools.count())
         side = trainer.strategy.broadcast(next(n for n in names if not (self.folder / n).exists()))
-        checkpoint[storing.SECTION]["side_files"] = {
-            "folder": side,
-            "ranks": trainer.world_size,
-        }
-        side_file = f"{side}/rank{trainer.global_rank}.pt"
+        checkpoint[storing.SECTION]["side_files"] = {"folder": side, "ranks": trainer.world_size}
+        of_interrupted = self._side_files_of(INTERRUPTED)
+        if name == INTERRUPTED and (self.folder / name).exists() and not of_interrupted:
+            raise CheckpointError(f"{self.folder / name} is not this run's, so it is kept.")
 
         def write_side_file() -> None:
-            taken = name == INTERRUPTED and (self.folder / name).exists()
-            if taken and not self._side_files_of(name):
-                raise CheckpointError(f"{self.folder / name} is not this run's, so it is kept.")
-            self._record(side_file)
-            self._write_file({"format_version": storing.SIDE_FILE_VERSION, **rank_state}, side_file)
-            with contextlib.suppress(CheckpointError):
-                self._record(*self._side_files_of(INTERRUPTED), *self._side_files_of(LAST))
+            mine = f"{side}/rank{trainer.global_rank}.pt"
+            self._record(mine, *of_interrupted, *self._side_files_of(LAST))
+            self._write_file({"format_version": storing.FORMAT_VERSION, **rank_state}, mine)
+
+        def keep_a_copy() -> None:
+            """On a node that does not see the files of rank 0."""
+            if trainer.local_rank == 0 and not (self.folder / side / "rank0.pt").exists():
+                self._write_file(checkpoint, name)
 
         try:
             self._on_every_rank(write_side_file)
@@ -141,77 +186,90 @@ class RunFiles:
             self.tidy()
             raise
         if trainer.num_nodes > 1:  # First, so that all nodes have one if rank 0 has.
-            self._on_every_rank(lambda: self._keep_a_copy(name, checkpoint, side))
+            self._on_every_rank(keep_a_copy)
         self.write(name, checkpoint)
-        if (
-            name == LAST
-            and trainer.world_size == 1
-            and (outdated := self._side_files_of(INTERRUPTED))
-        ):
-            self._record(*outdated)
+        if name == LAST and of_interrupted and trainer.is_global_zero:
+            self._record(*of_interrupted)
             (self.folder / INTERRUPTED).unlink()
-            self.tidy()
-        if trainer.is_global_zero and not self._are_known_to_load:
-            self._are_known_to_load = True
-            _warn_of_objects(self.folder / name, self.folder / side_file)
+            self._remove_recorded()
 
-    def _keep_a_copy(self, name: str, checkpoint: dict[str, Any], side: str) -> None:
-        """On a node that does not see the files of rank 0."""
-        if self._trainer.local_rank == 0 and not (self.folder / side / "rank0.pt").exists():
-            self._write_file(checkpoint, name)
+    def _write_file(self, content: dict[str, Any], name: str) -> None:
+        self._record(files.draft_of(Path(name)).as_posix())
+        storing.write_file(content, self.folder / name)
 
-    def level_copies(self) -> None:
-        """Before a resume reads them. A kill may have come between one node's and another's."""
-        for path in (self.folder / LAST, self.folder / INTERRUPTED):
-            mine = path.read_bytes() if self._trainer.local_rank == 0 and path.exists() else None
-            leading = self._trainer.strategy.broadcast(mine)
-            self._on_every_rank(partial(_replace, path, mine, leading))
+    # Removing. Nothing is judged by its name, which a user's own file may have too.
 
-    def _on_every_rank(self, work: Callable[[], None]) -> None:
+    def tidy(self) -> None:
+        self._on_every_rank(lambda: None if self._trainer.local_rank else self._remove_recorded())
+
+    def _record(self, *names: str) -> None:
+        """Before they are written or given up, so that a kill leaves none unaccounted for."""
+        with contextlib.suppress(OSError):  # The write that follows says what is wrong.
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with (self.folder / _RECORD).open("a") as record:
+                record.write("".join(f"{name}\n" for name in names))
+
+    def _remove_recorded(self) -> None:
+        """But for the side files that a checkpoint names."""
+        folder = self.folder.resolve()
+        with contextlib.suppress(OSError):  # There is no record, or the next save tries again.
+            recorded = (folder / _RECORD).read_text(errors="replace").splitlines()
+            needed = self._side_files_of(LAST)
+            if not needed and (folder / LAST).exists():  # It is unreadable, perhaps only for now.
+                return
+            for name in {*recorded} - {*needed, *self._side_files_of(INTERRUPTED)}:
+                path = folder / name  # The record may have come with a stranger's run.
+                if _REMOVABLE.fullmatch(path.name) and path.resolve().is_relative_to(folder):
+                    path.unlink(missing_ok=True)
+                    with contextlib.suppress(OSError):  # Only an empty folder goes.
+                        path.parent.rmdir()
+            (folder / _RECORD).unlink()
+
+    def _side_files_of(self, name: str) -> list[str]:
+        """None, unless a run wrote the checkpoint under that name."""
+        with contextlib.suppress(CheckpointError, KeyError):
+            listed = storing.read_file(self.folder / name)[storing.SECTION]["side_files"]
+            if name == LAST or listed["folder"].startswith(_SIDE_FOLDERS[name]):
+                return [f"{listed['folder']}/rank{rank}.pt" for rank in range(listed["ranks"])]
+        return []
+
+    def _on_every_rank(self, work: Callable[[], ResultT]) -> ResultT:
         """Return once all ranks are done, or raise on all if one could not."""
         trainer, failure = self._trainer, None
         try:
-            work()
+            result = work()
         except LightningRLError as error:
             failure = error
         if sum_over_ranks(trainer, [failure is not None])[0]:
             ranks = range(trainer.world_size)
             causes = [trainer.strategy.broadcast(str(failure or ""), rank) for rank in ranks]
             raise failure or CheckpointError(next(filter(None, causes)))
+        return result
 
 
-def _remove(folder: Path, name: str) -> None:
-    """And its side folder, unless the user keeps something there."""
-    path = folder / name
-    # The record may have come with a stranger's run.
-    if path.resolve().is_relative_to(folder.resolve()) and _REMOVABLE.fullmatch(path.name):
-        path.unlink(missing_ok=True)
-        if path.parent != folder:
-            with contextlib.suppress(OSError):
-                path.parent.rmdir()
+def home_of(trainer: Trainer) -> tuple[Path, bool]:
+    """Where a run with no chosen folder goes, and whether the logger made that for one run."""
+    logger, root = trainer.logger, trainer.default_root_dir
+    if isinstance(logger, TensorBoardLogger | CSVLogger) and not files.is_url(logger.log_dir):
+        return files.local_path(logger.log_dir, "log_dir"), True
+    return files.local_path("." if files.is_url(root) else root, "default_root_dir") / "runs", False
 
 
-def _replace(path: Path, mine: bytes | None, leading: bytes | None) -> None:
-    if mine and leading and mine != leading:
-        files.write_whole(lambda file: file.write(leading), path)
+def _unused_folders(trainer: Trainer) -> Iterator[Path]:
+    home, is_for_one_run = home_of(trainer)
+    if is_for_one_run and not _has_checkpoints(home):
+        yield home
+    with contextlib.suppress(OSError):
+        for number in itertools.count():
+            with contextlib.suppress(FileExistsError):
+                (folder := home / f"run-{number}").mkdir(parents=True)
+                yield folder
+                break
+    yield Path(tempfile.mkdtemp(prefix="lightning_rl-"))  # Nothing can be written at home.
 
 
-def read_side_files(trainer: Trainer, listed: dict[str, Any]) -> list[dict[str, Any]]:
-    """One for each saved rank. They stay mapped for as long as any of their tensors is kept."""
-    saved, states = trainer.ckpt_path or "", []
-    # A rank that goes on as it was needs no other's, which may be on another node's disk.
-    needs_only_own = trainer.num_nodes > 1 and listed["ranks"] == trainer.world_size
-    for rank in range(listed["ranks"]):
-        name = f"rank{trainer.global_rank if needs_only_own else rank}.pt"
-        path = files.beside(saved, f"{Path(listed['folder']).name}/{name}")
-        if not (files.is_url(path) or Path(path).is_file()):
-            raise CheckpointError(
-                f"The side file {path} is missing, and {Path(saved).name} cannot resume "
-                "without it. Copy or move the run's folder whole, with the files of all its nodes."
-            )
-        states.append(storing.read_file(path, mapped=True))
-        storing.check_version(states[-1], storing.SIDE_FILE_VERSION)
-    return states
+def _has_checkpoints(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (BEST, LAST))
 
 
 def _require_finite_weights(trainer: Trainer) -> None:
@@ -220,15 +278,5 @@ def _require_finite_weights(trainer: Trainer) -> None:
         if is_learnt and weight.isnan().any():
             raise NonFiniteError(
                 f"The weight {name} is NaN after update {trainer.global_step:,}. The run is "
-                "stopped and its checkpoints are intact. Lower the step size."
-            )
-
-
-def _warn_of_objects(*paths: Path) -> None:
-    for path in paths:
-        if classes := torch.serialization.get_unsafe_globals_in_checkpoint(path):
-            warn(
-                f"{path.name} holds pickled objects ({', '.join(sorted(classes))}), which a resume "
-                "refuses. Let the state_dict and hyperparameters of your own parts hold only "
-                "tensors, numbers, text, lists and dicts."
+                "stopped and its checkpoints are intact. Lower the learning rate."
             )

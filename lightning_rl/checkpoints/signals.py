@@ -1,18 +1,23 @@
 """Turning SIGTERM and Ctrl-C into a request that is answered where the run's state is whole."""
 
+import math
 import os
 import signal
 import socket
 import threading
 import time
-from collections.abc import Callable
 from types import FrameType
-from typing import TypeVar
 
-ResultT = TypeVar("ResultT")
+from lightning.pytorch import Trainer
+
+from lightning_rl._lightning import slurm
+from lightning_rl._lightning.collectives import sum_over_ranks
 
 _SECONDS_TO_FINISH = 1.0
 _SECONDS_TO_YIELD = 3.0
+_SECONDS_UNTIL_HUNG = 10.0
+_MOST_UPDATES_BETWEEN_VOTES = 64
+_MOST_SECONDS_BETWEEN_VOTES = 3.0
 _listening: list["StopSignals"] = []
 
 
@@ -25,30 +30,28 @@ class StopSignals:
 
     Lightning's own SIGTERM handler can hang under DDP, and Ctrl-C interrupts an update half-way.
     A thread keeps the time, since no Python handler runs while an env is stuck in compiled code.
-
-    Args:
-        pass_on: Sends a signal to the other ranks, in case one of them hangs.
-        requeue: The signal by which a scheduler warns of the job's end, if there is one.
     """
 
-    def __init__(
-        self, pass_on: Callable[[int], None] = lambda number: None, requeue: int | None = None
-    ) -> None:
-        self.numbers = [*filter(None, (signal.SIGINT, requeue, signal.SIGTERM))]
-        self.received, self._spared_until = 0, 0.0
-        self.is_overdue = False
-        self._pass_on, self._interrupted = pass_on, False
-        self._rescue: Callable[[], None] | None = None
-        self._rescuing, self._closed = threading.Lock(), threading.Event()
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._is_alone = trainer, trainer.world_size == 1
+        self.requeue = slurm.requeue_signal(trainer)
+        self._numbers = [*filter(None, (signal.SIGINT, self.requeue, signal.SIGTERM))]
+        self.received = 0
+        self.work: object | None = None
+        """While an env is at work, an object that stands for that one piece of work."""
+        self.is_overdue = self._had_ctrl_c = False
+        self._closed = threading.Event()
+        self._updates, self._vote_after, self._voted_at = -1, 1, time.monotonic()
 
     def listen(self) -> None:
+        if self._trainer.received_sigterm:  # It came while Lightning's handler was in place.
+            self.received = signal.SIGTERM
         if self in _listening or threading.current_thread() is not threading.main_thread():
             return
-        self._closed.clear()
         self._alarms, self._bell = socket.socketpair()
         self._bell.setblocking(False)
         self._earlier_bell = signal.set_wakeup_fd(self._bell.fileno(), warn_on_full_buffer=False)
-        for number in self.numbers:
+        for number in self._numbers:
             signal.signal(number, self._remember)
         _listening.append(self)
         self._watcher = threading.Thread(target=self._watch, daemon=True)
@@ -67,59 +70,57 @@ class StopSignals:
         self._bell.close()
         self._alarms.close()
 
-    def interruptibly(
-        self, work: Callable[[], ResultT], rescue: Callable[[], None], spared_seconds: float = 0.0
-    ) -> ResultT:
-        """If `work` does not yield to `Interrupted`, another thread calls `rescue` and exits."""
-        self._spared_until = time.monotonic() + spared_seconds
-        try:
-            self._rescue = rescue
-            return work()
-        finally:
-            self._rescue = None
-            with self._rescuing:
-                pass
+    def vote_is_due(self) -> bool:
+        """To be asked once between any two updates. Slow updates bring the votes closer."""
+        self._updates += 1
+        return self._updates >= self._vote_after
+
+    def vote(self, wants_to_save: bool = False) -> tuple[int, bool]:
+        """The signal that any rank has had, or 0, and whether any wants to save."""
+        now, had = time.monotonic(), [self.received == number for number in self._numbers]
+        mine = [now - self._voted_at, wants_to_save, *had]
+        seconds, to_save, *votes = sum_over_ranks(self._trainer, mine)
+        pace = self._updates * self._trainer.world_size / max(seconds, 1e-9)
+        self._vote_after = min(int(_MOST_SECONDS_BETWEEN_VOTES * pace), _MOST_UPDATES_BETWEEN_VOTES)
+        self._updates, self._voted_at = 0, now
+        chosen = (number for number, yes in zip(self._numbers, votes, strict=True) if yes)
+        return next(chosen, 0), bool(to_save)
 
     def _remember(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT:
-            if self._interrupted:
+            if self._had_ctrl_c:
                 os._exit(exit_status(number))
-            self._interrupted = True
+            self._had_ctrl_c = True
             os.write(2, b"\nSaving after this update. Press Ctrl-C again to exit at once.\n")
         self.received = self.received or number
-        if self.is_overdue and self._rescue is not None and not self._is_spared():
+        # Several ranks can save only together, so there the work is left to finish.
+        if self.is_overdue and self.work is not None and self._is_alone:
             raise Interrupted
 
-    def _is_spared(self) -> bool:
-        return time.monotonic() < self._spared_until
-
     def _watch(self) -> None:
-        while (alarm := self._alarms.recv(1)) and alarm[0] not in self.numbers:
+        while (alarm := self._alarms.recv(1)) and alarm[0] not in self._numbers:
             pass
         if not alarm or self._closed.wait(_SECONDS_TO_FINISH):
             return
         self.received, self.is_overdue = self.received or alarm[0], True
-        self._pass_on(signal.SIGTERM)
-        stuck, since = None, 0.0
+        if launcher := self._trainer.strategy.launcher:
+            launcher.kill(signal.SIGTERM)  # It may be another rank that hangs.
+        # A scheduler that warns of the job's end leaves minutes, and then kills it.
+        patience = math.inf if self.received == self.requeue else _SECONDS_UNTIL_HUNG
+        watched, deadline = None, math.inf
         while not self._closed.wait(0.05):
-            if (rescue := self._rescue) is None or self._is_spared():
-                continue
-            if rescue is not stuck:
-                stuck, since = rescue, time.monotonic()
-                _interrupt_main_thread()
-            elif time.monotonic() - since > _SECONDS_TO_YIELD:
-                self._exit_through(rescue)
-
-    def _exit_through(self, rescue: Callable[[], None]) -> None:
-        with self._rescuing:
-            if self._rescue is rescue:
-                try:
-                    rescue()
-                finally:
-                    os._exit(exit_status(self.received))
+            if (work := self.work) is not None and work is not watched:
+                watched = work
+                deadline = time.monotonic() + (_SECONDS_TO_YIELD if self._is_alone else patience)
+                _wake_main_thread()
+            elif work is not None and time.monotonic() > deadline:
+                os.write(
+                    2, b"\nerror: An env hangs. Resume from last.ckpt, if there is one.\n"
+                )
+                os._exit(exit_status(self.received))
 
 
-def _interrupt_main_thread() -> None:
+def _wake_main_thread() -> None:
     if hasattr(signal, "pthread_kill"):  # It also ends a sleep or a wait for a socket.
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
     else:

@@ -1,10 +1,13 @@
 """Reading and writing checkpoint files safely."""
 
 import contextlib
+import copy
 import io
 import os
 import pickle
-from collections.abc import Iterator
+import zipfile
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -21,7 +24,7 @@ FORMAT_VERSION = SIDE_FILE_VERSION = upgrade.FORMAT_VERSION
 SECTION = "lightning_rl"
 """The key under which a checkpoint holds its format version, module name and spaces."""
 
-_MEND = "Copy it again, or use another checkpoint of the run."
+_FIX = "Copy it again, or use another checkpoint of the run."
 _ENTRIES = {"state_dict": dict, "pytorch-lightning_version": str, "global_step": int}
 _OPTIONAL_ENTRIES = {
     **dict.fromkeys(("hyper_parameters", "datamodule_hyper_parameters", "loops"), dict),
@@ -30,14 +33,22 @@ _OPTIONAL_ENTRIES = {
 
 
 def read_file(
-    path: files.PathLike | IO[bytes], *, mapped: bool = False, map_location: Any = "cpu"
+    path: files.PathLike | IO[bytes],
+    *,
+    mapped: bool = False,
+    map_location: Any = "cpu",
+    renamed: dict[str, str] | None = None,
 ) -> dict[str, Any]:
     """Load tensors and plain data only, from a file or an fsspec URL.
 
     With `mapped`, the tensors of a local file are not read into memory. Keep none of them: Windows
-    cannot replace or delete a file that is mapped.
+    cannot replace or delete a file that is mapped. `renamed` is for the upgrade of a side file.
     """
-    load = partial(torch.load, map_location=map_location, weights_only=True)
+
+    def load(file: Path | IO[bytes], **options: bool) -> object:
+        _require_whole(file)
+        return torch.load(file, map_location=map_location, weights_only=True, **options)
+
     try:
         if not isinstance(path, str | os.PathLike):
             content = load(path)
@@ -60,7 +71,7 @@ def read_file(
         reason = error.strerror if isinstance(error, PermissionError) else None
         raise CheckpointError(
             f"{path} cannot be read: {reason or 'it is truncated, damaged or not a checkpoint'}. "
-            f"{_MEND}"
+            f"{_FIX}"
         ) from error
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} is not a checkpoint. Use one that lightning_rl wrote.")
@@ -68,8 +79,18 @@ def read_file(
         if isinstance(content.get(SECTION), dict) and "state_dict" in content:
             check_format(content)
         elif isinstance(content.get("format_version"), int):
-            upgrade.side_file(content, {})
+            upgrade.side_file(content, renamed or {})
     return content
+
+
+def _require_whole(file: Path | IO[bytes]) -> None:
+    """`torch.load` ignores the checksums of its own zip, which a program may also turn off."""
+    start = None if isinstance(file, Path) else file.tell()
+    with zipfile.ZipFile(file) as archive:
+        if any(entry.CRC for entry in archive.infolist()) and (damaged := archive.testzip()):
+            raise zipfile.BadZipFile(f"{damaged} fails its checksum")
+    if not isinstance(file, Path):
+        file.seek(start or 0)
 
 
 def _download(url: str) -> bytes:
@@ -111,14 +132,14 @@ def check_version(content: dict[str, Any], newest: int) -> None:
 def _entry(content: dict[str, Any], name: str, kind: type) -> Any:
     if not isinstance(value := content.get(name), kind):
         fault = f"is not a {kind.__name__}" if name in content else "is missing"
-        raise CheckpointError(f"The checkpoint is damaged: its entry {name!r} {fault}. {_MEND}")
+        raise CheckpointError(f"The checkpoint is damaged: its entry {name!r} {fault}. {_FIX}")
     return value
 
 
 def damage(error: BaseException) -> CheckpointError:
     """What it means if `error` arises while a checkpoint's entries are read."""
     fault = f"its entry {error} is missing" if isinstance(error, KeyError) else repr(error)
-    return CheckpointError(f"The checkpoint is damaged, or does not fit this run: {fault}. {_MEND}")
+    return CheckpointError(f"The checkpoint is damaged, or does not fit this run: {fault}. {_FIX}")
 
 
 @contextlib.contextmanager
@@ -154,3 +175,43 @@ def require_fitting_weights(module: LightningModule, checkpoint: dict[str, Any])
 
 def write_file(content: dict[str, Any], path: Path) -> None:
     files.write_whole(partial(torch.save, content), path)
+
+
+def require_plain(*contents: dict[str, Any]) -> None:
+    """Refuse what `read_file` would."""
+
+    def refuse(value: object, place: str) -> None:
+        raise CheckpointError(
+            f"A checkpoint cannot hold the {type(value).__name__} at {place}, since no pickled "
+            "object is ever loaded. Let the state_dict and the hyperparameters of your own parts "
+            "hold only tensors, Python's numbers, text, lists and dicts."
+        )
+
+    for content in contents:
+        _replace_objects(content, refuse, "")
+
+
+def with_objects_named(content: dict[str, Any]) -> dict[str, Any]:
+    """So that the weights can still be read."""
+    return _replace_objects(content, lambda value, _: f"<{type(value).__name__}>", "")
+
+
+def _replace_objects(value: Any, replace: Callable[[object, str], object], place: str) -> Any:
+    if type(value) in (dict, OrderedDict) and all(map(_can_be_read, value)):
+        alike = copy.copy(value)  # A `state_dict` keeps its metadata.
+        alike.update({k: _replace_objects(v, replace, f"{place}[{k!r}]") for k, v in value.items()})
+        return alike
+    if type(value) in (list, tuple):
+        return type(value)(_replace_objects(entry, replace, place) for entry in value)
+    return value if _can_be_read(value) else replace(value, place)
+
+
+def _can_be_read(value: object) -> bool:
+    if value is None or type(value) in (bool, int, float, str) or isinstance(value, torch.Tensor):
+        return True
+    try:
+        torch.save(value, file := io.BytesIO())
+        torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    except Exception:  # An object's own pickling can fail in any way.
+        return False
+    return True

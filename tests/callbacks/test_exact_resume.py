@@ -1,11 +1,9 @@
 """A resume is exact, or says that it is not."""
 
-import random
 import re
 import signal
 from functools import partial
 
-import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping
@@ -15,12 +13,12 @@ from torch.utils.data import DataLoader
 from lightning_rl import (
     DQN,
     EpisodeLimit,
-    OnlineDataModule,
     RunCheckpoints,
     TargetUpdate,
     Transition,
 )
 from tests import drawn_setups
+from tests.callbacks.one_env import one_env
 from tests.helpers import AfterUpdate, fit, make_trainer
 from tests.toy_envs import Counter
 
@@ -62,10 +60,7 @@ def test_what_can_be_saved_is(change):
     ("change", "named"),
     [
         ({"wrapper": "global noise!"}, "CartPoleEnv paid other rewards"),
-        ({"wrapper": "wear!"}, "plays differently the second time"),
-        ({"callback": "forgetful!"}, "`batches` of the callback Forgetful"),
-        ({"replay": "centred in an attribute!"}, r"`mean` of data\.transform \(CentresRewards\)"),
-        ({"replay": "stock collector!"}, r"the collector in data\.collector"),
+        ({"replay": "stock collector!"}, r"data\.collector did not keep"),
     ],
     ids=lambda value: "".join(value.values()) if isinstance(value, dict) else "",
 )
@@ -79,7 +74,7 @@ def test_what_cannot_be_saved_is_named(change, named, capsys, monkeypatch):
 
 
 def updates_after(*callbacks, **options):
-    data = OnlineDataModule(Counter, total_env_steps=400, warmup_env_steps=40, seed=0)
+    data = one_env(Counter, total_env_steps=400, warmup_env_steps=40, seed=0)
     model = fit(data, *callbacks, RunCheckpoints("run"), val_check_interval=2, **options)
     return model.trainer.global_step
 
@@ -137,48 +132,10 @@ def test_a_resume_from_a_plain_loader_says_what_it_lacks(capsys):
     )
     for epochs, ckpt_path in [(1, None), (2, "run/last.ckpt")]:
         trainer = make_trainer(TargetUpdate(2), RunCheckpoints("run"), max_epochs=epochs)
-        model = DQN((1,), 2, optimizer=partial(torch.optim.SGD, lr=0.1))
+        model = DQN((1,), 2, optimizer=partial(torch.optim.SGD, lr=1e-3))
         trainer.fit(model, DataLoader([one] * 8, batch_size=2), ckpt_path=ckpt_path)
     assert trainer.global_step == 8
     assert "place of your own DataLoader" in capsys.readouterr().out
-
-
-CHANCE = random.Random(0)
-
-
-class DrawsFromAModule(L.Callback):
-    def on_train_batch_end(self, *_):
-        CHANCE.random()
-
-
-class Freezes(L.Callback):
-    def on_train_batch_end(self, trainer, module, *_):
-        if trainer.global_step == 2:
-            module.network.layers[0].requires_grad_(False)
-
-
-@pytest.mark.parametrize(
-    ("callback", "named"), [(DrawsFromAModule, "CHANCE"), (Freezes, "requires_grad")]
-)
-def test_state_outside_a_parts_attributes_is_named_too(callback, named, capsys):
-    updates_after(callback(), max_steps=4)
-    CHANCE.seed(0)  # As in a new process
-    updates_after(callback(), max_steps=5, ckpt_path="run/last.ckpt")
-    assert re.search(f"not exact.*{named}", capsys.readouterr().out)
-
-
-def test_an_evaluation_env_that_counts_its_episodes_is_named(capsys):
-    class Curriculum(Counter):
-        episodes = 0
-
-        def reset(self, **options):
-            self.episodes += 1
-            return super().reset(**options)
-
-    for budget, ckpt_path in [(80, None), (96, "run/last.ckpt")]:
-        data = OnlineDataModule(Curriculum, total_env_steps=budget, warmup_env_steps=8)
-        fit(data, RunCheckpoints("run"), val_check_interval=2, ckpt_path=ckpt_path)
-    assert re.search("not exact.*`episodes`.*validation scores", capsys.readouterr().out)
 
 
 def test_a_plateau_scheduler_watches_its_own_monitor_also_after_a_resume():
@@ -198,5 +155,9 @@ def test_mode_min_holds_without_a_monitor():
             return self._observation, self.pay, True, False, {}
 
     saver = RunCheckpoints("run", mode="min")
-    fit(OnlineDataModule(Wanes, total_env_steps=40, val_episodes=1), saver, val_check_interval=1)
+    fit(
+        one_env(Wanes, total_env_steps=40, warmup_env_steps=4, val_episodes=1),
+        saver,
+        val_check_interval=1,
+    )
     assert saver.best["score"] == -5

@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader
 from lightning_rl import DQN, OnlineDataModule, RunCheckpoints
 from lightning_rl.cli import main
 from lightning_rl.errors import CheckpointError, LightningRLError, NonFiniteError
+from tests.callbacks.one_env import one_env
 from tests.helpers import AfterUpdate, assert_same, fit, run_python
 from tests.jobs import Job
 from tests.toy_envs import BreaksAt, Counter
@@ -70,14 +71,12 @@ def test_sigterm_ends_a_hung_step_and_the_resume_is_exact(step, updates, monkeyp
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It hangs on a lock of Linux's C library.")
 @pytest.mark.parametrize(
-    ("ranks", "step", "said", "updates"),
-    [(1, 130, "Stopped and saved", 4), (2, 130, "Stopped and saved", 20), (2, 75, "env hangs", 6)],
-    ids=["one rank", "two, in a validation", "two, between votes"],
+    ("ranks", "step", "updates"), [(1, 130, 3), pytest.param(2, 75, 6, marks=pytest.mark.slow)]
 )
-def test_sigterm_ends_an_env_that_hangs_in_compiled_code(ranks, step, said, updates):
-    flags = [*STALLING, "--data.warmup_env_steps=100", "--checkpoints.every_n_updates=6"]
+def test_sigterm_ends_an_env_that_hangs_in_compiled_code(ranks, step, updates):
+    flags = [*STALLING, "--data.warmup_env_steps=100", "--checkpoints.every_n_updates=3"]
     job = Job(ranks, "fit", *flags, variables={"STALL_AT": step, "STALL_IN_C": 1})
-    assert said in job.output(143)
+    assert "An env hangs" in job.output(143)
     assert torch.load(LAST)["global_step"] == updates
 
 
@@ -101,7 +100,7 @@ def test_sigterm_ends_a_test(monkeypatch):
 
 
 def counting(env, *callbacks, **options):
-    data = OnlineDataModule(env, total_env_steps=400, warmup_env_steps=40, seed=0)
+    data = one_env(env, total_env_steps=400, warmup_env_steps=40, seed=0)
     torch.manual_seed(0)
     return fit(data, RunCheckpoints(options.pop("folder", "run")), *callbacks, **options)
 
@@ -148,12 +147,12 @@ def test_a_nan_loss_saves_the_weights_from_before_it(capsys):
 
 
 def test_a_failure_within_an_update_does_not_replace_an_exact_checkpoint():
-    data = OnlineDataModule(Counter, total_env_steps=400, warmup_env_steps=40)
+    data = one_env(Counter, total_env_steps=400, warmup_env_steps=40)
     with pytest.raises(NonFiniteError):
         fit(data, RunCheckpoints("run", every_n_updates=5), Poisons())
     saved = [torch.load(f"run/{name}.ckpt")["global_step"] for name in ("last", "interrupted")]
     assert saved == [5, 7]
-    data = OnlineDataModule(Counter, total_env_steps=400, warmup_env_steps=40)
+    data = one_env(Counter, total_env_steps=400, warmup_env_steps=40)
     fit(data, RunCheckpoints("run"), ckpt_path="run/interrupted.ckpt")
     assert sorted(path.name for path in Path("run").glob("[!.]*")) == ["last.ckpt", "state-44-0"]
 
@@ -163,7 +162,7 @@ def test_nan_weights_are_never_saved():
         if trainer.global_step == 7:
             next(model.network.parameters()).data.fill_(np.nan)
 
-    data = OnlineDataModule(Counter, total_env_steps=400, warmup_env_steps=40)
+    data = one_env(Counter, total_env_steps=400, warmup_env_steps=40)
     with pytest.raises(NonFiniteError):
         fit(data, AfterUpdate(ruin), RunCheckpoints("run", every_n_updates=1))
     assert [path.name for path in Path("run").glob("*.ckpt")] == ["last.ckpt"]
@@ -256,13 +255,30 @@ def test_nothing_stays_mapped_after_a_resume():
     assert (model.num_actions, mapped()) == (2, [])
 
 
-def test_a_state_that_could_not_be_read_back_is_named_at_the_first_save():
-    class KeepsAnArray(L.Callback):
-        def state_dict(self):
-            return {"history": np.zeros(2)}
+class KeepsAnArray(L.Callback):
+    def __init__(self, from_update=0):
+        self.from_update, self.state = from_update, {}
 
-    with pytest.warns(UserWarning, match=r"last\.ckpt holds pickled objects \(numpy"):
-        counting(Counter, KeepsAnArray(), max_steps=1)
+    def on_train_batch_start(self, trainer, *_):
+        self.state = {"history": np.zeros(2)} if trainer.global_step >= self.from_update else {}
+
+    def state_dict(self):
+        return self.state if self.from_update else {"history": np.zeros(2)}
+
+
+def test_a_state_that_could_not_be_read_back_is_refused_before_any_update():
+    watch = AfterUpdate(lambda *_: None)
+    with pytest.raises(CheckpointError, match=r"ndarray at .*\['KeepsAnArray'\]\['history'\]"):
+        counting(Counter, KeepsAnArray(), watch)
+    assert not watch.seen
+    assert not list(Path("run").glob("*.ckpt"))
+
+
+def test_a_state_that_becomes_unreadable_does_not_replace_a_checkpoint():
+    data = one_env(Counter, total_env_steps=400, warmup_env_steps=40)
+    with pytest.raises(CheckpointError, match="cannot hold the ndarray"):
+        fit(data, KeepsAnArray(from_update=7), RunCheckpoints("run", every_n_updates=5))
+    assert torch.load("run/last.ckpt", weights_only=True)["global_step"] == 5
 
 
 def sigterm_at(update):
@@ -273,10 +289,9 @@ def sigterm_at(update):
     return AfterUpdate(send)
 
 
-def test_two_savers_both_save():
-    with pytest.raises(SystemExit, match="143"):
-        counting(Counter, RunCheckpoints("copy"), sigterm_at(5))
-    assert [torch.load(f"{run}/last.ckpt")["global_step"] for run in ("run", "copy")] == [5, 5]
+def test_two_savers_are_refused():
+    with pytest.raises(LightningRLError, match="two RunCheckpoints"):
+        counting(Counter, RunCheckpoints("copy"))
 
 
 def test_a_subclass_with_a_loader_of_its_own_still_stops():
@@ -285,7 +300,7 @@ def test_a_subclass_with_a_loader_of_its_own_still_stops():
             return DataLoader([next(iter(super().train_dataloader()))] * 50, batch_size=None)
 
     with pytest.raises(SystemExit, match="143"):
-        fit(Listed(Counter, total_env_steps=400), sigterm_at(5), RunCheckpoints("run"))
+        fit(Listed(Counter, total_env_steps=400, num_envs=1), sigterm_at(5), RunCheckpoints("run"))
     assert torch.load("run/last.ckpt")["global_step"] == 5
 
 

@@ -126,14 +126,16 @@ def breaks_on_rank_1():
     return BreaksAt(450 if os.environ.get("BREAKS") == os.environ["RANK"] else -1, "raise")
 
 
-def test_an_env_that_fails_between_votes_is_saved_with_its_gap_announced():
-    command = [*CARTPOLE, "--run_folder=run", f"--data.env={__name__}.breaks_on_rank_1"]
+def test_a_rank_whose_env_fails_ends_the_job_and_the_periodic_checkpoint_resumes_exactly():
+    command = [*CARTPOLE, f"--data.env={__name__}.breaks_on_rank_1"]
+    Job(2, *command, "--run_folder=straight").output()
+    command += ["--run_folder=run", "--checkpoints.every_n_updates=5"]
     statuses, said = Job(2, *command, variables={"BREAKS": 1}).finish()
     assert 0 not in statuses
     assert "the simulator lost its licence" in said
-    assert 16 <= updates("run") <= 16 + 64
-    assert "without new steps" in Job(2, *command).output()
-    assert updates("run") == 150
+    assert updates("run") == 15
+    assert "not exact" not in Job(2, *command).output()
+    assert_same(result("run"), result("straight"))
 
 
 @pytest.mark.parametrize("folder", [["--run_folder=runs/cartpole-0"], []], ids=["named", "chosen"])
