@@ -46,7 +46,7 @@ set_loader(
     (YAMLError, ValueError),
 )
 set_dumper(_MODE, dump)
-register_type(Count, int, _as_count, type_check=lambda value, _: type(value) is int)
+register_type(Count, _as_count, _as_count, type_check=lambda value, _: type(value) is int)
 
 
 class Parser(LightningArgumentParser):

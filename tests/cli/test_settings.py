@@ -122,8 +122,9 @@ def test_1e3_is_a_count_only_where_a_count_is_wanted(capsys):
     flags = ["--config=dqn/cartpole", "--trainer.default_root_dir", "1e3", "--data.buffer_dir=2e3"]
     flags += ["--trainer.max_steps", "1e3", "--data.n_step=1e1", "--epsilon.env_steps=1e3"]
     flags += ["--model.network.hidden_sizes+=1e1"]
-    settings = printed(capsys, *flags)
+    settings = printed(capsys, *flags, "--trainer.val_check_interval=0.5")
     trainer, data = settings["trainer"], settings["data"]["init_args"]
+    assert trainer["val_check_interval"] == 0.5
     assert (trainer["default_root_dir"], data["buffer_dir"]) == ("1e3", "2e3")
     assert (trainer["max_steps"], data["n_step"]) == (1000, 10)
     model = settings["model"]["init_args"]

@@ -65,8 +65,8 @@ def test_the_folders_config_stays_the_record_of_what_was_trained(capsys):
     record = Path("run/config.yaml").read_text()
     main([*command, "--model.gamma=0.5", "--epsilon.end=0.5"])
     with pytest.raises(SystemExit, match="2"):
-        main(command)
-    assert "model.gamma is 0.99, but the saved run has 0.5" in capsys.readouterr().err
+        main([*command, "--model.gamma=0.9"])
+    assert "model.gamma is 0.9, but the saved run has 0.5" in capsys.readouterr().err
     assert Path("run/config.yaml").read_text() == record
 
 
