@@ -104,7 +104,9 @@ class NetworkOwner(LowOverheadModule):
             self._build(settings)
         elif changed.keys() & self._of_the_weights:
             weight = first_weight(self.network)
-            with torch.random.fork_rng(devices=[]):
+            # If nothing was drawn since, the run goes on as if it had been built this way at once.
+            has_drawn = not torch.equal(torch.get_rng_state(), self._chance_after)
+            with torch.random.fork_rng(devices=[], enabled=has_drawn):
                 torch.set_rng_state(self._chance)
                 self._build(settings)
             self.to(weight.device, weight.dtype)
@@ -115,7 +117,7 @@ class NetworkOwner(LowOverheadModule):
         self._known_layers = None
         self._build_network(settings)
         self._adopt_network()
-        self._as_built = _checksum(self.network)
+        self._as_built, self._chance_after = _checksum(self.network), torch.get_rng_state()
 
     def _keep_a_changed_network(self) -> None:
         has_hooks = any(forward_hooks(*self.network.modules()))
