@@ -16,7 +16,7 @@ from lightning_rl.checkpoints.upgrade import FORMAT_VERSION
 from lightning_rl.cli.parser import SPEC_KEYS
 from lightning_rl.data.defaults import ATARI_SCREENS
 from lightning_rl.envs.source import EnvSource
-from lightning_rl.errors import ConfigurationError
+from lightning_rl.errors import CheckpointError, ConfigurationError
 from lightning_rl.modules.recipes import RECIPES
 
 CONFIG_NAME = "config.yaml"
@@ -142,7 +142,9 @@ class CommandLine:
         path = self.ckpt_path
         if path is None or is_told or files.is_url(path) or self.command == "predict":
             return None
-        saved = files.local_path(path, "ckpt_path").parent / CONFIG_NAME
+        if not (checkpoint := files.local_path(path, "ckpt_path")).exists():
+            raise CheckpointError(f"There is no file at {path}. Check the path.")
+        saved = checkpoint.parent / CONFIG_NAME
         return saved if saved.is_file() else None
 
     @property

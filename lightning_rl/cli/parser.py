@@ -174,7 +174,13 @@ def _with_entry(branch: Any, path: list[str], value: Any, flag: str) -> Any:
 
 def _without_union_noise(message: str) -> str:
     """Drop the lines in which jsonargparse explains why a value is not `None` either."""
-    noise = ("Subtypes:", "Errors:", "Given value type:", "- Expected a <class 'NoneType'>")
+    noise: tuple[str, ...] = (
+        "Subtypes:",
+        "Errors:",
+        "Given value type:",
+        "- Expected a <class 'NoneType'>",
+    )
+    noise += ("Given value: NestedArg", "Given value: Namespace", "Given value: {'class_path'")
     lines = [line.strip() for line in message.splitlines() if line.strip()]
     kept = [line for line in lines if not line.startswith(noise) and "Union sub" not in line]
     return " ".join(dict.fromkeys(kept))

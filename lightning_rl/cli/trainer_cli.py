@@ -203,7 +203,8 @@ class TrainerCLI(LightningCLI):
         in_place = self._goes_on_in_place()
         folder = Path(self.config.ckpt_path).parent if in_place else self._folder.choose(root, name)
         callbacks.append(SaveConfig(folder, self._repeatable_settings()))
-        if self.command == "fit" and options["enable_checkpointing"] is not False:
+        has_own = any(isinstance(callback, RunCheckpoints) for callback in callbacks)
+        if self.command == "fit" and options["enable_checkpointing"] is not False and not has_own:
             known = {"is_own": in_place or bool(self._folder.given), "resumes": bool(self._saved)}
             callbacks.append(CommandLineCheckpoints(folder, **known, **built.checkpoints))
         if options["logger"] in (None, True):

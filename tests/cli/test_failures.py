@@ -82,6 +82,10 @@ def test_a_bad_setting(flags, named, message):
     assert not list(Path().glob("memory*"))
 
 
+def test_a_mistyped_checkpoint_is_named(message):
+    assert "no file at lost.ckpt" in message("fit", "--ckpt_path=lost.ckpt", "--data.n_step=2")
+
+
 def test_a_disk_that_is_full_from_the_start(message):
     with full_disk():
         said = message(*FIT)
