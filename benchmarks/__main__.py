@@ -20,6 +20,7 @@ from unittest import mock
 os.environ["OMP_NUM_THREADS"] = "1"  # Read when PyTorch and NumPy load.
 
 import lightning as L
+from lightning.pytorch import LightningModule
 
 from benchmarks import contenders
 from benchmarks.races import race, whole_run
@@ -43,7 +44,7 @@ def shortcuts(repeats: int) -> str:
             return with_it / speed() - 1
 
     removals = {
-        name: mock.patch.object(LowOverheadModule, name, getattr(NetworkOwner, name))
+        name: mock.patch.object(LowOverheadModule, name, getattr(LightningModule, name))
         for name in ("__setattr__", "clip_gradients")
     }
     removals["Adam"] = mock.patch.dict(adam.SHORT_ROUTES, clear=True)

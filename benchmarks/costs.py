@@ -16,13 +16,12 @@ from typing import Any
 import lightning as L
 import numpy as np
 import torch
-from lightning_rl.data.replay.batches import Replay
-from lightning_rl.data.replay.step_buffer import StepBuffer
 
 from benchmarks.workloads import WORKLOADS
 from lightning_rl import DQN, NeuralTD, OnlineDataModule, ProcessDataModule, TargetUpdate
 from lightning_rl.checkpoints import storing
 from lightning_rl.data import LeanCollector, PrioritySampler, StepStorage
+from lightning_rl.data.replay.replay import Replay
 from lightning_rl.envs import Sphere
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.policies import Uniform
@@ -40,9 +39,9 @@ def _full_pong_replay(size: int) -> Replay:
     steps = LeanCollector(envs, Uniform(6), frames_per_batch=1, seed=0).collect(1200)
     game = steps.between(0, int(steps.terminated.argmax()) + 1)
     storage = StepStorage(size, frame_stack=4)
-    replay = Replay(StepBuffer(storage), batch_size=32, seed=0)
+    replay = Replay(storage, batch_size=32, seed=0)
     while len(storage) < size:
-        replay.storage.add(game)
+        replay.add(game)
     return replay
 
 
@@ -65,7 +64,7 @@ def update_time_ratio(size: int) -> float:
     optimizer = torch.optim.Adam(model.network.parameters(), 1e-4, fused=True)
 
     def seconds(replay: Replay) -> float:
-        start, batch = time.perf_counter(), replay.next_batch(batches_left_in_round=1)
+        start, batch = time.perf_counter(), replay.sample()
         values = model(batch.observation).gather(1, batch.action[:, None])[:, 0]
         optimizer.zero_grad()
         torch.nn.functional.huber_loss(values, model.targets(batch)).backward()

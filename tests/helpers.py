@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import lightning as L
@@ -7,9 +8,45 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
-from lightning_rl import DQN, TargetUpdate
+from lightning_rl import DQN, OnlineDataModule, TargetUpdate
+from lightning_rl.networks import MLP
 
 ROOT = Path(__file__).parent.parent
+
+
+def lean_data(env, *, total_env_steps, **options):
+    """One env and few updates, with no derived count, for tests that follow each step."""
+    lean = {
+        "num_envs": 1,
+        "batch_size": 128,
+        "buffer_size": 100_000,
+        "warmup_env_steps": min(1000, total_env_steps // 10),
+        "warmup_hold": 1,
+        "env_steps_per_collect": 8,
+        "updates_per_collect": 1,
+        "n_step": 3,
+        "cut_at_exploration": False,
+        "sampler": None,
+        "val_episodes": 10,
+        "test_episodes": 20,
+    }
+    return OnlineDataModule(env, total_env_steps=total_env_steps, **{**lean, **options})
+
+
+def lean_dqn(observation_shape, num_actions, **options):
+    """A bare network, with no head or scale around it that was not asked for."""
+    lean = dict.fromkeys(("dueling", "scale_observations", "scale_rewards"), False)
+    lean |= {"distribution": None, "augmentation": None, "gamma": 0.99, "cql_alpha": 0.0}
+    if "distribution" not in options:
+        lean["loss"] = "huber"
+    if "optimizer" in options:
+        lean["lr_scheduler"] = None
+    else:
+        lean["optimizer"] = partial(torch.optim.Adam, lr=2e-3)
+    is_vector = not isinstance(observation_shape, dict) and len(observation_shape) < 3
+    if is_vector and not options.get("scale_observations"):
+        lean["network"] = MLP
+    return DQN(observation_shape, num_actions, **{**lean, **options})
 
 
 def make_trainer(*callbacks, **options):
@@ -28,8 +65,8 @@ def make_trainer(*callbacks, **options):
 
 
 def fit(data, *callbacks, model=None, ckpt_path=None, **options):
-    """Fit a DQN, with a `TargetUpdate` unless one is given."""
-    model = model or DQN(data.observation_shape, data.num_actions)
+    """Fit a lean DQN, with a `TargetUpdate` unless one is given."""
+    model = model or lean_dqn(data.observation_shape, data.num_actions)
     if not any(isinstance(callback, TargetUpdate) for callback in callbacks):
         callbacks = (TargetUpdate(10), *callbacks)
     make_trainer(*callbacks, **options).fit(model, data, ckpt_path=ckpt_path)
@@ -59,7 +96,7 @@ class Table(nn.Module):
 
 def frozen_dqn(rows, **options):
     """A DQN on a table that training leaves as it is."""
-    return DQN((1,), len(rows[0]), network=Table(rows), optimizer=motionless, **options)
+    return lean_dqn((1,), len(rows[0]), network=Table(rows), optimizer=motionless, **options)
 
 
 def motionless(parameters):

@@ -11,7 +11,7 @@ from torch import nn, tensor
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
-from lightning_rl import DQN, OnlineDataModule, RunCheckpoints, TargetUpdate, Transition
+from lightning_rl import DQN, RunCheckpoints, TargetUpdate, Transition
 from lightning_rl.distributions import ImplicitQuantiles
 from lightning_rl.envs import AtariOptions
 from lightning_rl.errors import ConfigurationError
@@ -20,7 +20,7 @@ from lightning_rl.networks.heads import QuantileFunction
 from lightning_rl.networks.noisy import NoisyLinear
 from lightning_rl.policies import EpsilonGreedy
 from lightning_rl.q_learning import Augmentation, Munchausen, shift_images
-from tests.helpers import assert_same, fit, make_trainer
+from tests.helpers import assert_same, fit, lean_data, lean_dqn, make_trainer
 
 
 def test_an_embedding_of_each_fraction_multiplies_the_features():
@@ -43,7 +43,7 @@ def test_the_implicit_target_and_loss_on_worked_values():
 
 def test_iqn_learns_the_quantiles_of_a_uniform_reward_and_acts_without_chance():
     iqn = ImplicitQuantiles(feature_size=32, hidden_size=32, kappa=0)
-    model, zeros = DQN((1,), 2, distribution=iqn, dueling=True), torch.zeros(64, 1)
+    model, zeros = lean_dqn((1,), 2, distribution=iqn, dueling=True), torch.zeros(64, 1)
     steps = (zeros, torch.arange(64) % 2), (zeros, torch.ones(64, dtype=torch.bool))
     batches = [Transition(*steps[0], torch.rand(64) + steps[0][1], *steps[1]) for _ in range(300)]
     make_trainer(TargetUpdate(10), max_epochs=1).fit(model, DataLoader(batches, batch_size=None))
@@ -55,7 +55,7 @@ def test_iqn_learns_the_quantiles_of_a_uniform_reward_and_acts_without_chance():
 
 
 def test_iqn_explores_with_one_draw_of_noise_for_each_env():
-    model = DQN((4,), 5, distribution=ImplicitQuantiles(feature_size=8), noisy_std=2.0)
+    model = lean_dqn((4,), 5, distribution=ImplicitQuantiles(feature_size=8), noisy_std=2.0)
     layers = [part for part in model.network.modules() if isinstance(part, NoisyLinear)]
     drawn = []
     layers[-1].register_forward_hook(
@@ -104,7 +104,7 @@ def test_the_spectral_norm_is_right_before_any_update():
 
 def test_impala_warns_of_pixels_that_are_scaled_twice():
     with pytest.warns(UserWarning, match="Impala divides by 255"):
-        DQN((1, 9, 9), 2, network=Impala, scale_observations=True)
+        lean_dqn((1, 9, 9), 2, network=Impala, scale_observations=True)
 
 
 @pytest.mark.parametrize("side", [1, 3, 6, 12])
@@ -133,7 +133,7 @@ def test_each_image_gets_one_of_all_shifts_and_one_clipped_brightness():
 
 def test_an_update_sees_both_observations_augmented():
     seen, images = [], torch.ones(8, 1, 5, 5)
-    model = DQN((1, 5, 5), 2, target_rule="max", augmentation=Augmentation(shift=0))
+    model = lean_dqn((1, 5, 5), 2, target_rule="max", augmentation=Augmentation(shift=0))
     for network in (model.network, model.target_network):
         network.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][:, 0, 0, 0]))
     batch = Transition(images, torch.zeros(8).long(), torch.ones(8), images, torch.zeros(8).bool())
@@ -158,7 +158,7 @@ class Flip(Augmentation):
 )
 def test_an_augmentation_that_cannot_be_applied_or_saved_is_refused(shape, kind, mend):
     with pytest.raises(ConfigurationError, match=mend):
-        DQN(shape, 2, augmentation=kind())
+        lean_dqn(shape, 2, augmentation=kind())
 
 
 def test_frame_differences_show_what_moved_on_any_background():
@@ -175,8 +175,8 @@ def test_all_parts_together_resume_to_the_bit_and_load_again():
         torch.manual_seed(0)
         atari = AtariOptions(screen_size=12, serve_after_steps=2)
         counts = {"total_env_steps": 100, "warmup_env_steps": 20, "batch_size": 4}
-        data = OnlineDataModule("ALE/Breakout-v5", atari=atari, **counts, seed=0)
-        model = DQN(
+        data = lean_data("ALE/Breakout-v5", atari=atari, **counts, seed=0)
+        model = lean_dqn(
             data.observation_shape,
             data.num_actions,
             network=partial(Impala, channels=[4], spectral_norm=True, hidden_sizes=[8]),

@@ -5,24 +5,21 @@ from functools import partial
 
 import pytest
 import torch
-from lightning_rl.data.replay.batches import Replay
-from lightning_rl.data.replay.step_buffer import StepBuffer
 
 from lightning_rl import (
-    DQN,
     NeuralTD,
-    OnlineDataModule,
     ProcessDataModule,
     RunCheckpoints,
     Transition,
 )
 from lightning_rl.data import LeanCollector, PrioritySampler, StepStorage
+from lightning_rl.data.replay.replay import Replay
 from lightning_rl.distributions import Categorical, ImplicitQuantiles
 from lightning_rl.envs import Ring
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.networks import ConvNet, Impala
 from lightning_rl.policies import Uniform
-from tests.helpers import AfterUpdate, fit, make_trainer, run_python
+from tests.helpers import AfterUpdate, fit, lean_data, lean_dqn, make_trainer, run_python
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
@@ -42,7 +39,7 @@ needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs
 )
 def test_an_update_stays_on_its_device_and_reads_nothing_back(parts):
     """A meta tensor has no data, so any synchronisation with the host would raise."""
-    model = DQN((4, 84, 84), 6, **parts).to("meta")
+    model = lean_dqn((4, 84, 84), 6, **parts).to("meta")
     model.trainer = make_trainer()
     frames, flags = torch.zeros(8, 4, 84, 84, dtype=torch.uint8), torch.zeros(8, dtype=torch.bool)
     batch = Transition(
@@ -67,13 +64,13 @@ def test_replay_on_a_device_hands_out_uint8_there():
 
 def test_priority_weights_join_their_batch_on_the_device():
     storage, envs = StepStorage(40, device="meta"), EnvSource("CartPole-v1").make(1)
-    replay = Replay(StepBuffer(storage, PrioritySampler()), batch_size=8, seed=0)
-    replay.storage.add(LeanCollector(envs, Uniform(2), frames_per_batch=1, seed=0).collect(30))
-    assert replay.next_batch(batches_left_in_round=1).weight.is_meta
+    replay = Replay(storage, sampler=PrioritySampler(), batch_size=8, seed=0)
+    replay.add(LeanCollector(envs, Uniform(2), frames_per_batch=1, seed=0).collect(30))
+    assert replay.sample().weight.is_meta
 
 
 def trained(model, **options):
-    data = OnlineDataModule("CartPole-v1", total_env_steps=120, warmup_env_steps=96, seed=0)
+    data = lean_data("CartPole-v1", total_env_steps=120, warmup_env_steps=96, seed=0)
     return fit(data, model=model, **options).cpu().state_dict()
 
 
@@ -83,7 +80,7 @@ def sgd(parameters):
 
 @needs_gpu
 def test_a_cuda_graph_gives_the_weights_of_the_plain_update(capsys):
-    plain = DQN((4,), 2, optimizer=partial(torch.optim.Adam, eps=1e-4))
+    plain = lean_dqn((4,), 2, optimizer=partial(torch.optim.Adam, eps=1e-4))
     compiled, gpu = copy.deepcopy(plain), {"accelerator": "cuda", "devices": 1}
     compiled.compile_update = True
     torch.testing.assert_close(
@@ -94,7 +91,7 @@ def test_a_cuda_graph_gives_the_weights_of_the_plain_update(capsys):
 
 @needs_gpu
 def test_the_gpu_learns_what_the_cpu_does():
-    model = DQN((4,), 2, optimizer=sgd)
+    model = lean_dqn((4,), 2, optimizer=sgd)
     on_gpu = trained(copy.deepcopy(model), accelerator="cuda", devices=1)
     torch.testing.assert_close(on_gpu, trained(model), atol=1e-4, rtol=1e-3)
 
@@ -106,7 +103,7 @@ def test_atari_trains_and_resumes_on_the_gpu(buffer_on_device):
         lambda _, __, batch: (batch.observation.device.type, batch.observation.dtype)
     )
     for budget, last in [(200, None), (240, "run/last.ckpt")]:
-        data = OnlineDataModule(
+        data = lean_data(
             "ALE/Pong-v5",
             total_env_steps=budget,
             buffer_size=500,

@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 from torch import nn, tensor
 from torch.testing import assert_close
 
-from lightning_rl import DQN, OnlineDataModule, Transition, functional
+from lightning_rl import DQN, Transition, functional
 from lightning_rl.data import PrioritySampler
 from lightning_rl.distributions import Categorical, Quantiles, ReturnDistribution
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.networks import MLP, Dueling, Noise, StateActionNetwork, add_noise
 from lightning_rl.q_learning import Munchausen, QLearning
 from lightning_rl.schedules import LinearDecay
-from tests.helpers import Table, assert_same, fit, frozen_dqn
+from tests.helpers import Table, assert_same, fit, frozen_dqn, lean_data, lean_dqn
 from tests.toy_envs import Counter
 
 SUPPORT = torch.linspace(-2, 2, 5)
@@ -87,7 +87,7 @@ def test_the_losses_on_worked_values():
     ],
 )
 def test_a_distribution_follows_the_target_rule(rule, mask, expected):
-    model = DQN(
+    model = lean_dqn(
         (1,),
         2,
         network=Table([[0] * 4, [0, 2, 2, 4]]),
@@ -108,7 +108,7 @@ def test_munchausen_on_worked_values():
     assert_close(scalar.targets(step(action=1)), tensor([1 + 0.5 * ln(0.75) + 0.5 * ln(8)]))
     assert_close(scalar.targets(step(action=0)), tensor([1 - 0.5 + 0.5 * ln(8)]))
     spread = [[q + shift for q in row for shift in (-1, 1)] for row in rows]
-    quantiles = DQN(
+    quantiles = lean_dqn(
         (1,),
         2,
         network=Table(spread),
@@ -132,7 +132,7 @@ def test_noise_is_the_papers_and_only_the_switch_turns_it_on():
 
 
 def test_noise_explores_in_each_env_and_never_in_evaluation():
-    model, same = DQN((4,), 3, noisy_std=2.0), np.ones((200, 4), np.float32)
+    model, same = lean_dqn((4,), 3, noisy_std=2.0), np.ones((200, 4), np.float32)
     rng = np.random.default_rng(0)
     assert model.epsilon == 0
     assert len(set(model.behaviour_policy(same, rng))) == 3
@@ -143,7 +143,7 @@ def test_noise_explores_in_each_env_and_never_in_evaluation():
     "options", [{}, {"loss": "squared"}, {"distribution": Categorical}, {"distribution": Quantiles}]
 )
 def test_importance_weights_apply_under_every_loss(options):
-    model = DQN((1,), 2, **options)
+    model = lean_dqn((1,), 2, **options)
     learn = QLearning(model.network, model.target_network, loss=options.get("loss", "huber"))
     samples = [step(3.0, 0), step(-0.5, 1)]
     both = Transition(*map(torch.cat, zip(*(sample[:5] for sample in samples), strict=True)))
@@ -184,11 +184,9 @@ def test_every_combination_trains_all_its_weights_and_reloads(distribution):
     choices = itertools.product([False, True], [None, 0.5], [None, Munchausen()])
     for dueling, noisy_std, munchausen in choices:
         parts = {"dueling": dueling, "noisy_std": noisy_std, "munchausen": munchausen}
-        model = DQN((4,), 2, network=own_torso, distribution=distribution, **parts)
+        model = lean_dqn((4,), 2, network=own_torso, distribution=distribution, **parts)
         before = copy.deepcopy(model.network)
-        data = OnlineDataModule(
-            "CartPole-v1", total_env_steps=40, n_step=3, sampler=PrioritySampler()
-        )
+        data = lean_data("CartPole-v1", total_env_steps=40, n_step=3, sampler=PrioritySampler())
         fit(data, model=model).trainer.save_checkpoint("model.ckpt")
         assert not any(map(torch.equal, before.parameters(), model.network.parameters()))
         loaded, batch = DQN.load_from_checkpoint("model.ckpt"), data.replay_buffer[:]
@@ -197,8 +195,8 @@ def test_every_combination_trains_all_its_weights_and_reloads(distribution):
 
 
 def test_rainbow_trains_in_mixed_precision():
-    model = DQN((4,), 2, dueling=True, noisy_std=0.5, distribution=Categorical)
-    data = OnlineDataModule("CartPole-v1", total_env_steps=40, sampler=PrioritySampler())
+    model = lean_dqn((4,), 2, dueling=True, noisy_std=0.5, distribution=Categorical)
+    data = lean_data("CartPole-v1", total_env_steps=40, sampler=PrioritySampler())
     fit(data, model=model, precision="bf16-mixed")
     assert model.latest_priorities.dtype == torch.float32
 
@@ -219,11 +217,11 @@ class Bandit(Counter):
     ids=["c51", "qr"],
 )
 def test_a_bandits_rewards_are_recovered(distribution, expected):
-    data = OnlineDataModule(
+    data = lean_data(
         partial(Bandit, actions=1), total_env_steps=4000, batch_size=256, env_steps_per_collect=10
     )
     network = Table([[0] * distribution.outputs_per_action])
-    model = DQN(
+    model = lean_dqn(
         (1,),
         1,
         network=network,
@@ -243,8 +241,10 @@ def pessimist(batch, discount, online, frozen):
 
 
 def test_a_target_rule_of_ones_own_is_used_and_saved():
-    model = DQN((1,), 2, network=partial(MLP, hidden_sizes=[]), gamma=0.5, target_rule=pessimist)
-    fit(OnlineDataModule(Counter, total_env_steps=9), model=model).trainer.save_checkpoint("a.ckpt")
+    model = lean_dqn(
+        (1,), 2, network=partial(MLP, hidden_sizes=[]), gamma=0.5, target_rule=pessimist
+    )
+    fit(lean_data(Counter, total_env_steps=9), model=model).trainer.save_checkpoint("a.ckpt")
     expected = 1 + 0.5 * model.target_network(tensor([[1.0]])).amin(1)
     assert_close(DQN.load_from_checkpoint("a.ckpt").targets(step()), expected)
 
@@ -263,23 +263,25 @@ def test_a_target_rule_of_ones_own_is_used_and_saved():
 )
 def test_a_senseless_combination_is_refused_by_name(options, message):
     with pytest.raises(ConfigurationError, match=message):
-        DQN((1,), 2, **options)
+        lean_dqn((1,), 2, **options)
 
 
 def test_munchausen_refuses_masks():
     with pytest.raises(ConfigurationError, match="action masks"):
-        DQN((1,), 2, munchausen=Munchausen()).targets(step(next_action_mask=torch.ones(1, 2) > 0))
+        lean_dqn((1,), 2, munchausen=Munchausen()).targets(
+            step(next_action_mask=torch.ones(1, 2) > 0)
+        )
 
 
 def test_noise_leaves_a_ready_network_plain_and_trains_its_weights():
     network = own_torso((1,), 2)
-    noisy = DQN((1,), 2, network=network, noisy_std=0.5)
+    noisy = lean_dqn((1,), 2, network=network, noisy_std=0.5)
     assert not Noise(network)
     assert noisy.network[0].mean.weight is network[0].weight
 
 
 def test_loaded_weights_do_not_bring_their_support():
-    narrow, wide = (DQN((1,), 2, distribution=Categorical(low=0, high=h)) for h in (1, 500))
+    narrow, wide = (lean_dqn((1,), 2, distribution=Categorical(low=0, high=h)) for h in (1, 500))
     wide.load_state_dict(narrow.state_dict())
     assert_close(wide(torch.ones(1, 1)), 500 * narrow(torch.ones(1, 1)))
 

@@ -18,7 +18,7 @@ from lightning_rl.cli import main
 from lightning_rl.data import StepStorage
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.steps import Steps
-from tests.helpers import ROOT, fit
+from tests.helpers import ROOT, fit, lean_data
 from tests.toy_envs import Counter
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="It limits the address space.")
@@ -47,7 +47,7 @@ def two_gigabytes():
 
 
 def short(env, **options):
-    return OnlineDataModule(env, total_env_steps=40, warmup_env_steps=16, batch_size=4, **options)
+    return lean_data(env, total_env_steps=40, warmup_env_steps=16, batch_size=4, **options)
 
 
 def test_masks_are_not_touched_until_used():
@@ -139,7 +139,7 @@ def test_an_episode_limit_reads_each_score_at_most_twice():
 def test_an_endless_episode_keeps_a_bounded_log_and_says_what_that_costs(monkeypatch, capsys):
     monkeypatch.setitem(LIMITS, "replayed_steps", 100)
     for budget, ckpt_path in [(400, None), (440, "run/last.ckpt")]:
-        data = OnlineDataModule(partial(Counter, ending=None), total_env_steps=budget)
+        data = lean_data(partial(Counter, ending=None), total_env_steps=budget)
         fit(data, RunCheckpoints("run"), ckpt_path=ckpt_path)
         assert len(data.collector._replayable._actions) <= 8 * (100 + 8)
     assert "gone over 100 steps without a new seed" in capsys.readouterr().out

@@ -17,14 +17,20 @@ from torch.utils.data import DataLoader
 from lightning_rl import DQN, OnlineDataModule, RunCheckpoints, TargetUpdate
 from lightning_rl._lightning import adam
 from lightning_rl._lightning.update import LowOverheadModule
-from tests.helpers import AfterUpdate, assert_same, fit, make_trainer, read_scalars
+from tests.helpers import (
+    AfterUpdate,
+    assert_same,
+    fit,
+    lean_data,
+    lean_dqn,
+    make_trainer,
+    read_scalars,
+)
 
 
 def cartpole(updates=20, **options):
     steps = 40 + 8 * updates
-    return OnlineDataModule(
-        "CartPole-v1", total_env_steps=steps, warmup_env_steps=40, seed=0, **options
-    )
+    return lean_data("CartPole-v1", total_env_steps=steps, warmup_env_steps=40, seed=0, **options)
 
 
 HOOKS = (
@@ -88,7 +94,7 @@ def test_the_shortcuts_change_no_bit(clipping, monkeypatch):
 def test_denormal_moments_are_flushed_and_no_weight_feels_it():
     def run(step):
         torch.manual_seed(0)
-        model = DQN((4,), 2, optimizer=partial(torch.optim.Adam, betas=(0.05, 0.999)))
+        model = lean_dqn((4,), 2, optimizer=partial(torch.optim.Adam, betas=(0.05, 0.999)))
         optimizer = model.configure_optimizers()
         for update in range(32):
             for weight in model.network.parameters():
@@ -110,7 +116,7 @@ def test_a_step_that_the_user_set_on_an_adam_is_kept():
         optimizer.step = lambda closure: steps.append(torch.optim.Adam.step(optimizer, closure))
         return optimizer
 
-    fit(cartpole(3), model=DQN((4,), 2, optimizer=watched))
+    fit(cartpole(3), model=lean_dqn((4,), 2, optimizer=watched))
     assert len(steps) == 3
 
 

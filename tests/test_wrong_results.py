@@ -16,16 +16,24 @@ from torchrl.collectors import Collector
 from torchrl.data import Categorical, Composite, LazyTensorStorage, ReplayBuffer, Unbounded
 from torchrl.envs import EnvBase
 
-from lightning_rl import DQN, NeuralTD, OnlineDataModule, ProcessDataModule
+from lightning_rl import NeuralTD, ProcessDataModule
 from lightning_rl.data import as_actor
 from lightning_rl.envs import Ring, TabularMDP
 from lightning_rl.errors import ConfigurationError, NonFiniteError
-from tests.helpers import AfterUpdate, assert_same, fit, frozen_dqn, make_trainer
+from tests.helpers import (
+    AfterUpdate,
+    assert_same,
+    fit,
+    frozen_dqn,
+    lean_data,
+    lean_dqn,
+    make_trainer,
+)
 from tests.toy_envs import Counter
 
 
 def short(env, **options):
-    return OnlineDataModule(env, **{"total_env_steps": 80, "warmup_env_steps": 16, **options})
+    return lean_data(env, **{"total_env_steps": 80, "warmup_env_steps": 16, **options})
 
 
 class Returns(Counter):
@@ -68,17 +76,17 @@ def test_what_an_env_returns_is_checked(changes, message, collector):
         torch.nn.Flatten(), torch.nn.Linear(np.prod(data.observation_shape), 2)
     )
     with pytest.raises(ConfigurationError, match=message):
-        fit(data, model=DQN(data.observation_shape, 2, network=network))
+        fit(data, model=lean_dqn(data.observation_shape, 2, network=network))
 
 
 def test_an_evaluation_checks_the_same():
     data = short(partial(Returns, info={"action_mask": [0, 0]}))
     with pytest.raises(ConfigurationError, match="after step 2 of an evaluation episode"):
-        make_trainer().test(DQN((1,), 2), data)
+        make_trainer().test(lean_dqn((1,), 2), data)
 
 
 def test_a_policy_refuses_nan_and_a_mask_that_allows_nothing():
-    model, rows = DQN((4,), 2), torch.tensor([[0.0] * 4, [0, np.nan, 0, 0]])
+    model, rows = lean_dqn((4,), 2), torch.tensor([[0.0] * 4, [0, np.nan, 0, 0]])
     for use in (model.act, NeuralTD((4,)).value):
         with pytest.raises(NonFiniteError, match="The observation holds NaN"):
             use([np.nan] * 4)
@@ -109,7 +117,7 @@ def test_true_half_precision_is_refused(precision):
     with pytest.raises(ConfigurationError, match="Use 'bf16-mixed'"):
         fit(short(Counter), precision=precision)
     with pytest.raises(ConfigurationError, match="Use 'bf16-mixed'"):
-        make_trainer(precision=precision).test(DQN((1,), 2), short(Counter))
+        make_trainer(precision=precision).test(lean_dqn((1,), 2), short(Counter))
 
 
 def test_sequential_td_refuses_a_gradient_scaler():
@@ -185,7 +193,7 @@ def test_an_atari_ids_own_options_are_honoured_or_refused(monkeypatch):
 
     assert short(register("ALE/Wide-v0", full_action_space=True)).num_actions == 18
     brief = short(register("Brief-v0", max_num_frames_per_episode=200), test_episodes=1)
-    model = DQN(brief.observation_shape, brief.num_actions)
+    model = lean_dqn(brief.observation_shape, brief.num_actions)
     assert make_trainer().test(model, brief, verbose=False)[0]["test/episode_length"] <= 50
     with pytest.raises(ConfigurationError, match="mode=1"):
         short(register("ALE/Doubles-v0", mode=1))

@@ -18,6 +18,7 @@ KEYS: dict[str, Any] = {
     "terminated": ("next", "terminated"),
     "truncated": ("next", "truncated"),
     "life_lost": ("next", "life_lost"),
+    "learnt_reward": ("next", "learnt_reward"),
     "next_action_mask": ("next", "action_mask"),
     "final_info": ("next", "final_info"),
     "weight": "priority_weight",
@@ -28,7 +29,9 @@ KEYS: dict[str, Any] = {
 }
 EPISODE_KEY = ("collector", "traj_ids")
 _DONE = ("next", "done")
-_WITH_A_LAST_DIMENSION = ("reward", "terminated", "truncated", "life_lost", "steps", "gamma")
+_WITH_A_LAST_DIMENSION = (
+    *("reward", "learnt_reward", "terminated", "truncated", "life_lost", "steps", "gamma"),
+)
 
 
 def _tensordict(columns: Mapping[str, Tensor | None], shape: tuple[int, ...]) -> Any:

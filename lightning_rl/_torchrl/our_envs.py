@@ -58,6 +58,7 @@ class AsTorchRLEnv(EnvBase):  # type: ignore[misc]
         entries["observation"] = torch.tensor(observation)
         entries["life_lost"] = torch.tensor(life_lost[:, None])
         entries["final_info"] = torch.tensor(self._no_info)
+        entries["learnt_reward"] = torch.zeros(*self.batch_size, 1, dtype=torch.float64)
         # A collector keeps only the entries of the first reset, and a mask may come later.
         entries["is_masked"] = torch.full(self.batch_size, mask is not None)
         all_legal = (*self.batch_size, self._envs.spaces.num_actions or 1)
@@ -75,6 +76,8 @@ class AsTorchRLEnv(EnvBase):  # type: ignore[misc]
         after = self._entries(outcome.next_observation, outcome.next_action_mask, outcome.life_lost)
         if outcome.final_info is not None:
             after["final_info"] = torch.tensor(outcome.final_info)
+        learnt = outcome.reward if outcome.learnt_reward is None else outcome.learnt_reward
+        after["learnt_reward"] = torch.tensor(learnt[:, None])
         for key in ("reward", "terminated", "truncated"):
             after[key] = torch.tensor(getattr(outcome, key)[:, None])
         return after.set("done", after["terminated"] | after["truncated"])

@@ -114,9 +114,7 @@ class StopSignals:
                 deadline = time.monotonic() + (_SECONDS_TO_YIELD if self._is_alone else patience)
                 _wake_main_thread()
             elif work is not None and time.monotonic() > deadline:
-                os.write(
-                    2, b"\nerror: An env hangs. Resume from last.ckpt, if there is one.\n"
-                )
+                os.write(2, b"\nerror: An env hangs. Resume from last.ckpt, if there is one.\n")
                 os._exit(exit_status(self.received))
 
 

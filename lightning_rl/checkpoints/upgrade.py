@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from lightning_rl.steps import Steps
 from lightning_rl.types import State
 
 FORMAT_VERSION = 3
@@ -43,7 +42,10 @@ _PUBLIC_PATHS = {
     r"learning\.(losses|targets)": "functional",
 }
 _PARTS_OF_WRAPPERS = {"scale": "reward_scale", "scales": "observation_scales"}
-_FIELDS_OF_STEPS = [name for name in Steps._fields if name != "learnt_reward"]
+_FIELDS_OF_STEPS = (
+    *("observation", "action", "next_observation", "reward", "terminated", "truncated"),
+    *("life_lost", "next_action_mask", "final_info", "explored", "memory"),
+)
 
 
 def checkpoint(content: State, section: State) -> None:

@@ -12,9 +12,8 @@ from lightning_rl._torchrl.actors import as_policy
 from lightning_rl._utils import protocols
 from lightning_rl._utils.seeds import Stream, derive_seed
 from lightning_rl._utils.sizes import require_size
-from lightning_rl.checkpoints import storing, trust
 from lightning_rl.checkpoints.exactness import say_inexact
-from lightning_rl.checkpoints.saved_arguments import saved_arguments
+from lightning_rl.checkpoints.loading import load_datamodule
 from lightning_rl.data.collector import LateRestartCollector, LeanCollector
 from lightning_rl.data.evaluation.episodes import film_episode
 from lightning_rl.data.evaluation.evaluator import Evaluator
@@ -252,19 +251,9 @@ class ActingDataModule(StreamDataModule):
     # Resuming
 
     @classmethod
-    def load_from_checkpoint(
-        cls,
-        checkpoint_path: Any,
-        map_location: Any = None,
-        hparams_file: Any = None,
-        weights_only: bool | None = None,
-        **overrides: Any,
-    ) -> Self:
-        """One with the saved run's env and counts. Keywords replace saved arguments."""
-        saved = saved_arguments(cls, storing.read_file(checkpoint_path), hparams_file)
-        with trust.no_imports_beside(checkpoint_path):
-            needed = {name: value for name, value in saved.items() if name not in overrides}
-            return cls(**rebuilt_arguments(needed), **overrides)
+    def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:
+        """One with the saved run's data and counts. Keywords replace saved arguments."""
+        return load_datamodule(cls, rebuilt_arguments, *args, **kwargs)
 
     def state_dict(self) -> State:
         pace = {} if self._pace is None else {"pace": dataclasses.asdict(self._pace)}

@@ -1,7 +1,6 @@
 """The datamodule that learns by acting."""
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import Any, Literal
 
@@ -191,9 +190,7 @@ class OnlineDataModule(ActingDataModule):
         source.use_workers(
             min(1, require_size("env_workers", env_workers, minimum=0)), one_env_each=True
         )
-        with closing(source.make(1)) as probe:
-            source.batch_size = probe.num_envs
-        self.spaces, self._frame_stack = source.layout(given.get("num_envs", source.batch_size))
+        self.spaces, self._frame_stack = source.layout(given.get("num_envs"))
         if policy is None and self.spaces.description["action"]["type"] != "Box":
             self.spaces.require_discrete_actions()
         if native_vector:

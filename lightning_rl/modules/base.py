@@ -33,7 +33,7 @@ class ValueModule(NetworkOwner):
     score_modes: ClassVar[dict[str, Literal["max", "min"]]]
     """The logged names that may pick `best.ckpt`, the preferred first, and which way is better."""
 
-    def __init__(self, observation_shape: Any, if_diverged: str) -> None:
+    def __init__(self, observation_shape: Any, if_diverged: str = "") -> None:
         super().__init__()
         self.observation_shape = _plain_shape(observation_shape)
         self.needs_mask = False
@@ -54,7 +54,7 @@ class ValueModule(NetworkOwner):
         if self._suits_one_thread():
             wanted[OneThread] = OneThread()
         if hasattr(data, "supervisor") and defaults.drop_stock_checkpoints(trainer):
-            wanted[Checkpoint] = RunCheckpoints()
+            wanted[Checkpoint] = RunCheckpoints.by_default()
         present = trainer.callbacks  # type: ignore[attr-defined]
         return [
             new for kind, new in wanted.items() if not any(isinstance(c, kind) for c in present)

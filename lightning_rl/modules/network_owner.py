@@ -143,6 +143,7 @@ class NetworkOwner(LowOverheadModule):
             self._adopt_network()
             self._forget_factory()
         elif name == self._copy_name:
+            self._known_layers = list(self.network.modules())
             self._on_new_network()
 
     def _adopt_network(self) -> None:

@@ -87,7 +87,7 @@ class NeuralTD(ValueModule):
         arguments = arguments_of(locals())
         if isinstance(observation_shape, Mapping):
             raise ConfigurationError("NeuralTD takes one array. Set data.observations to 'flat'.")
-        super().__init__(observation_shape, "TD has diverged: lower step_size.")
+        super().__init__(observation_shape)
         self.gamma = require_between("gamma", gamma, 0, 1)
         self.sequential = bool(sequential)
         self.automatic_optimization = not sequential
@@ -117,6 +117,7 @@ class NeuralTD(ValueModule):
 
     def _use_settings(self, settings: SimpleNamespace) -> None:
         self.step_size = require_positive("step_size", settings.step_size)
+        self._watch.fix = f"TD has diverged: lower step_size from {self.step_size:g}."
 
     def _adopt_network(self) -> None:
         built, feature_shape = self.network, output_shape(self.features, self.observation_shape)[1:]

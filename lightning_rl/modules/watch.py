@@ -33,7 +33,7 @@ class Watch:
     """Keeps losses and rewards on their device, so that only a logging step waits for them."""
 
     def __init__(self, fix: str) -> None:
-        self._fix = fix
+        self.fix = fix
         self._losses: list[Tensor] = []
         self._read: list[float] = []
         self._rewards: list[Tensor] = []
@@ -102,7 +102,7 @@ class Watch:
         clock = "" if env_steps is None else f" (by env step {env_steps:,})"
         raise NonFiniteError(
             f"{what} at update {update:,}{clock}. The run is stopped and "
-            f"its checkpoints are intact. {self._fix}"
+            f"its checkpoints are intact. {self.fix}"
         )
 
 

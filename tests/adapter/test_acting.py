@@ -12,24 +12,33 @@ from torchrl.collectors import Collector, MultiSyncCollector
 from torchrl.envs import GymEnv, GymWrapper, SerialEnv, StepCounter, TransformedEnv
 from torchrl.modules import EGreedyModule, QValueActor
 
-from lightning_rl import DQN, EpsilonDecay, NeuralTD, OnlineDataModule
+from lightning_rl import EpsilonDecay, NeuralTD
 from lightning_rl.data import as_actor
 from lightning_rl.envs import describe_spaces
 from lightning_rl.errors import ConfigurationError
-from tests.helpers import Table, assert_same, fit, frozen_dqn, make_trainer, motionless
+from tests.helpers import (
+    Table,
+    assert_same,
+    fit,
+    frozen_dqn,
+    lean_data,
+    lean_dqn,
+    make_trainer,
+    motionless,
+)
 from tests.toy_envs import Counter, Stamped
 
 
 def met(env):
     """A DQN that knows the env's spaces."""
-    return fit(OnlineDataModule(env, total_env_steps=20))
+    return fit(lean_data(env, total_env_steps=20))
 
 
 def balancing():
     """Pushes towards the side to which the pole is falling."""
     network = torch.nn.Linear(4, 2, bias=False)
     network.weight.data = torch.tensor([[0.0, 0, -1, -1], [0, 0, 1, 1]])
-    return DQN((4,), 2, network=network)
+    return lean_dqn((4,), 2, network=network)
 
 
 @pytest.mark.parametrize("categorical", [False, True])
@@ -101,14 +110,14 @@ def stamped_env(seed=0):
 
 
 def fit_on(collector, model=None, *callbacks, **options):
-    data = OnlineDataModule(Stamped, total_env_steps=60, collector=collector, n_step=1, **options)
+    data = lean_data(Stamped, total_env_steps=60, collector=collector, n_step=1, **options)
     fit(data, *callbacks, model=model)
     return data
 
 
 @pytest.mark.parametrize("frames_per_batch", [1, 7, 100])
 def test_a_users_collector_fills_the_replay_with_its_own_steps(frames_per_batch):
-    model = DQN((2,), 2, network=Table([[0, 1]]), optimizer=motionless)
+    model = lean_dqn((2,), 2, network=Table([[0, 1]]), optimizer=motionless)
     collector = Collector(stamped_env(), as_actor(model), frames_per_batch=frames_per_batch)
     data = fit_on(collector, model)
     expected = stamped_env().rollout(60, as_actor(model), break_when_any_done=False)
@@ -123,7 +132,9 @@ def test_a_users_collector_fills_the_replay_with_its_own_steps(frames_per_batch)
 
 @pytest.mark.slow
 def test_a_users_workers_get_the_new_weights():
-    model = DQN((2,), 2, network=torch.nn.Linear(2, 2), optimizer=partial(torch.optim.SGD, lr=0))
+    model = lean_dqn(
+        (2,), 2, network=torch.nn.Linear(2, 2), optimizer=partial(torch.optim.SGD, lr=0)
+    )
     model.network.weight.data.zero_()
     model.network.bias.data = torch.tensor([1.0, 0])
     envs = [partial(stamped_env, seed) for seed in (0, 1)]
@@ -141,7 +152,7 @@ def test_a_users_workers_get_the_new_weights():
 
 
 def test_a_users_collector_explores_by_its_own_policy_and_says_so():
-    model, env = DQN((2,), 2), stamped_env()
+    model, env = lean_dqn((2,), 2), stamped_env()
     policy = TensorDictSequential(as_actor(model), EGreedyModule(env.action_spec, 1.0, 1.0))
     with pytest.warns(UserWarning, match="ε schedule does not reach"):
         data = fit_on(
@@ -167,13 +178,13 @@ def test_a_collector_that_would_spoil_the_replay_is_refused(env, options, messag
 def test_a_torchrl_actor_can_be_the_policy_to_evaluate():
     network = frozen_dqn([[0, 1, 0]]).network
     actor = QValueActor(network, in_keys=["observation"], action_space="one_hot")
-    data = OnlineDataModule(partial(Counter, actions=3), total_env_steps=20, policy=actor)
+    data = lean_data(partial(Counter, actions=3), total_env_steps=20, policy=actor)
     make_trainer().fit(NeuralTD((1,), network=torch.nn.Linear(1, 1), step_size=0.01), data)
     assert data.replay_buffer[:].action.unique().tolist() == [1]
 
 
 def test_an_untrained_actor_is_told_the_spaces():
-    model, env = DQN((12,), 9), GymWrapper(Dice())
+    model, env = lean_dqn((12,), 9), GymWrapper(Dice())
     with pytest.raises(ConfigurationError, match="set_spaces"):
         env.rollout(1, as_actor(model))
     model.set_spaces(describe_spaces(Dice.observation_space, Dice.action_space))

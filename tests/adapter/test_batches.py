@@ -21,7 +21,6 @@ from examples.torchrl_sac_loss import SAC
 from lightning_rl import (
     DQN,
     NeuralTD,
-    OnlineDataModule,
     OuterLoopDiagnostics,
     RunCheckpoints,
     TargetUpdate,
@@ -37,6 +36,8 @@ from tests.helpers import (
     batches_of,
     fit,
     frozen_dqn,
+    lean_data,
+    lean_dqn,
     make_trainer,
     read_scalars,
 )
@@ -44,8 +45,8 @@ from tests.toy_envs import Counter, Masked, Stamped
 
 
 def test_a_tensordict_holds_the_n_step_transition_in_torchrls_layout():
-    data = OnlineDataModule(Stamped, total_env_steps=200, num_envs=2, as_tensordict=True)
-    batch = torch.cat(batches_of(data, model=DQN((2,), 2, gamma=0.5)))
+    data = lean_data(Stamped, total_env_steps=200, num_envs=2, as_tensordict=True)
+    batch = torch.cat(batches_of(data, model=lean_dqn((2,), 2, gamma=0.5)))
     for row in batch.unbind(0)[::7]:
         stamp, age = row["observation"].long().tolist()
         length = 5 + stamp % 4
@@ -74,7 +75,7 @@ def test_a_tensordict_holds_the_n_step_transition_in_torchrls_layout():
 def test_the_torchrl_route_trains_to_the_same_weights(options, route):
     def weights(**route):
         torch.manual_seed(0)
-        data = OnlineDataModule(total_env_steps=200, **options(), **route)
+        data = lean_data(total_env_steps=200, **options(), **route)
         return fit(data, OuterLoopDiagnostics()).state_dict()
 
     assert_same(weights(**route), weights())
@@ -82,8 +83,8 @@ def test_the_torchrl_route_trains_to_the_same_weights(options, route):
 
 @pytest.mark.parametrize("double", [False, True])
 def test_dqn_loss_and_ours_agree_on_a_batch_of_the_datamodule(double):
-    data = OnlineDataModule("CartPole-v1", total_env_steps=400, as_tensordict=True)
-    batch, network = batches_of(data)[-1], DQN((4,), 2).network
+    data = lean_data("CartPole-v1", total_env_steps=400, as_tensordict=True)
+    batch, network = batches_of(data)[-1], lean_dqn((4,), 2).network
     assert batch["steps_to_next_obs"].unique().tolist() == [1, 2, 3]
     actor = QValueActor(network, in_keys=["observation"], spec=Categorical(2))
     theirs = DQNLoss(actor, double_dqn=double, loss_function="smooth_l1")
@@ -102,7 +103,7 @@ def test_dqn_loss_and_ours_agree_on_a_batch_of_the_datamodule(double):
 def test_a_transform_changes_each_batch_and_not_the_replay(as_tensordict):
     shift = ObservationNorm(1.0, 1.0, in_keys=[("next", "observation")])
     transform = Compose(RewardScaling(0.0, 10.0, in_keys=[("next", "reward")]), shift)
-    data = OnlineDataModule(
+    data = lean_data(
         partial(Counter, [2], "truncated"),
         total_env_steps=40,
         transform=transform,
@@ -125,7 +126,7 @@ def test_a_transform_changes_each_batch_and_not_the_replay(as_tensordict):
 )
 def test_a_transform_that_cannot_work_is_named(transform, message):
     with pytest.raises(ConfigurationError, match=message):
-        fit(OnlineDataModule(Counter, total_env_steps=40, transform=transform))
+        fit(lean_data(Counter, total_env_steps=40, transform=transform))
 
 
 def rollouts(categorical=False):
@@ -199,7 +200,7 @@ def test_a_missing_entry_is_named():
 
 
 def test_continuous_actions_reach_sac_loss_as_the_env_took_them():
-    data = OnlineDataModule("Pendulum-v1", total_env_steps=80, n_step=1, as_tensordict=True)
+    data = lean_data("Pendulum-v1", total_env_steps=80, n_step=1, as_tensordict=True)
     watch = AfterUpdate(lambda _, __, batch: batch)
     make_trainer(watch).fit(SAC(3, 1, 2.0), data)
     batch = watch.seen[-1]
@@ -210,7 +211,7 @@ def test_continuous_actions_reach_sac_loss_as_the_env_took_them():
 
 
 def test_distributional_dqn_loss_discounts_each_row_by_its_own_steps():
-    data = OnlineDataModule("CartPole-v1", total_env_steps=400, as_tensordict=True)
+    data = lean_data("CartPole-v1", total_env_steps=400, as_tensordict=True)
     batch, support = batches_of(data)[-1], torch.linspace(0, 10, 11)
     network = TorchRLMLP(4, (11, 2), num_cells=[8])
     actor = DistributionalQValueActor(
@@ -231,7 +232,7 @@ def test_distributional_dqn_loss_discounts_each_row_by_its_own_steps():
 def test_a_module_with_a_torchrl_loss_resumes_exactly(env, module):
     def run(folder, last=None, **limits):
         torch.manual_seed(0)
-        model, data = module(), OnlineDataModule(env, total_env_steps=80, as_tensordict=True)
+        model, data = module(), lean_data(env, total_env_steps=80, as_tensordict=True)
         make_trainer(RunCheckpoints(folder), **limits).fit(model, data, ckpt_path=last)
         return [weight.detach() for weight in model.parameters()]
 

@@ -13,16 +13,16 @@ from torchrl.data import (
 )
 from torchrl.envs import GymWrapper, ObservationNorm, RewardScaling
 
-from lightning_rl import DQN, OnlineDataModule, RunCheckpoints
+from lightning_rl import RunCheckpoints
 from lightning_rl.data import PrioritySampler
 from lightning_rl.errors import CheckpointError, ConfigurationError
-from tests.helpers import assert_same, batches_of, fit
+from tests.helpers import assert_same, batches_of, fit, lean_data, lean_dqn
 from tests.toy_envs import Counter, Stamped
 
 
 def stamped(total_env_steps=300, **options):
     options = {"warmup_env_steps": 60, "batch_size": 16, "seed": 0, **options}
-    return OnlineDataModule(Stamped, total_env_steps=total_env_steps, **options)
+    return lean_data(Stamped, total_env_steps=total_env_steps, **options)
 
 
 def own(sampler=None, ndim=1, kind=ReplayBuffer, **options):
@@ -52,7 +52,7 @@ SLICES = {
 @pytest.mark.parametrize("case", SLICES)
 @pytest.mark.parametrize("n_step", [1, 3])
 def test_a_slice_is_consecutive_steps_of_one_episode(case, n_step):
-    batches = batches_of(stamped(n_step=n_step, **SLICES[case]()), model=DQN((2,), 2, gamma=1))
+    batches = batches_of(stamped(n_step=n_step, **SLICES[case]()), model=lean_dqn((2,), 2, gamma=1))
     for batch in batches:
         stamp, age = batch.observation.view(-1, 4, 2).unbind(-1)
         assert (stamp == stamp[:, :1]).all()
@@ -103,9 +103,9 @@ def test_parts_that_cannot_work_together_are_named(options, message):
 def test_a_users_buffer_receives_torchrls_layout(kind):
     buffer = kind(storage=LazyMemmapStorage(90, scratch_dir="replay"))
     options = {"total_env_steps": 12, "warmup_env_steps": 0, "n_step": 2, "as_tensordict": True}
-    data = OnlineDataModule(Counter, replay_buffer=buffer, **options)
+    data = lean_data(Counter, replay_buffer=buffer, **options)
     assert data.replay_buffer is buffer
-    fit(data, model=DQN((1,), 2, gamma=0.5))
+    fit(data, model=lean_dqn((1,), 2, gamma=0.5))
     stored = buffer[:6]
     assert stored["observation"].flatten().tolist() == [0, 1, 2] * 2
     assert stored["next", "observation"].flatten().tolist() == [2, 3, 3] * 2
@@ -117,7 +117,7 @@ def test_a_users_buffer_receives_torchrls_layout(kind):
 @pytest.mark.parametrize("key", ["reward", ("next", "reward")])
 def test_a_users_buffer_applies_its_own_transform(key):
     options = own(transform=RewardScaling(0.0, 3.0, in_keys=[key]))
-    data = OnlineDataModule(Counter, total_env_steps=40, n_step=1, **options)
+    data = lean_data(Counter, total_env_steps=40, n_step=1, **options)
     assert batches_of(data)[-1].reward.unique().tolist() == [3]
 
 
@@ -138,7 +138,7 @@ def inverse():
 def test_a_run_with_torchrls_parts_resumes_exactly(options):
     def run(folder, last=None, **limits):
         torch.manual_seed(0)
-        model = DQN((2,), 2, optimizer=torch.optim.Adam)
+        model = lean_dqn((2,), 2, optimizer=torch.optim.Adam)
         data = stamped(**options())
         return fit(data, RunCheckpoints(folder), model=model, ckpt_path=last, **limits).state_dict()
 

@@ -1,8 +1,8 @@
 import pytest
 
-from lightning_rl import EpsilonDecay, OnlineDataModule, TargetUpdate
+from lightning_rl import EpsilonDecay, TargetUpdate
 from lightning_rl.errors import ConfigurationError
-from tests.helpers import fit, frozen_dqn
+from tests.helpers import fit, frozen_dqn, lean_data
 from tests.toy_envs import Counter
 
 
@@ -16,7 +16,7 @@ def epsilon_at_each_env_step(*callbacks, **options):
             return super().step(action)
 
     fit(
-        OnlineDataModule(Watched, **{"warmup_env_steps": 0, "n_step": 1, **options}),
+        lean_data(Watched, **{"warmup_env_steps": 0, "n_step": 1, **options}),
         *callbacks,
         model=model,
     )

@@ -4,13 +4,13 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_rl import DQN, EpsilonDecay, OnlineDataModule, TargetUpdate
+from lightning_rl import EpsilonDecay, TargetUpdate
 from lightning_rl.errors import ConfigurationError
-from tests.helpers import AfterUpdate, assert_same, fit, make_trainer
+from tests.helpers import AfterUpdate, assert_same, fit, lean_data, lean_dqn, make_trainer
 
 
 def cartpole(**options):
-    return OnlineDataModule("CartPole-v1", total_env_steps=80, warmup_env_steps=16, **options)
+    return lean_data("CartPole-v1", total_env_steps=80, warmup_env_steps=16, **options)
 
 
 def is_refreshed(trainer, model, batch):
@@ -24,7 +24,7 @@ def test_refreshes_come_on_the_period_whatever_the_round():
 
 
 def test_polyak_moves_once_an_update_under_gradient_accumulation():
-    model = DQN((4,), 2)
+    model = lean_dqn((4,), 2)
     expected = model.network.layers[0].weight.detach().clone()
     watch = AfterUpdate(lambda _, model, __: model.network.layers[0].weight.detach().clone())
     fit(cartpole(), TargetUpdate(1, tau=0.1), watch, model=model, accumulate_grad_batches=2)
@@ -46,7 +46,7 @@ def test_batch_norm_and_dropout_are_copied_and_then_frozen():
         cartpole(),
         TargetUpdate(5),
         watch,
-        model=DQN((4,), 2, network=network),
+        model=lean_dqn((4,), 2, network=network),
         val_check_interval=2,
     )
     outputs, states = zip(*watch.seen, strict=True)
@@ -60,7 +60,7 @@ def test_batch_norm_and_dropout_are_copied_and_then_frozen():
 @pytest.mark.parametrize(("options", "share"), [({}, 0.1), ({"copy_buffers": True}, 1.0)])
 def test_statistics_move_by_tau_unless_they_are_copied(options, share):
     network = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 2))
-    model, expected = DQN((4,), 2, network=network), copy.deepcopy(network.state_dict())
+    model, expected = lean_dqn((4,), 2, network=network), copy.deepcopy(network.state_dict())
     watch = AfterUpdate(lambda _, model, __: copy.deepcopy(model.network.state_dict()))
     fit(cartpole(), TargetUpdate(3, tau=0.1, **options), watch, model=model)
     for online in watch.seen[2::3]:
@@ -82,8 +82,8 @@ def fit_until(updates, every_n_updates, ckpt_path=None):
         )
     )
     trainer = make_trainer(clock, EpsilonDecay(1.0, 0.05, outer_loops=10), watch, max_steps=updates)
-    data = OnlineDataModule("CartPole-v1", total_env_steps=2000, warmup_env_steps=16)
-    trainer.fit(DQN((4,), 2), data, ckpt_path=ckpt_path)
+    data = lean_data("CartPole-v1", total_env_steps=2000, warmup_env_steps=16)
+    trainer.fit(lean_dqn((4,), 2), data, ckpt_path=ckpt_path)
     trainer.save_checkpoint("last.ckpt")
     return watch.seen
 
@@ -108,7 +108,7 @@ def test_outer_loops_count_the_refreshes_made_under_every_interval():
 def test_a_fit_without_it_names_the_line_to_add():
     data = cartpole()
     with pytest.raises(ConfigurationError, match=r"TargetUpdate\(every_n_updates=50\)"):
-        make_trainer().fit(DQN((4,), 2), data)
+        make_trainer().fit(lean_dqn((4,), 2), data)
     assert data.env_steps == 0
 
 

@@ -6,12 +6,12 @@ from torchrl.collectors import BaseCollector, Collector, MultiAsyncCollector, Mu
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 from torchrl.envs import GymEnv, GymWrapper, SerialEnv, StepCounter, TransformedEnv
 
-from lightning_rl import DQN, EpsilonDecay, OnlineDataModule, Transition
+from lightning_rl import EpsilonDecay, Transition
 from lightning_rl.data import LeanCollector
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.policies import Uniform
-from tests.helpers import AfterUpdate, assert_same, fit, frozen_dqn, motionless
+from tests.helpers import AfterUpdate, assert_same, fit, frozen_dqn, lean_data, lean_dqn, motionless
 from tests.toy_envs import Counter, Masked
 
 FIELDS = Transition._fields[:6]
@@ -19,10 +19,10 @@ FIELDS = Transition._fields[:6]
 
 def collected(env="CartPole-v1", epsilon=0.0, warmup=0, **options):
     torch.manual_seed(0)
-    data = OnlineDataModule(
+    data = lean_data(
         env, total_env_steps=200, num_envs=2, n_step=3, warmup_env_steps=warmup, seed=0, **options
     )
-    model = DQN(data.observation_shape, data.num_actions, optimizer=motionless)
+    model = lean_dqn(data.observation_shape, data.num_actions, optimizer=motionless)
     fit(data, EpsilonDecay(epsilon, epsilon), model=model)
     assert isinstance(data.collector, options.get("collector", BaseCollector))
     assert isinstance(data.replay_buffer, ReplayBuffer)
@@ -77,7 +77,7 @@ def test_the_next_collection_uses_new_weights_and_new_epsilon(collector):
         if trainer.global_step == 2:
             model.epsilon = 1.0
 
-    data = OnlineDataModule(
+    data = lean_data(
         Counter,
         total_env_steps=120,
         num_envs=2,
@@ -107,4 +107,4 @@ def test_the_lean_collector_yields_torchrl_batches():
 
 def test_a_collector_that_mixes_the_order_is_refused():
     with pytest.raises(ConfigurationError, match="steps in order"):
-        OnlineDataModule(Counter, total_env_steps=10, collector=MultiAsyncCollector)
+        lean_data(Counter, total_env_steps=10, collector=MultiAsyncCollector)

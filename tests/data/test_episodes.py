@@ -1,11 +1,10 @@
 import gymnasium as gym
 import pytest
 
-from lightning_rl import DQN, OnlineDataModule
 from lightning_rl.data.evaluation.episodes import play_episodes
 from lightning_rl.envs.vector import GymEnvs
 from lightning_rl.policies import Uniform
-from tests.helpers import fit, frozen_dqn, make_trainer
+from tests.helpers import fit, frozen_dqn, lean_data, lean_dqn, make_trainer
 from tests.toy_envs import Counter
 
 
@@ -15,11 +14,9 @@ def test_short_episodes_do_not_crowd_out_long_ones():
 
 
 def test_an_endless_episode_stops_at_the_cap_and_says_so():
-    data = OnlineDataModule(
-        lambda: Counter(ending=None), total_env_steps=10, max_eval_episode_steps=25
-    )
+    data = lean_data(lambda: Counter(ending=None), total_env_steps=10, max_eval_episode_steps=25)
     with pytest.warns(UserWarning, match="cap of 25 env steps"):
-        (scores,) = make_trainer().test(DQN((1,), 2), data, verbose=False)
+        (scores,) = make_trainer().test(lean_dqn((1,), 2), data, verbose=False)
     assert scores == {"test/return": 25, "test/episode_length": 25}
 
 
@@ -27,7 +24,7 @@ def test_evaluation_is_greedy():
     log = []
     model = frozen_dqn([[0, 1]])
     model.epsilon = 1.0
-    make_trainer().test(model, OnlineDataModule(lambda: Counter(log=log), total_env_steps=10))
+    make_trainer().test(model, lean_data(lambda: Counter(log=log), total_env_steps=10))
     assert {action for _, action in log} == {1}
 
 
@@ -39,7 +36,7 @@ def test_training_validation_and_test_have_different_seeds():
             seeds.append(seed)
             return super().reset(seed=seed)
 
-    data = OnlineDataModule(Counter, wrappers=[Seeds], total_env_steps=20, num_envs=2)
+    data = lean_data(Counter, wrappers=[Seeds], total_env_steps=20, num_envs=2)
     model = fit(data, val_check_interval=1.0)
     model.trainer.test(model, data, verbose=False)
     chosen = [seed for seed in seeds if seed is not None]

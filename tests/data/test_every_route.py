@@ -10,10 +10,10 @@ from gymnasium import spaces
 from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, ListStorage, ReplayBuffer
 
-from lightning_rl import DQN, OnlineDataModule, Transition
+from lightning_rl import Transition
 from lightning_rl._torchrl.layout import as_transition
 from lightning_rl.data import PrioritySampler
-from tests.helpers import assert_same, fit, motionless
+from tests.helpers import assert_same, fit, lean_data, lean_dqn, motionless
 
 SPACES = [
     lambda: spaces.Box(-1, 1, (3,), np.float64),
@@ -92,9 +92,9 @@ class Notes(gym.Wrapper):
 
 
 def stored(settings, **route):
-    data = OnlineDataModule(Drawn, total_env_steps=120, warmup_env_steps=24, **settings, **route)
+    data = lean_data(Drawn, total_env_steps=120, warmup_env_steps=24, **settings, **route)
     torch.manual_seed(0)
-    model = DQN(data.observation_shape, data.num_actions, optimizer=motionless)
+    model = lean_dqn(data.observation_shape, data.num_actions, optimizer=motionless)
     fit(data, model=model)
     rows = data.replay_buffer[:]
     if not isinstance(rows, Transition) and "reward" in rows:

@@ -10,9 +10,18 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Box
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 
-from lightning_rl import DQN, EpsilonDecay, OnlineDataModule
+from lightning_rl import EpsilonDecay
 from lightning_rl.errors import ConfigurationError, LightningRLError, NonFiniteError
-from tests.helpers import AfterUpdate, assert_same, batches_of, fit, frozen_dqn, read_scalars
+from tests.helpers import (
+    AfterUpdate,
+    assert_same,
+    batches_of,
+    fit,
+    frozen_dqn,
+    lean_data,
+    lean_dqn,
+    read_scalars,
+)
 from tests.toy_envs import BreaksAt, Counter, Masked, Stamped
 
 STORAGE_MODES = {
@@ -34,7 +43,7 @@ def targets_from_the_start(data, model):
 @pytest.mark.parametrize(("ending", "expected"), [("truncated", 5.5), ("terminated", 1.0)])
 def test_a_time_limit_bootstraps_from_the_final_observation(mode, ending, expected):
     env = partial(Counter, [1], ending)
-    data = OnlineDataModule(env, total_env_steps=40, **STORAGE_MODES[mode]())
+    data = lean_data(env, total_env_steps=40, **STORAGE_MODES[mode]())
     assert targets_from_the_start(data, frozen_dqn([[100, 0], [5, 0]], gamma=0.9)) == {expected}
 
 
@@ -45,7 +54,7 @@ def test_a_time_limit_bootstraps_from_the_final_observation(mode, ending, expect
     [([1, 2, 3, 9], "terminated", 3.75), ([1, 2], "truncated", 4.0), ([1, 2], "terminated", 2.0)],
 )
 def test_n_step_targets_ignore_the_collection_size(mode, per_collect, rewards, ending, expected):
-    data = OnlineDataModule(
+    data = lean_data(
         partial(Counter, rewards, ending),
         total_env_steps=30,
         n_step=3,
@@ -58,7 +67,7 @@ def test_n_step_targets_ignore_the_collection_size(mode, per_collect, rewards, e
 
 def test_rewards_are_clipped_step_by_step_and_scores_are_not():
     env = partial(Counter, [4, 7])
-    data = OnlineDataModule(env, total_env_steps=40, n_step=2, clip_rewards=True)
+    data = lean_data(env, total_env_steps=40, n_step=2, clip_rewards=True)
     model = frozen_dqn([[0, 0]], gamma=1.0)
     assert targets_from_the_start(data, model) == {2.0}
     assert model.trainer.callback_metrics["train/return"] == 11
@@ -66,7 +75,7 @@ def test_rewards_are_clipped_step_by_step_and_scores_are_not():
 
 @pytest.mark.parametrize("num_envs", [1, 3])
 def test_no_transition_crosses_the_end_of_an_episode(num_envs):
-    data = OnlineDataModule(Counter, total_env_steps=90, num_envs=num_envs, n_step=1)
+    data = lean_data(Counter, total_env_steps=90, num_envs=num_envs, n_step=1)
     fit(data)
     stored = data.replay_buffer[:]
     pairs = zip(
@@ -77,7 +86,7 @@ def test_no_transition_crosses_the_end_of_an_episode(num_envs):
 
 def test_the_budget_is_exact_and_evaluation_has_envs_of_its_own(tmp_path):
     log = []
-    data = OnlineDataModule(
+    data = lean_data(
         lambda: Counter(log=log), total_env_steps=1000, env_steps_per_collect=7, warmup_env_steps=50
     )
     logger = L.pytorch.loggers.TensorBoardLogger(tmp_path, name="", version="")
@@ -91,7 +100,7 @@ def test_the_budget_is_exact_and_evaluation_has_envs_of_its_own(tmp_path):
 
 @pytest.mark.parametrize(("num_envs", "env_steps", "updates"), [(3, 102, 39), (16, 112, 42)])
 def test_the_replay_ratio_holds_for_any_number_of_envs(num_envs, env_steps, updates):
-    data = OnlineDataModule(
+    data = lean_data(
         Counter,
         total_env_steps=100,
         num_envs=num_envs,
@@ -106,7 +115,7 @@ def test_the_replay_ratio_holds_for_any_number_of_envs(num_envs, env_steps, upda
 def test_one_seed_gives_one_run():
     def weights(seed):
         torch.manual_seed(0)
-        return fit(OnlineDataModule("CartPole-v1", total_env_steps=300, seed=seed)).state_dict()
+        return fit(lean_data("CartPole-v1", total_env_steps=300, seed=seed)).state_dict()
 
     assert_same(weights(1), weights(1))
     with pytest.raises(AssertionError):
@@ -114,7 +123,7 @@ def test_one_seed_gives_one_run():
 
 
 def test_the_warm_up_is_uniform_whatever_epsilon_is():
-    data = OnlineDataModule(Counter, total_env_steps=1008, warmup_env_steps=1000, n_step=1)
+    data = lean_data(Counter, total_env_steps=1008, warmup_env_steps=1000, n_step=1)
     fit(data, EpsilonDecay(0, 0), model=frozen_dqn([[1, 0]]))
     actions = data.replay_buffer[:].action
     assert 450 < actions[:1000].sum() < 550
@@ -123,7 +132,7 @@ def test_the_warm_up_is_uniform_whatever_epsilon_is():
 
 def test_each_env_tosses_its_own_coin():
     env = partial(Counter, actions=1000)
-    data = OnlineDataModule(
+    data = lean_data(
         env,
         total_env_steps=2000,
         num_envs=200,
@@ -138,14 +147,14 @@ def test_each_env_tosses_its_own_coin():
 
 def test_actions_reach_the_env_with_their_offset():
     log = []
-    data = OnlineDataModule(lambda: Counter(actions=3, start=-1, log=log), total_env_steps=100)
+    data = lean_data(lambda: Counter(actions=3, start=-1, log=log), total_env_steps=100)
     model = fit(data, EpsilonDecay(1, 1), model=frozen_dqn([[1, 0, 0]]))
     assert {action for _, action in log} == {-1, 0, 1}
     assert model.act([0.0]) == -1
 
 
 def test_a_masked_action_is_never_taken_nor_bootstrapped_from():
-    data = OnlineDataModule(Masked, total_env_steps=200, n_step=1)
+    data = lean_data(Masked, total_env_steps=200, n_step=1)
     watch = AfterUpdate(lambda _, model, batch: model.targets(batch))
     model = frozen_dqn([[1, 100, 3]], gamma=1.0)
     fit(data, watch, EpsilonDecay(1, 0, env_steps=150), model=model, val_check_interval=0.5)
@@ -159,7 +168,7 @@ def test_gymnasium_frame_stacks_are_stored_once_and_come_back_whole():
         "init_args": {"stack_size": 3},
     }
     copied = partial(gym.wrappers.TransformObservation, func=np.copy, observation_space=None)
-    data = OnlineDataModule(
+    data = lean_data(
         partial(Counter, [1] * 5), wrappers=[copied, stack], total_env_steps=20, n_step=1
     )
     fit(data)
@@ -170,7 +179,7 @@ def test_gymnasium_frame_stacks_are_stored_once_and_come_back_whole():
 
 @pytest.mark.parametrize("what", ["reward", "observation"])
 def test_a_nan_from_the_env_stops_the_run_at_its_step(what):
-    data = OnlineDataModule(partial(BreaksAt, 137, what), total_env_steps=500)
+    data = lean_data(partial(BreaksAt, 137, what), total_env_steps=500)
     with pytest.raises(NonFiniteError, match=f"{what} at env step 137\\."):
         fit(data)
 
@@ -193,22 +202,22 @@ def test_a_nan_from_the_env_stops_the_run_at_its_step(what):
 )
 def test_bad_settings_are_refused_before_training(options, message):
     with pytest.raises(ConfigurationError, match=message):
-        fit(OnlineDataModule(**{"env": "CartPole-v1", "total_env_steps": 100, **options}))
+        fit(lean_data(**{"env": "CartPole-v1", "total_env_steps": 100, **options}))
 
 
 def test_a_model_for_another_env_is_refused():
     with pytest.raises(ConfigurationError, match=r"built for \(4,\) and 3"):
-        fit(OnlineDataModule("CartPole-v1", total_env_steps=100), model=DQN((4,), 3))
+        fit(lean_data("CartPole-v1", total_env_steps=100), model=lean_dqn((4,), 3))
 
 
 def test_numpy_integers_and_whole_floats_are_counts():
-    data = OnlineDataModule(Counter, total_env_steps=1e2, batch_size=np.int64(4))
+    data = lean_data(Counter, total_env_steps=1e2, batch_size=np.int64(4))
     assert (data.total_env_steps, type(data.batch_size)) == (100, int)
 
 
 def test_a_buffer_of_no_size_keeps_a_whole_collection():
     options = {"num_envs": 16, "env_steps_per_collect": 8, "buffer_size": None, "batch_size": None}
-    data = OnlineDataModule(Stamped, total_env_steps=64, warmup_env_steps=0, n_step=1, **options)
+    data = lean_data(Stamped, total_env_steps=64, warmup_env_steps=0, n_step=1, **options)
     assert [len(batch.observation.unique(dim=0)) for batch in batches_of(data)] == [16] * 8
 
 
@@ -246,7 +255,7 @@ def test_a_frame_stack_is_found_under_wrappers_that_pass_it_on(wrapper, stack, m
 
     def stored(*wrappers):
         options = {"total_env_steps": 100, "warmup_env_steps": 90, "seed": 0}
-        data = OnlineDataModule("Stacked-v0", wrappers=wrappers, **options)
+        data = lean_data("Stacked-v0", wrappers=wrappers, **options)
         fit(data, EpsilonDecay(1, 1))
         return data.replay_buffer.storage.frame_stack, data.replay_buffer[:][:6]
 
@@ -255,7 +264,7 @@ def test_a_frame_stack_is_found_under_wrappers_that_pass_it_on(wrapper, stack, m
 
 
 def test_the_buffer_and_the_collector_work_or_name_the_cause():
-    data = OnlineDataModule(Counter, total_env_steps=20, n_step=1)
+    data = lean_data(Counter, total_env_steps=20, n_step=1)
     for name in ("replay_buffer", "collector", "episode_scores", "policy_starts_at"):
         with pytest.raises(LightningRLError, match="made by a fit"):
             getattr(data, name)
@@ -270,14 +279,14 @@ def test_the_buffer_and_the_collector_work_or_name_the_cause():
 
 
 def test_the_replay_ratio_may_be_set_after_construction():
-    data = OnlineDataModule(Counter, total_env_steps=40, warmup_env_steps=0, n_step=1)
+    data = lean_data(Counter, total_env_steps=40, warmup_env_steps=0, n_step=1)
     data.env_steps_per_collect, data.updates_per_collect = 10, 3
     assert fit(data).global_step == 12
 
 
 def test_the_warm_up_holds_each_envs_action_and_then_lets_go():
     sizes = {"total_env_steps": 208, "warmup_env_steps": 200, "num_envs": 2, "n_step": 1}
-    fit(data := OnlineDataModule("MountainCar-v0", **sizes, warmup_hold=10))
+    fit(data := lean_data("MountainCar-v0", **sizes, warmup_hold=10))
     spells = data.replay_buffer[:200].action.view(10, 10, 2)
     assert (spells == spells[:, :1]).all()
     assert spells.unique().tolist() == [0, 1, 2]

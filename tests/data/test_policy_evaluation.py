@@ -6,7 +6,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lightning_rl import NeuralTD, OnlineDataModule
+from lightning_rl import NeuralTD
 from lightning_rl.cli import main
 from lightning_rl.data.evaluation.evaluator import Evaluator
 from lightning_rl.data.evaluation.policy_values import exact_values, monte_carlo_values
@@ -15,7 +15,7 @@ from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.networks import UnitBall
 from lightning_rl.policies import Uniform
-from tests.helpers import fit, frozen_dqn, make_trainer, read_scalars
+from tests.helpers import fit, frozen_dqn, lean_data, make_trainer, read_scalars
 from tests.toy_envs import Counter
 
 
@@ -25,7 +25,7 @@ def sampled_values(source, policy, gamma, rollouts):
 
 
 def evaluate(env, policy, **options):
-    data = OnlineDataModule(env, policy=policy, **{"total_env_steps": 400, **options})
+    data = lean_data(env, policy=policy, **{"total_env_steps": 400, **options})
     model = NeuralTD(data.observation_shape, gamma=0.5, features=UnitBall)
     make_trainer().fit(model, data)
     return data.replay_buffer[:], model
@@ -130,6 +130,6 @@ def test_a_dqn_acts_with_the_given_epsilon():
     ],
 )
 def test_a_policy_that_does_not_fit_is_refused(env, policy, message):
-    fit(OnlineDataModule("CartPole-v1", total_env_steps=10)).trainer.save_checkpoint("dqn.ckpt")
+    fit(lean_data("CartPole-v1", total_env_steps=10)).trainer.save_checkpoint("dqn.ckpt")
     with pytest.raises(ConfigurationError, match=message):
         evaluate(env, policy)

@@ -6,11 +6,10 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 
-from lightning_rl import OnlineDataModule
 from lightning_rl.data import PrioritySampler, StepStorage, StepWriter
 from lightning_rl.data.replay.priorities import SumTree
 from lightning_rl.steps import Steps
-from tests.helpers import AfterUpdate, assert_same, fit, frozen_dqn
+from tests.helpers import AfterUpdate, assert_same, fit, frozen_dqn, lean_data
 from tests.toy_envs import Counter
 
 
@@ -71,7 +70,7 @@ def test_a_run_samples_by_td_error_and_anneals_its_weights(own):
     where = {"sampler": sampler, "buffer_size": 50}
     if own:
         where = {"replay_buffer": ReplayBuffer(storage=LazyTensorStorage(50), sampler=sampler)}
-    data = OnlineDataModule(
+    data = lean_data(
         lambda: Counter(rewards=(1, 9)),
         total_env_steps=200,
         updates_per_collect=3,

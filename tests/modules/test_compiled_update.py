@@ -9,14 +9,14 @@ from torch import nn
 from torch.optim import SGD, Adam, AdamW
 from torch.optim.lr_scheduler import OneCycleLR
 
-from lightning_rl import DQN, EpsilonDecay, OnlineDataModule, RunCheckpoints, TargetUpdate
+from lightning_rl import DQN, EpsilonDecay, RunCheckpoints, TargetUpdate
 from lightning_rl.data import PrioritySampler
 from lightning_rl.distributions import Categorical, ImplicitQuantiles, Quantiles
 from lightning_rl.errors import NonFiniteError
 from lightning_rl.networks import MLP
 from lightning_rl.q_learning import Munchausen
 from lightning_rl.schedules import LinearDecay
-from tests.helpers import AfterUpdate, assert_same, make_trainer
+from tests.helpers import AfterUpdate, assert_same, lean_data, make_trainer
 from tests.jobs import Job
 
 # With the default eps, Adam makes a whole step of a gradient that is only rounding.
@@ -39,7 +39,7 @@ PARTS = {
 
 def run(compiled, *callbacks, updates=100, kind=DQN, priorities=False, trainer=(), **options):
     L.seed_everything(0, verbose=False)
-    data = OnlineDataModule(
+    data = lean_data(
         "CartPole-v1",
         total_env_steps=64 + updates,
         warmup_env_steps=64,

@@ -12,14 +12,14 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
-from lightning_rl import DQN, EpsilonDecay, OnlineDataModule, TargetUpdate, Transition
+from lightning_rl import DQN, EpsilonDecay, TargetUpdate, Transition
 from lightning_rl.errors import ConfigurationError, NonFiniteError
 from lightning_rl.networks import MLP
-from tests.helpers import AfterUpdate, fit, make_trainer, read_scalars
+from tests.helpers import AfterUpdate, fit, lean_data, lean_dqn, make_trainer, read_scalars
 
 
 def cartpole(total_env_steps=900, **options):
-    return OnlineDataModule(
+    return lean_data(
         "CartPole-v1", total_env_steps=total_env_steps, warmup_env_steps=100, **options
     )
 
@@ -28,8 +28,8 @@ def cartpole(total_env_steps=900, **options):
 def test_the_defaults_learn_cartpole_on_a_stock_trainer():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default")
-        data = OnlineDataModule("CartPole-v1", total_env_steps=40_000)
-        model = DQN(data.observation_shape, data.num_actions)
+        data = lean_data("CartPole-v1", total_env_steps=40_000)
+        model = lean_dqn(data.observation_shape, data.num_actions)
         trainer = L.Trainer(
             callbacks=[TargetUpdate(every_n_updates=50), EpsilonDecay(end=0.05, env_steps=10_000)]
         )
@@ -60,7 +60,9 @@ def random_transitions(count):
 
 @pytest.mark.parametrize("clip", [None, 0.05, 1000.0])
 def test_a_plain_dataloader_trains_as_a_literal_loop_does(clip):
-    model = DQN((3,), 2, gamma=0.9, target_rule="max", optimizer=partial(torch.optim.Adam, lr=0.01))
+    model = lean_dqn(
+        (3,), 2, gamma=0.9, target_rule="max", optimizer=partial(torch.optim.Adam, lr=0.01)
+    )
     online, frozen = copy.deepcopy(model.network), copy.deepcopy(model.network)
     optimizer = torch.optim.Adam(online.parameters(), lr=0.01)
     loader = DataLoader(random_transitions(24), batch_size=4)
@@ -80,7 +82,7 @@ def test_a_plain_dataloader_trains_as_a_literal_loop_does(clip):
 def test_the_default_step_size_falls_to_zero_and_a_chosen_one_stays():
     def step_sizes(**options):
         watch = AfterUpdate(lambda trainer, *_: trainer.optimizers[0].param_groups[0]["lr"])
-        fit(cartpole(132), watch, model=DQN((4,), 2, **options))
+        fit(cartpole(132), watch, model=lean_dqn((4,), 2, **options))
         return watch.seen
 
     assert step_sizes() == pytest.approx([1.5e-3, 1e-3, 0.5e-3, 0])
@@ -124,7 +126,7 @@ def test_mixed_precision_keeps_targets_in_float32():
             return model.targets(batch).dtype, model(batch.observation).dtype
 
     watch = AfterUpdate(precise)
-    model = DQN((4,), 2, network=nn.Linear(4, 2))
+    model = lean_dqn((4,), 2, network=nn.Linear(4, 2))
     fit(cartpole(140), watch, model=model, precision="bf16-mixed", gradient_clip_val=1.0)
     assert set(watch.seen) == {(torch.float32, torch.float32)}
 
@@ -158,11 +160,11 @@ def test_a_nan_loss_is_dated_and_never_saved(save_every, tmp_path):
 )
 def test_bad_settings_are_refused(options, message):
     with pytest.raises(ConfigurationError, match=message):
-        DQN((4,), 2, **options)
+        lean_dqn((4,), 2, **options)
 
 
 def test_a_ready_float64_network_trains():
-    model = fit(cartpole(120), model=DQN((4,), 2, network=torch.nn.Linear(4, 2).double()))
+    model = fit(cartpole(120), model=lean_dqn((4,), 2, network=torch.nn.Linear(4, 2).double()))
     assert (model.trainer.global_step, model.network.weight.dtype) == (3, torch.float64)
 
 
@@ -177,7 +179,7 @@ def log_cosh(value, target):
 
 
 def test_a_loss_of_ones_own_is_used_and_saved():
-    model = fit(cartpole(120), model=DQN((4,), 2, loss=log_cosh))
+    model = fit(cartpole(120), model=lean_dqn((4,), 2, loss=log_cosh))
     model.trainer.save_checkpoint("dqn.ckpt")
     loaded, loader = (
         DQN.load_from_checkpoint("dqn.ckpt"),
@@ -191,4 +193,4 @@ def test_a_loss_of_ones_own_is_used_and_saved():
 
 def test_a_loss_that_reduces_by_itself_is_refused():
     with pytest.raises(ConfigurationError, match="reduction='none'"):
-        fit(cartpole(120), model=DQN((4,), 2, loss=F.mse_loss))
+        fit(cartpole(120), model=lean_dqn((4,), 2, loss=F.mse_loss))

@@ -9,16 +9,16 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations
 
-from lightning_rl import DQN, NeuralTD, OnlineDataModule, ProcessDataModule, Transition
+from lightning_rl import DQN, NeuralTD, ProcessDataModule, Transition
 from lightning_rl.distributions import Categorical
 from lightning_rl.envs import Ring
 from lightning_rl.errors import CheckpointError, ConfigurationError
 from lightning_rl.networks import MLP, ConvNet, TwoLayerReLU
-from tests.helpers import assert_same, fit, make_trainer
+from tests.helpers import assert_same, fit, lean_data, lean_dqn, make_trainer
 
 
 def cartpole():
-    return OnlineDataModule("CartPole-v1", total_env_steps=300, seed=0)
+    return lean_data("CartPole-v1", total_env_steps=300, seed=0)
 
 
 def negated(module, inputs, output):
@@ -42,7 +42,7 @@ CHANGES = {
         model.network.layers[0], "weight", nn.Parameter(torch.randn(128, 4))
     ),
     "weights in place": lambda model: model.network.layers[0].weight.data.neg_(),
-    "assigned": lambda model: model.load_state_dict(DQN((4,), 5).state_dict(), assign=True),
+    "assigned": lambda model: model.load_state_dict(lean_dqn((4,), 5).state_dict(), assign=True),
     "float64": lambda model: model.double().network.layers[0].weight.data.neg_(),
     "parametrised": lambda model: parametrizations.orthogonal(model.network.layers[-1]),
     "hook on a layer": lambda model: model.network.layers[0].register_forward_hook(negated),
@@ -65,7 +65,7 @@ def assert_acts_as_it_computes(model):
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("copied", [False, True])
 def test_acting_follows_a_change_made_after_acting(change, copied):
-    model = DQN((4,), 5)
+    model = lean_dqn((4,), 5)
     assert_acts_as_it_computes(model)
     model = copy.deepcopy(model.train()) if copied else model.train()
     CHANGES[change](model)
@@ -73,7 +73,7 @@ def test_acting_follows_a_change_made_after_acting(change, copied):
 
 
 def test_acting_runs_a_global_hook():
-    model, calls = DQN((4,), 5), []
+    model, calls = lean_dqn((4,), 5), []
     with nn.modules.module.register_module_forward_hook(lambda layer, *_: calls.append(layer)):
         model.act(np.zeros(4))
     assert calls[-1] is model.network
@@ -101,8 +101,10 @@ def small():
     "parts", [{}, {"act_with": "target"}, {"noisy_std": 0.5, "distribution": Categorical}]
 )
 def test_a_network_assigned_before_a_fit_trains_as_if_it_had_been_given(parts):
-    network, model = small(), DQN((4,), 2, **parts)
-    given = DQN((4,), 2, network=copy.deepcopy(network), act_with=parts.get("act_with", "online"))
+    network, model = small(), lean_dqn((4,), 2, **parts)
+    given = lean_dqn(
+        (4,), 2, network=copy.deepcopy(network), act_with=parts.get("act_with", "online")
+    )
     model.network = network
     assert_same(*(fit(cartpole(), model=each).state_dict() for each in (model, given)))
 
@@ -115,25 +117,25 @@ def test_a_network_assigned_before_a_fit_trains_as_if_it_had_been_given(parts):
 
 @pytest.mark.parametrize("wider", [False, True])
 def test_the_target_follows_a_layer_replaced_before_a_fit(wider):
-    model = DQN((4,), 2)
+    model = lean_dqn((4,), 2)
     if wider:
         model.network.layers[-1] = nn.Sequential(nn.Linear(128, 9), nn.Linear(9, 2))
     else:
         model.network.layers[0] = nn.Linear(4, 128)
-    given = DQN((4,), 2, network=copy.deepcopy(model.network))
+    given = lean_dqn((4,), 2, network=copy.deepcopy(model.network))
     assert_same(*(fit(cartpole(), model=each).state_dict() for each in (model, given)))
     assert ("class_path" in model.hparams["network"]) != wider
 
 
 def test_a_target_of_ones_own_is_kept_and_acted_with():
-    model, target = DQN((4,), 2, act_with="target"), MLP((4,), 2)
+    model, target = lean_dqn((4,), 2, act_with="target"), MLP((4,), 2)
     model.target_network = target
     assert fit(cartpole(), model=model).behaviour_policy.network is target
 
 
 def test_a_network_with_other_outputs_is_refused():
     with pytest.raises(ConfigurationError, match="last layer 3 outputs"):
-        DQN((4,), 3).network = small()
+        lean_dqn((4,), 3).network = small()
 
 
 def test_neural_td_averages_the_network_that_it_has_now():
@@ -151,9 +153,9 @@ def test_a_layer_in_eval_mode_stays_frozen(module):
     network = nn.Sequential(frozen, live, nn.Linear(4, 2 if module is DQN else 1))
     if module is DQN:
         options = {"val_check_interval": 0.5, "num_sanity_val_steps": 1}
-        train = partial(fit, cartpole(), model=DQN((4,), 2, network=network), **options)
+        train = partial(fit, cartpole(), model=lean_dqn((4,), 2, network=network), **options)
     else:
-        data = OnlineDataModule("CartPole-v1", total_env_steps=300, policy="uniform")
+        data = lean_data("CartPole-v1", total_env_steps=300, policy="uniform")
         train = partial(make_trainer().fit, NeuralTD((4,), network=network, step_size=1e-3), data)
     with pytest.warns(UserWarning, match=r"Found 1 module\(s\) in eval mode"):
         train()
@@ -161,7 +163,7 @@ def test_a_layer_in_eval_mode_stays_frozen(module):
 
 
 def test_a_compiled_network_still_learns_its_distribution():
-    model = DQN((4,), 2, distribution=Categorical)
+    model = lean_dqn((4,), 2, distribution=Categorical)
     batch = Transition(
         torch.ones(3, 4), torch.zeros(3), torch.ones(3), torch.ones(3, 4), torch.zeros(3)
     )
@@ -171,7 +173,7 @@ def test_a_compiled_network_still_learns_its_distribution():
 
 
 def test_a_target_assigned_after_a_layer_is_kept():
-    model = DQN((4,), 2)
+    model = lean_dqn((4,), 2)
     model.network.layers[-1] = nn.Linear(128, 2)
     model.target_network = target = MLP((4,), 2)
     assert fit(cartpole(), model=model).target_network is target

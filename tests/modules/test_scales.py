@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_rl import DQN, EpsilonDecay, OnlineDataModule, RunCheckpoints
+from lightning_rl import DQN, EpsilonDecay, RunCheckpoints
 from lightning_rl.data import StepStorage
 from lightning_rl.networks.q_network import Scale
 from lightning_rl.steps import Steps
-from tests.helpers import fit, frozen_dqn
+from tests.helpers import fit, frozen_dqn, lean_data, lean_dqn
 from tests.toy_envs import Counter
 
 
@@ -44,9 +44,9 @@ def test_other_units_give_the_same_run_in_those_units():
             lambda env: gym.wrappers.TransformObservation(env, lambda x: x * units, None),
             lambda env: gym.wrappers.TransformReward(env, lambda reward: reward * pay),
         ]
-        data = OnlineDataModule("CartPole-v1", total_env_steps=400, wrappers=wrappers, seed=0)
+        data = lean_data("CartPole-v1", total_env_steps=400, wrappers=wrappers, seed=0)
         torch.manual_seed(0)
-        model = DQN((4,), 2, scale_observations=True, scale_rewards=True, dueling=True)
+        model = lean_dqn((4,), 2, scale_observations=True, scale_rewards=True, dueling=True)
         fit(data, EpsilonDecay(1, 1), RunCheckpoints(f"run{pay}"), model=model)
         stored = data.replay_buffer[:]
         q = DQN.load_from_checkpoint(f"run{pay}/last.ckpt")(stored.observation)
@@ -81,7 +81,7 @@ def test_returns_end_before_an_action_that_was_not_the_best_legal_one(collect):
 
     env = partial(Forbids, rewards=(1,) * 9, actions=3, log=(log := []))
     options = {"warmup_env_steps": 0, "env_steps_per_collect": collect, "cut_at_exploration": True}
-    data = OnlineDataModule(env, total_env_steps=90, n_step=3, **options)
+    data = lean_data(env, total_env_steps=90, n_step=3, **options)
     fit(data, EpsilonDecay(0.6, 0.6), model=frozen_dqn([[0, 1, 2]], gamma=1))
     actions, expected = [action for _, action in log], []
     for step in range(88):

@@ -12,13 +12,11 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning_rl import DQN, OnlineDataModule, RunCheckpoints
 from lightning_rl.data import PrioritySampler
 from lightning_rl.errors import CheckpointError, ConfigurationError
-from tests.helpers import assert_same, fit, make_trainer
+from tests.helpers import assert_same, fit, lean_data, make_trainer
 
 
 def cartpole(total_env_steps=80, **options):
-    return OnlineDataModule(
-        "CartPole-v1", total_env_steps=total_env_steps, val_episodes=1, **options
-    )
+    return lean_data("CartPole-v1", total_env_steps=total_env_steps, val_episodes=1, **options)
 
 
 @pytest.fixture

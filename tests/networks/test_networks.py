@@ -4,21 +4,21 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from lightning_rl import DQN
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.networks import MLP, ConvNet
 from lightning_rl.networks.inference import ArrayInference
+from tests.helpers import lean_dqn
 
 
 def test_the_default_image_network_is_the_three_convolution_one():
-    network = DQN((4, 84, 84), 6).network
+    network = lean_dqn((4, 84, 84), 6).network
     assert sum(weight.numel() for weight in network.parameters()) == 1_687_206
 
 
 @pytest.mark.parametrize("shape", [(), (7,), (3, 5), (2, 3, 3), (4, 10, 10), (1, 40, 50)])
 def test_every_observation_shape_has_a_default_network(shape):
     shape = shape or (1,)
-    assert DQN(shape, 3)(torch.zeros(2, *shape, dtype=torch.uint8)).shape == (2, 3)
+    assert lean_dqn(shape, 3)(torch.zeros(2, *shape, dtype=torch.uint8)).shape == (2, 3)
 
 
 def test_convnet_equals_a_literal_one_and_leaves_its_input_alone():

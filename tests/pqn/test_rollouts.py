@@ -12,10 +12,8 @@ import pytest
 import torch
 
 from lightning_rl import (
-    DQN,
     PQN,
     EpsilonDecay,
-    OnlineDataModule,
     RolloutDataModule,
     RunCheckpoints,
     TargetUpdate,
@@ -24,7 +22,16 @@ from lightning_rl._utils.config_files import shipped_configs
 from lightning_rl.cli import main
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.types import Targets
-from tests.helpers import AfterUpdate, Table, assert_same, make_trainer, motionless, read_scalars
+from tests.helpers import (
+    AfterUpdate,
+    Table,
+    assert_same,
+    lean_data,
+    lean_dqn,
+    make_trainer,
+    motionless,
+    read_scalars,
+)
 from tests.jobs import Job
 from tests.ranks.test_recipe import TWO, on_two_ranks, weights
 from tests.toy_envs import Counter, Masked, Stamped
@@ -92,10 +99,10 @@ def test_epsilon_falls_over_its_share_of_the_budget():
 def test_each_module_is_told_which_data_it_needs():
     with pytest.raises(ConfigurationError, match="OnlineDataModule"):
         make_trainer(TargetUpdate(9)).fit(
-            DQN((1,), 2), RolloutDataModule(Counter, total_env_steps=99)
+            lean_dqn((1,), 2), RolloutDataModule(Counter, total_env_steps=99)
         )
     with pytest.raises(ConfigurationError, match="RolloutDataModule"):
-        make_trainer().fit(PQN((1,), 2), OnlineDataModule(Counter, total_env_steps=99))
+        make_trainer().fit(PQN((1,), 2), lean_data(Counter, total_env_steps=99))
 
 
 @pytest.mark.parametrize("name", [name for name in shipped_configs() if name.startswith("pqn/")])

@@ -12,10 +12,10 @@ import pytest
 import torch
 from torch import distributed, nn
 
-from lightning_rl import DQN, OnlineDataModule, RunCheckpoints, TargetUpdate, Transition
+from lightning_rl import RunCheckpoints, TargetUpdate, Transition
 from lightning_rl.cli import main
 from lightning_rl.data import PrioritySampler
-from tests.helpers import ROOT, AfterUpdate, assert_same, fit, make_trainer
+from tests.helpers import ROOT, AfterUpdate, assert_same, fit, lean_data, lean_dqn, make_trainer
 from tests.jobs import Job
 
 SHORT = ["fit", "-c", "dqn/cartpole", "--data.total_env_steps=1400", "--data.val_episodes=2"]
@@ -46,7 +46,7 @@ def test_totals_keep_the_updates_and_say_what_was_rounded(ranks, totals):
 
 
 def released_program():
-    data = OnlineDataModule("CartPole-v1", total_env_steps=1000, warmup_env_steps=200)
+    data = lean_data("CartPole-v1", total_env_steps=1000, warmup_env_steps=200)
     assert fit(data, **TWO).trainer.global_step == 38
 
 
@@ -78,12 +78,12 @@ def normalising(shape, outputs):
 
 def new_dqn(**parts):
     torch.manual_seed(0)
-    return DQN((4,), 2, optimizer=partial(torch.optim.SGD, lr=0.1), **parts)
+    return lean_dqn((4,), 2, optimizer=partial(torch.optim.SGD, lr=0.1), **parts)
 
 
 def cartpole(steps, **options):
     sizes = {"total_env_steps": steps, "warmup_env_steps": 40, "counts": "total", "seed": 0}
-    return OnlineDataModule("CartPole-v1", **sizes, **options)
+    return lean_data("CartPole-v1", **sizes, **options)
 
 
 def weights(model):

@@ -5,15 +5,15 @@ from functools import partial
 
 import torch
 
-from lightning_rl import DQN, EpsilonDecay, NeuralTD, OnlineDataModule, ProcessDataModule
+from lightning_rl import EpsilonDecay, NeuralTD, ProcessDataModule
 from lightning_rl.envs import Ring
-from tests.helpers import AfterUpdate, fit, make_trainer
+from tests.helpers import AfterUpdate, fit, lean_data, lean_dqn, make_trainer
 from tests.toy_envs import Counter
 
 
 def new_dqn():
     torch.manual_seed(0)
-    return DQN((4,), 2, optimizer=partial(torch.optim.SGD, lr=0.1))
+    return lean_dqn((4,), 2, optimizer=partial(torch.optim.SGD, lr=0.1))
 
 
 def new_td():
@@ -22,7 +22,7 @@ def new_td():
 
 
 def cartpole(ddp):
-    data = OnlineDataModule(
+    data = lean_data(
         "CartPole-v1", total_env_steps=400, num_envs=2, warmup_env_steps=40, seed=0, val_episodes=3
     )
     watch = AfterUpdate(
@@ -47,7 +47,7 @@ def cartpole(ddp):
 
 def uneven_episodes(ddp):
     ending = None if torch.distributed.get_rank() else "terminated"
-    model = fit(OnlineDataModule(partial(Counter, ending=ending), total_env_steps=100), **ddp)
+    model = fit(lean_data(partial(Counter, ending=ending), total_env_steps=100), **ddp)
     return model.trainer.callback_metrics["train/return"]
 
 

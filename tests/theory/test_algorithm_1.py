@@ -14,7 +14,6 @@ from lightning_rl import (
     DQN,
     EpisodeLimit,
     EpsilonDecay,
-    OnlineDataModule,
     OuterLoopDiagnostics,
     TargetUpdate,
     TheoremEpsilon,
@@ -24,7 +23,15 @@ from lightning_rl.cli import main
 from lightning_rl.envs import TabularMDP, Teacher
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.networks import StateActionNetwork
-from tests.helpers import AfterUpdate, fit, frozen_dqn, make_trainer, read_scalars
+from tests.helpers import (
+    AfterUpdate,
+    fit,
+    frozen_dqn,
+    lean_data,
+    lean_dqn,
+    make_trainer,
+    read_scalars,
+)
 from tests.toy_envs import Counter
 
 NEAR_TEACHER = {
@@ -35,7 +42,7 @@ NEAR_TEACHER = {
 
 
 def paper_dqn(shape=(3, 4), actions=3, lr=2.0, momentum=0.8, target_rule="max", **network):
-    return DQN(
+    return lean_dqn(
         shape,
         actions,
         network=partial(StateActionNetwork, **network),
@@ -49,7 +56,7 @@ def paper_dqn(shape=(3, 4), actions=3, lr=2.0, momentum=0.8, target_rule="max", 
 
 def teacher(**options):
     fixed = {"total_env_steps": 40, "warmup_env_steps": 0, "env_steps_per_collect": 1, "n_step": 1}
-    return OnlineDataModule("lightning_rl/Teacher-v0", **{**fixed, "batch_size": 8, **options})
+    return lean_data("lightning_rl/Teacher-v0", **{**fixed, "batch_size": 8, **options})
 
 
 def q_values(weights, x):
@@ -93,7 +100,7 @@ def test_the_behaviour_policy_waits_for_the_refresh():
         if trainer.global_step == 1:
             model.network.rows.data.neg_()
 
-    data = OnlineDataModule(
+    data = lean_data(
         Counter, total_env_steps=6, warmup_env_steps=0, env_steps_per_collect=1, n_step=1
     )
     model = frozen_dqn([[1, 0]], act_with="target")
@@ -112,7 +119,7 @@ def test_heavy_ball_worked_values(period, expected):
 
 def test_a_fresh_buffer_is_the_latest_collection_whole():
     watch = AfterUpdate(lambda _, __, batch: sorted(batch.observation[:, 0].tolist()))
-    data = OnlineDataModule(
+    data = lean_data(
         partial(Counter, ending=None),
         total_env_steps=6,
         env_steps_per_collect=3,
@@ -195,7 +202,7 @@ def epsilons(schedule, model=None, **options):
 
 def chain(size):
     options = {"total_env_steps": 40, "warmup_env_steps": 0, "env_steps_per_collect": 1}
-    data = OnlineDataModule("lightning_rl/Chain-v0", buffer_size=size, **options, n_step=1)
+    data = lean_data("lightning_rl/Chain-v0", buffer_size=size, **options, n_step=1)
     return {"data": data, "model": paper_dqn((6,), 2)}
 
 
@@ -224,7 +231,7 @@ def test_the_measured_schedules_follow_the_frozen_weights(options):
 
 def test_a_measured_schedule_needs_a_known_q_star():
     with pytest.raises(ConfigurationError, match="Use equation=26"):
-        fit(OnlineDataModule(Counter, total_env_steps=20), TheoremEpsilon(1e-4, equation=23))
+        fit(lean_data(Counter, total_env_steps=20), TheoremEpsilon(1e-4, equation=23))
 
 
 def test_diagnostics_on_an_env_without_a_table():
@@ -232,7 +239,7 @@ def test_diagnostics_on_an_env_without_a_table():
         if trainer.global_step == 20:
             model.network.rows.data[0] = torch.tensor([0.0, 4.0])
 
-    data = OnlineDataModule(
+    data = lean_data(
         partial(Counter, [1, 2]), total_env_steps=40, warmup_env_steps=0, env_steps_per_collect=2,
         n_step=1, batch_size=None,
     )  # fmt: skip
@@ -249,7 +256,7 @@ def test_diagnostics_on_an_env_without_a_table():
 
 @pytest.mark.parametrize(("patience", "episodes"), [(None, 12), (3, 5)])
 def test_the_episode_cap_and_the_early_stop(patience, episodes):
-    data = OnlineDataModule(
+    data = lean_data(
         Counter, total_env_steps=999, warmup_env_steps=0, env_steps_per_collect=1, n_step=1
     )
     fit(data, EpisodeLimit(12, window_episodes=2, patience_episodes=patience))

@@ -91,7 +91,8 @@ def monte_carlo_values(
 def _returns(envs: Envs, actor: Actor, gamma: float, steps: int, clip: bool) -> Array | None:
     returns, discount = np.zeros(envs.num_envs), np.ones(envs.num_envs)
     for _, _, outcome in play(envs, actor, steps):
-        returns += discount * (outcome.reward.clip(-1, 1) if clip else outcome.reward)
+        reward = outcome.reward if outcome.learnt_reward is None else outcome.learnt_reward
+        returns += discount * (reward.clip(-1, 1) if clip else reward)
         ended = outcome.terminated | (False if outcome.life_lost is None else outcome.life_lost)
         discount *= gamma * ~ended
         if (discount[outcome.truncated] > NEGLIGIBLE_DISCOUNT).any():
