@@ -63,4 +63,4 @@ def test_a_mask_that_the_vector_version_lacks_is_refused(monkeypatch):
     spec = EnvSpec("Masked-v0", Masked, vector_entry_point=CartPoleVectorEnv)
     monkeypatch.setitem(gym.registry, spec.id, spec)
     with pytest.raises(ConfigurationError, match="gives an action mask"):
-        native(spec.id, action_masks="any")
+        native(spec.id)

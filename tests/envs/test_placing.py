@@ -24,7 +24,7 @@ from tests.toy_envs import Counter, Stamped
 def trained(env, *callbacks, ckpt_path=None, **options):
     torch.manual_seed(0)
     counts = {"total_env_steps": 240, "warmup_env_steps": 30, "seed": 0, "val_episodes": 3}
-    data = OnlineDataModule(env, **counts | options)
+    data = OnlineDataModule(env, updates_per_collect=1, **counts | options)
     model = fit(data, *callbacks, val_check_interval=9, ckpt_path=ckpt_path)
     stored = [column for column in data.replay_buffer[:] if column is not None]
     return model.state_dict(), stored, model.trainer.callback_metrics["val/return"]
@@ -128,7 +128,7 @@ def test_an_env_that_restarts_less_often_does_not_pile_up_steps():
     collector = LateRestartCollector(envs, Uniform(2), frames_per_batch=2, seed=0)
     rewards = np.concatenate([collector.collect(70).reward[:, 1] for _ in range(50)])
     assert rewards.tolist() == [*range(50)] * 70
-    assert len(collector.state_dict()["waiting"][1][0]) <= 1000
+    assert len(collector.state_dict()["waiting"][1]["reward"]) <= 1000
 
 
 def native_cartpole():
@@ -144,7 +144,7 @@ def test_the_default_recipe_takes_a_vector_envs_own_number(capsys):
             "--data.updates_per_collect=1",
         ]
     )
-    assert "data.num_envs: 4" in capsys.readouterr().out
+    assert "num_envs=4" in capsys.readouterr().out
 
 
 class Licensed(Stamped):
@@ -190,10 +190,13 @@ def test_a_second_env_that_fails_names_single_instance(env, options, monkeypatch
     assert isinstance(caught.value.__cause__, RuntimeError)
 
 
-def test_the_failure_of_a_first_env_is_its_own(monkeypatch):
-    monkeypatch.setattr(Licensed, "holder", "another program")
-    with pytest.raises(RuntimeError, match=r"^The licence is in use\.$"):
-        trained(ConnectsAtReset, num_envs=2)
+def test_the_failure_of_a_first_env_is_its_own():
+    class Unplugged(Stamped):
+        def reset(self, **options):
+            raise OSError("no simulator answers")
+
+    with pytest.raises(OSError, match="no simulator answers"):
+        trained(Unplugged, num_envs=2)
 
 
 def test_one_env_in_each_worker_is_no_second_instance():

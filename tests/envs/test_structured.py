@@ -49,7 +49,8 @@ class Shows(gym.Env):
 
 def short(env, **options):
     usual = {"total_env_steps": 48, "warmup_env_steps": 16, "n_step": 1, "batch_size": 8}
-    return OnlineDataModule(env, **{**usual, "observations": "structured", **options})
+    usual |= {"num_envs": 1, "warmup_hold": 1}
+    return OnlineDataModule(env, **usual | options)
 
 
 def test_a_network_of_ones_own_gets_each_leaf_as_the_env_showed_it():
@@ -66,12 +67,14 @@ def test_a_network_of_ones_own_gets_each_leaf_as_the_env_showed_it():
         "grid": (3, 5, 7),
         "switches": (5,),
     }
-    model = fit(data, model=DQN(data.observation_shape, 3, network=Listens(3, 3)))
+    model = fit(
+        data, model=DQN(data.observation_shape, 3, network=Listens(3, 3), scale_observations=False)
+    )
     stored = data.replay_buffer[:].observation
     assert stored[0].nbytes == 3 * 4 + 4 + 108 + 2 * 4  # The grid's 105 bytes are rounded up.
     model(stored)
     for row, (shown, _) in enumerate(log):
-        heard = {name: leaf[row].numpy() for name, leaf in model.network.network.heard.items()}
+        heard = {name: leaf[row].numpy() for name, leaf in model.network.body.heard.items()}
         assert heard["arm.0"] == pytest.approx(shown["arm"][0])
         assert heard["arm.1"].tolist() == np.eye(4)[shown["arm"][1] - 2].tolist()
         assert np.array_equal(heard["grid"].transpose(1, 2, 0), shown["grid"])
@@ -141,7 +144,7 @@ def test_joint_actions_obey_each_form_of_mask(mask, legal):
             return mask
 
     env = partial(Limited, actions=spaces.MultiDiscrete([2, 3]), log=(log := []))
-    model = fit(short(env, action_masks="any"))
+    model = fit(short(env))
     assert {tuple(action) for _, action in log} == legal
     assert tuple(model.act(log[0][0], action_mask=mask)) in legal
 
@@ -195,7 +198,7 @@ def test_a_mask_is_found_unless_none_is_wanted(where, settings):
 
 
 def test_a_mask_in_the_observation_binds_act_predict_and_export():
-    fit(short(partial(Alternates, "observation"), action_masks="any"), RunCheckpoints("run"))
+    fit(short(partial(Alternates, "observation")), RunCheckpoints("run"))
     model = DQN.load_from_checkpoint("run/last.ckpt")
     batch = {"action_mask": np.eye(5, dtype=np.float32), "count": np.zeros((5, 1), np.float32)}
     assert model.act_batch(batch).tolist() == [0, 1, 2, 3, 4]

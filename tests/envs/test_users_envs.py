@@ -7,6 +7,7 @@ from gymnasium import spaces
 
 from lightning_rl import DQN, OnlineDataModule
 from lightning_rl.errors import ConfigurationError
+from lightning_rl.networks import ConvNet
 from tests.helpers import fit
 from tests.toy_envs import Counter
 
@@ -32,7 +33,7 @@ class OldGym(Counter):
 
 
 def stored(env, **options):
-    data = OnlineDataModule(env, total_env_steps=24, n_step=1, seed=0, **options)
+    data = OnlineDataModule(env, total_env_steps=24, num_envs=1, n_step=1, seed=0, **options)
     model = fit(data)
     return model, data.replay_buffer[:]
 
@@ -57,7 +58,12 @@ def test_an_old_gym_env_is_told_the_mend():
 
 def test_blackjack_trains_on_tuples_and_acts_on_them():
     data = OnlineDataModule(
-        "Blackjack-v1", total_env_steps=6000, n_step=1, env_steps_per_collect=16
+        "Blackjack-v1",
+        total_env_steps=6000,
+        n_step=1,
+        env_steps_per_collect=16,
+        updates_per_collect=1,
+        seed=0,
     )
     model = fit(data)
     assert [model.act((20, 10, 0)), model.act((11, 10, 0))] == [0, 1]
@@ -85,7 +91,9 @@ def test_a_loaded_checkpoint_acts_on_raw_observations(space):
     assert model.act(observation) in (7, 8)
 
 
-def test_pixels_that_would_be_scaled_twice_are_pointed_out():
+def test_pixels_that_would_be_scaled_twice_are_refused():
     space = spaces.Box(0, 1, (1, 40, 40))
-    with pytest.warns(UserWarning, match="pixel_scale=1"):
-        stored(lambda: gym.wrappers.TransformObservation(Counter(), lambda _: space.low, space))
+    wrapper = lambda env: gym.wrappers.TransformObservation(env, lambda _: space.low, space)  # noqa: E731
+    data = OnlineDataModule(Counter, wrappers=[wrapper], total_env_steps=24)
+    with pytest.raises(ConfigurationError, match="pixel_scale=1"):
+        fit(data, model=DQN(data.observation_shape, 2, network=ConvNet))
