@@ -1,7 +1,6 @@
 """Envs in workers, a user's own vector env, and a simulator that exists only once."""
 
 import multiprocessing
-import os
 import signal
 from functools import partial
 
@@ -17,6 +16,7 @@ from lightning_rl.data.collector import LateRestartCollector
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigurationError, LightningRLError
 from lightning_rl.policies import Uniform
+from tests.envs.simulators import ConnectsAtReset, Fails, Licensed
 from tests.helpers import AfterUpdate, assert_same, fit
 from tests.toy_envs import Counter, Stamped
 
@@ -46,18 +46,6 @@ def test_workers_give_the_results_of_one_process_and_resume_exactly(capsys):
     assert_same(stopped_and_resumed("Taxi-v4", num_envs=3, env_workers=2), expected)
     assert "not exact" not in capsys.readouterr().out
     assert not multiprocessing.active_children()
-
-
-class Fails(Counter):
-    def __init__(self, how):
-        super().__init__()
-        self.how, self.steps = how, 0
-
-    def step(self, action):
-        self.steps += 1
-        if self.steps == 40:
-            os._exit(7) if self.how == "dies" else {}["a key"]
-        return super().step(action)
 
 
 @pytest.mark.parametrize(
@@ -147,34 +135,12 @@ def test_the_default_recipe_takes_a_vector_envs_own_number(capsys):
     assert "num_envs=4" in capsys.readouterr().out
 
 
-class Licensed(Stamped):
-    holder = None
-
-    def __init__(self):
-        if Licensed.holder is not None:
-            raise RuntimeError("The licence is in use.")
-        Licensed.holder = self
-
-    def close(self):
-        Licensed.holder = None
-
-
 def test_a_single_instance_trains_validates_and_resumes(capsys):
     result = trained(Licensed, single_instance=True, n_step=1)
     before, _, _, after, *_ = result[1]
     assert torch.equal(after, before + torch.tensor([0, 1]))
     assert_same(stopped_and_resumed(Licensed, single_instance=True, n_step=1), result)
     assert "not exact" not in capsys.readouterr().out
-
-
-class ConnectsAtReset(Stamped):
-    def reset(self, **options):
-        if Licensed.holder not in (None, self):
-            raise RuntimeError("The licence is in use.")
-        Licensed.holder = self
-        return super().reset(**options)
-
-    close = Licensed.close
 
 
 @pytest.mark.parametrize("env", [Licensed, ConnectsAtReset])
