@@ -1,67 +1,75 @@
 """`study`: runs a sweep over settings and seeds, and writes its tables and its figure."""
 
+import contextlib
 import re
 import signal
 import sys
-from pathlib import Path
+from collections.abc import Iterator
 
 from lightning_rl._utils import files
+from lightning_rl._utils.config_files import read_value
 from lightning_rl._utils.sizes import require_size
-from lightning_rl._utils.yaml_text import read_value
+from lightning_rl.checkpoints.trust import users_modules
 from lightning_rl.cli import main
-from lightning_rl.cli.parser import Parser
 from lightning_rl.cli.trainer_cli import parse_fit_arguments
 from lightning_rl.errors import ConfigurationError, LightningRLError
-from lightning_rl.studies import ownership
-from lightning_rl.studies.checks import check_points
+from lightning_rl.studies import runner
 from lightning_rl.studies.figure import write_figure
-from lightning_rl.studies.imports import no_imports_from
-from lightning_rl.studies.plan import Point, Settings, Study, read_study
-from lightning_rl.studies.results import Results
-from lightning_rl.studies.runner import run_trials
-from lightning_rl.studies.tables import write_tables
-from lightning_rl.studies.trials import Command, Trial, trials_of
+from lightning_rl.studies.plan import Settings, read_study
+from lightning_rl.studies.report import Results, write_tables
+from lightning_rl.studies.trials import trials_of
 
 
-def run(args: list[str]) -> None:
-    parser = Parser(prog="lightning-rl study", description=__doc__, allow_abbrev=False)
-    parser.add_argument("file", help="A study file, or a shipped one such as studies/td_width.")
-    parser.add_argument("--out", required=True, help="The folder for the trials and the results.")
-    parser.add_argument(
-        "--jobs", type=int | None, help="Trials at once. By default one a GPU, or else one a core."
-    )
-    parser.add_argument("--shard", default="0/1", help="I/N runs part I of N, counting from 0.")
-    parser.add_argument("--seeds", type=int | None, help="Seeds a point, in place of the file's.")
-    parser.add_argument(
-        "--set", action="append", default=[], help="KEY=VALUE: a setting of `fit` for every trial."
-    )
-    options = parser.parse_args(args)
-    jobs = None if options.jobs is None else require_size("--jobs", options.jobs, "jobs")
-    shard, shards = _shard(options.shard)
-    out = files.local_folder(options.out, "--out").absolute()
-    study = read_study(options.file, seeds=options.seeds, overrides=_overrides(options.set))
-    with no_imports_from(out, study, main) as command:
-        on_cpu = check_points(study, parse_fit_arguments)
-        with ownership.owning(out, shard, shards):
-            trials = trials_of(study, out)
+def study(
+    file: str,
+    out: str,
+    *,
+    jobs: int | None = None,
+    shard: str = "0/1",
+    seeds: int | None = None,
+    set: list[str] | None = None,
+) -> None:
+    """Run a sweep over settings and seeds, and write its tables and its figure.
+
+    Args:
+        file: A study file, or a shipped one such as studies/td_width.
+        out: The folder for the trials and the results. A study that is there goes on.
+        jobs: Trials at once. By default one a GPU, or else one a core.
+        shard: I/N runs part I of N, counting from 0.
+        seeds: Seeds a point, in place of the file's.
+        set: KEY=VALUE, a setting of `fit` for every trial. It may be given several times.
+    """
+    jobs = None if jobs is None else require_size("--jobs", jobs, "jobs")
+    part, parts = _shard(shard)
+    folder = files.local_folder(out, "--out").absolute()
+    plan = read_study(file, seeds=seeds, overrides=_overrides(set or []))
+    with users_modules([folder] if folder.exists() else []):  # The folder may be a stranger's.
+        on_cpu = runner.check_points(plan, parse_fit_arguments)
+        with runner.owning(folder, part, parts):
+            trials = trials_of(plan, folder)
             for trial in trials:
                 trial.require_unchanged()
-            mine = trials[shard::shards]
-            _run_until_stopped(mine, command, jobs, on_cpu)
-            _report(study, trials, out)
-    print(f"The tables and the figure are in {out}")
-    if failed := sum(trial.status != "finished" for trial in mine):
-        raise LightningRLError(
-            f"{failed} of {len(mine)} trials failed. See the log.txt of each; the same command "
-            "tries them again."
+            mine, is_outdated = trials[part::parts], any(trial.is_outdated for trial in trials)
+            if not is_outdated:
+                with _stopping_like_ctrl_c():
+                    runner.run_trials(mine, main, jobs, on_cpu)
+            with runner.taking_turns(folder):  # Shards may end together.
+                results = Results(plan, trials)
+                print(f"\n{write_tables(results, folder)}")
+                write_figure(results, folder)
+    print(f"The tables and the figure are in {folder}")
+    lacking = sum(trial.status != "finished" for trial in mine)
+    if lacking and is_outdated:
+        raise ConfigurationError(
+            f"{lacking} trial(s) were not run, as those in {folder} began under the defaults of "
+            "an older version, and new ones would not be comparable. Choose another --out, or "
+            "finish the study with that version."
         )
-
-
-def _report(study: Study, trials: list[Trial], out: Path) -> None:
-    with ownership.taking_turns(out):  # Shards may end together.
-        results = Results(study, trials)
-        print(f"\n{write_tables(results, out)}")
-        write_figure(results, out)
+    if lacking:
+        raise LightningRLError(
+            f"{lacking} of {len(mine)} trials failed or diverged. See the log.txt of each; the "
+            "same command tries them again."
+        )
 
 
 def _overrides(texts: list[str]) -> Settings:
@@ -74,21 +82,20 @@ def _overrides(texts: list[str]) -> Settings:
     return overrides
 
 
-def _run_until_stopped(
-    trials: list[Trial], command: Command, jobs: int | None, on_cpu: set[Point]
-) -> None:
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        run_trials(trials, command, jobs, on_cpu)
-    except KeyboardInterrupt:
-        print("Stopped. The same command goes on from here.", file=sys.stderr)
-        raise SystemExit(130) from None
-    finally:
-        signal.signal(signal.SIGTERM, before)
-
-
 def _shard(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"(\d{1,18})/(\d{1,18})", text)
     if match is None or int(match[1]) >= int(match[2]):
         raise ConfigurationError(f"--shard must be I/N with I from 0 to N - 1, but is {text!r}.")
     return int(match[1]), int(match[2])
+
+
+@contextlib.contextmanager
+def _stopping_like_ctrl_c() -> Iterator[None]:
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except KeyboardInterrupt:
+        print("Stopped. The same command goes on from here.", file=sys.stderr)
+        raise SystemExit(130) from None
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -1,5 +1,6 @@
-"""Running trials side by side, each in a process of its own."""
+"""Checking a study's points, and running its trials side by side in processes of their own."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -7,8 +8,9 @@ import sys
 import threading
 import traceback
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from multiprocessing.connection import wait
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -17,13 +19,76 @@ from filelock import FileLock
 
 from lightning_rl._utils import files
 from lightning_rl.callbacks.progress import progress_bar
-from lightning_rl.errors import LightningRLError
-from lightning_rl.studies.ownership import files_in
-from lightning_rl.studies.plan import Point
+from lightning_rl.errors import CheckpointError, ConfigurationError, LightningRLError
+from lightning_rl.studies.plan import Point, Study
 from lightning_rl.studies.trials import Command, Trial
 
 # A fork server imports these once for all trials. That takes longer than a small trial.
 _PRELOADED = ["lightning_rl.cli.trainer_cli", "lightning_rl.studies.runner", "torch._dynamo"]
+_NEEDS = {
+    "trainer.devices": ((1, "1"), "runs on one device; --jobs runs several trials at once"),
+    "trainer.num_nodes": ((1,), "runs on one node; --shard spreads the trials"),
+    "trainer.logger": ((None, True), "is measured from its default TensorBoard events"),
+    "data.init_args.seed": ((None,), "takes its seed from `seeds`"),
+}
+
+Parse = Callable[[Sequence[list[str]]], Sequence[Any]]
+"""Gives the settings for each list of arguments of `fit`, or raises."""
+
+
+def check_points(study: Study, parse: Parse) -> set[Point]:
+    """Finds a mistake in any point before a trial runs. Returns the points that ask for the CPU."""
+    alike: dict[str, list[Point]] = {}
+    for point in study.points:
+        # Parsing is slow, and only in the Trainer's settings does it tell two numbers apart.
+        kinds = {
+            key: type(value) if type(value) in (int, float) and "trainer" not in key else value
+            for key, value in point.settings.items()
+        }
+        alike.setdefault(repr(kinds), []).append(point)
+    parsed = _parsed(study, [points[0] for points in alike.values()], parse)
+    on_cpu: set[Point] = set()
+    for points, settings in zip(alike.values(), parsed, strict=True):
+        for key, (allowed, reason) in _NEEDS.items():
+            if settings.get(key) not in allowed:
+                raise ConfigurationError(
+                    f"Remove {key} from the study and its config: a trial {reason}."
+                )
+        if settings["trainer.accelerator"] == "cpu":
+            on_cpu.update(points)
+    return on_cpu
+
+
+def _parsed(study: Study, points: Sequence[Point], parse: Parse) -> list[Any]:
+    try:
+        return list(parse([study.arguments(point) for point in points]))
+    except ConfigurationError as error:
+        if len(points) == 1:
+            where = f" (At the point {points[0]}.)" if study.axes else ""
+            raise ConfigurationError(f"{error}{where}") from None
+    half = len(points) // 2  # Halving finds the point at fault.
+    return _parsed(study, points[:half], parse) + _parsed(study, points[half:], parse)
+
+
+@contextlib.contextmanager
+def owning(out: Path, shard: int, shards: int) -> Iterator[None]:
+    """Refuses to start beside a process that may run the same trials."""
+    mine = out if shards == 1 else out / ".shards" / f"{shard}-of-{shards}"
+    lock = files.claim(mine)
+    try:
+        with taking_turns(out):
+            for part in (out, *out.glob(".shards/*-of-*")):
+                is_sibling = part != out and part.name.endswith(f"-of-{shards}")
+                if part != mine and not is_sibling:
+                    files.claim(part).release()
+        yield
+    finally:
+        lock.release()
+
+
+def taking_turns(out: Path) -> FileLock:
+    """Held by one shard at a time."""
+    return FileLock(out / ".turn.lock")
 
 
 def run_trials(
@@ -66,11 +131,16 @@ def run_trials(
 
 
 def _make_folder(trial: Trial) -> None:
-    with files_in(trial.folder):
+    try:
         trial.folder.mkdir(parents=True, exist_ok=True)
         for path in (trial.log_path, trial.error_path):
             if path.is_symlink():  # In a stranger's folder it may lead to a file of the user's.
                 path.unlink()
+    except OSError as error:
+        raise CheckpointError(
+            f"Cannot write in {trial.folder}: {error.strerror}. Free some space, fix the "
+            "permissions, or choose another --out."
+        ) from error
 
 
 def _cores() -> int:

@@ -1,23 +1,31 @@
 """One trial: an ordinary `fit` in a folder of its own, which also records how far it has got."""
 
 import dataclasses
+import hashlib
 import json
+import logging
+import re
 import shutil
+import unicodedata
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning_rl._utils import files
-from lightning_rl.errors import CheckpointError, ConfigurationError
-from lightning_rl.studies.folder_names import folder_names
-from lightning_rl.studies.measures import Scalars, are_scalars, read_scalars
-from lightning_rl.studies.plan import Point, Study
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-FORMAT_VERSION = 1
-_RECORD_NAME = "trial.json"
+from lightning_rl._utils import files
+from lightning_rl.errors import CheckpointError, ConfigurationError, NonFiniteError
+from lightning_rl.studies.plan import Point, Scalars, Study
+from lightning_rl.studies.upgrade import from_format_1
+
+FORMAT_VERSION = 2
 Command = Callable[[list[str]], None]
 """Runs the command line with these arguments, and raises if that fails."""
+
+_RECORD_NAME = "trial.json"
+_MOST_BYTES_IN_A_NAME = 120
 
 
 @dataclass(frozen=True)
@@ -36,120 +44,158 @@ class Trial:
         return self.folder / "error.txt"
 
     @property
-    def _record_path(self) -> Path:
-        return self.folder / _RECORD_NAME
+    def scalars(self) -> Scalars | None:
+        """What the trial logged, once it has finished."""
+        record = self._record()
+        return record.get("scalars") if record.get("is_tested") or not self._needs_test else None
 
-    def _record(self) -> dict[str, Any]:
-        return _read_record(self._record_path)
+    @property
+    def status(self) -> str:
+        if self.scalars is not None:
+            return "finished"
+        if not self.error_path.exists():
+            return "unfinished"
+        return "diverged" if self._record().get("is_diverged") else "failed"
 
-    def _save(self, **fields: Any) -> None:
-        record = {"format_version": FORMAT_VERSION, "recipe": _recipe(self.study, self.point)}
-        files.write_text(json.dumps(record | fields), self._record_path)
+    @property
+    def is_outdated(self) -> bool:
+        """Whether it began under other defaults, so that a new trial would mean something else."""
+        return self._has_begun and self._record().get("is_outdated", False)
 
     def alone(self) -> "Trial":
         """Without the study's other points, so that it is quick to send to a process."""
         return dataclasses.replace(self, study=dataclasses.replace(self.study, points=[]))
 
     def require_unchanged(self) -> None:
-        record = self._record()
-        if not record or not ("scalars" in record or any(self.folder.glob("*/last.ckpt"))):
-            return
-        if change := _change(record["recipe"], _recipe(self.study, self.point)):
+        if self._has_begun and (change := _change(self._record(), self.study, self.point)):
             raise ConfigurationError(
                 f"The study has changed since {self.folder} was run: {change}. Change it back, "
                 f"choose another --out, or delete {self.folder.parent} to run that point again."
             )
 
-    def scalars(self) -> Scalars | None:
-        """What the trial logged, once it has finished."""
-        record = self._record()
-        is_whole = record.get("is_tested") or not self._needs_test
-        return record.get("scalars") if is_whole else None
+    def run(self, command: Command, placement: list[str]) -> None:
+        """Start the trial, or go on from where it was stopped."""
+        self.error_path.unlink(missing_ok=True)
+        # Always the study's own settings: the folder's config.yaml may be a stranger's.
+        flags = [*self.study.arguments(self.point), *placement, f"--seed_everything={self.seed}"]
+        flags.append("--trainer.enable_progress_bar=false")
+        if "scalars" not in self._record():
+            self._fit(command, flags)
+        if self._needs_test:
+            root, best = self.folder / "test", self._run_folder / "best.ckpt"
+            shutil.rmtree(root, ignore_errors=True)
+            command(["test", *flags, f"--ckpt_path={best}", f"--trainer.default_root_dir={root}"])
+            tested = _read_scalars(next(root.iterdir()))
+            self._save(scalars={**tested, **self._record()["scalars"]}, is_tested=True)
+
+    def _fit(self, command: Command, flags: list[str]) -> None:
+        self._save()
+        arguments = ["fit", *flags, f"--trainer.default_root_dir={self.folder}"]
+        if (last := self._run_folder / "last.ckpt").exists():
+            arguments.append(f"--ckpt_path={last}")
+        else:
+            shutil.rmtree(self._run_folder, ignore_errors=True)
+        try:
+            command(arguments)
+        except SystemExit as stop:
+            self._save(is_diverged=isinstance(stop.__context__, NonFiniteError))
+            raise
+        self._save(scalars=_read_scalars(self._run_folder))
 
     @property
-    def status(self) -> str:
-        if self.scalars() is not None:
-            return "finished"
-        return "failed" if self.error_path.exists() else "unfinished"
+    def _has_begun(self) -> bool:
+        record = self._record()
+        return bool(record) and ("scalars" in record or any(self.folder.glob("*/last.ckpt")))
 
     @property
     def _needs_test(self) -> bool:
         return any(scalar.startswith("test/") for scalar in self.study.scalars)
 
+    @property
     def _run_folder(self) -> Path:
         """`fit` names it after the base config."""
         return next(self.folder.glob("*-0"), self.folder / "run-0")
 
-    def run(self, command: Command, placement: list[str]) -> None:
-        """Start the trial, or go on from where it was stopped."""
-        self.error_path.unlink(missing_ok=True)
-        run = self._run_folder()
-        # Always the study's own settings: the folder's config.yaml may be a stranger's.
-        flags = [*self.study.arguments(self.point), *placement, f"--seed_everything={self.seed}"]
-        flags.append("--trainer.enable_progress_bar=false")
-        if "scalars" not in self._record():
-            self._save()
-            fit = ["fit", *flags, f"--trainer.default_root_dir={self.folder}"]
-            if (run / "last.ckpt").exists():
-                command([*fit, f"--ckpt_path={run / 'last.ckpt'}"])
-            else:
-                shutil.rmtree(run, ignore_errors=True)
-                command(fit)
-                run = self._run_folder()
-            self._save(scalars=read_scalars(run))
-        if self._needs_test:
-            root = self.folder / "test"
-            shutil.rmtree(root, ignore_errors=True)
-            flags += [f"--ckpt_path={run / 'best.ckpt'}", f"--trainer.default_root_dir={root}"]
-            command(["test", *flags])
-            tested = read_scalars(next(root.iterdir()))
-            self._save(scalars={**tested, **self._record()["scalars"]}, is_tested=True)
+    def _record(self) -> dict[str, Any]:
+        return _read_record(self.folder / _RECORD_NAME, self.study)
+
+    def _save(self, **fields: Any) -> None:
+        record = {"format_version": FORMAT_VERSION, "recipe": _recipe(self.study, self.point)}
+        files.write_text(json.dumps(record | fields), self.folder / _RECORD_NAME)
 
 
 def trials_of(study: Study, out: Path) -> list[Trial]:
     """Seed by seed, so that a study stopped early has some of every point."""
-    root = out / "trials"
-
-    def was_run_in(point: Point, name: str) -> bool:
-        records = map(_read_record, (root / name).glob(f"seed=*/{_RECORD_NAME}"))
-        return any(not _change(record["recipe"], _recipe(study, point)) for record in records)
-
-    existing = [folder.name for folder in root.glob("*")]
-    names = folder_names(study.points, existing, was_run_in)
+    folders = _folders(study, out / "trials")
     return [
-        Trial(study, point, seed, root / names[point] / f"seed={seed}")
+        Trial(study, point, seed, folders[point] / f"seed={seed}")
         for seed in study.seeds
         for point in study.points
     ]
 
 
-def _read_record(path: Path) -> dict[str, Any]:
+def _folders(study: Study, root: Path) -> dict[Point, Path]:
+    """Distinct on every file system. A point that ran under another name keeps that folder."""
+    names = {}
+    for point in study.points:
+        words = (f"{axis.rpartition('.')[2]}={label}" for axis, label in point.labels.items())
+        names[point] = re.sub(r"[^\w=,.+-]+", "_", ",".join(words)) or "base"
+    folded = {p: unicodedata.normalize("NFKC", name).casefold() for p, name in names.items()}
+    sharers = Counter(folded.values())
+    for point, name in names.items():
+        if sharers[folded[point]] > 1 or len(name.encode()) > _MOST_BYTES_IN_A_NAME:
+            code = hashlib.sha256(ascii([*point.labels.items()]).encode()).hexdigest()[:12]
+            names[point] = f"{name.encode()[:_MOST_BYTES_IN_A_NAME].decode(errors='ignore')}-{code}"
+
+    folders = {point: root / name for point, name in names.items()}
+    homeless = [point for point, folder in folders.items() if not folder.exists()]
+    for spare in sorted(set(root.glob("*")) - set(folders.values())):
+        if homeless and (path := min(spare.glob(f"seed=*/{_RECORD_NAME}"), default=None)):
+            record = _read_record(path, study)
+            if owner := next((p for p in homeless if not _change(record, study, p)), None):
+                folders[owner] = spare
+                homeless.remove(owner)
+    return folders
+
+
+def _read_scalars(folder: Path) -> Scalars:
+    logging.getLogger("tensorboard").setLevel(logging.ERROR)  # It reports each resume as a fault.
+    events = EventAccumulator(str(folder), size_guidance={"scalars": 0}).Reload()
+    # A resumed run may log again at the very step that it was saved at.
+    return {
+        tag: sorted({event.step: event.value for event in events.Scalars(tag)}.items())
+        for tag in events.Tags()["scalars"]
+    }
+
+
+def _read_record(path: Path, study: Study) -> dict[str, Any]:
     try:
         record = json.loads(path.read_bytes())
         if record["format_version"] > FORMAT_VERSION:
             raise CheckpointError(f"{path} has a newer format. Upgrade lightning_rl.")
-        if isinstance(record["recipe"], dict) and are_scalars(record.get("scalars", {})):
-            return record
+        pairs = (pair for curve in record.get("scalars", {}).values() for pair in curve)
+        are_numbers = all({type(step), type(value)} <= {int, float} for step, value in pairs)
+        if are_numbers and isinstance(record["recipe"], dict):
+            is_current = record["format_version"] == FORMAT_VERSION
+            return record if is_current else from_format_1(record, path.parent, study)
     except FileNotFoundError:
         return {}
     except OSError as error:
         raise CheckpointError(
-            f"Cannot read {path}: {error.strerror}. Mend that, or choose another --out."
+            f"Cannot read {path}: {error.strerror}. Fix that, or choose another --out."
         ) from error
-    except (ValueError, KeyError, TypeError, RecursionError):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         pass
     raise CheckpointError(f"{path} is damaged. Delete its folder, and the trial runs again.")
 
 
 def _recipe(study: Study, point: Point) -> dict[str, Any]:
     """All that decides the result. Comments, paths and what is measured do not."""
-    return json.loads(json.dumps({"config": study.config_contents} | point.settings, default=str))
+    return {"config": study.config_contents} | point.settings
 
 
-def _change(saved: dict[str, Any], recipe: dict[str, Any]) -> str | None:
-    saved, recipe = (
-        each | {"config": _without_device(each.get("config"))} for each in (saved, recipe)
-    )
+def _change(record: dict[str, Any], study: Study, point: Point) -> str | None:
+    saved, recipe = map(_comparable, (record["recipe"], _recipe(study, point)))
     for key in (*recipe, *saved):
         # In lists, so that the NaN of `json` equals itself.
         if [recipe.get(key, ...)] != [saved.get(key, ...)]:
@@ -158,18 +204,13 @@ def _change(saved: dict[str, Any], recipe: dict[str, Any]) -> str | None:
     return None
 
 
-def _without_device(config: Any) -> Any:
-    """A study may go on with another device. As a trial has only one, `counts` changes nothing."""
-    if isinstance(config, list):
-        return [_without_device(each) for each in config]
-    if not isinstance(config, dict):
-        return config
-    config = _without({"trainer": {}} | config, "trainer", "accelerator")
-    return _without(config, "data", "init_args", "counts")
+def _comparable(recipe: dict[str, Any]) -> dict[str, Any]:
+    """Without the base config's accelerator, as a study may go on with another device."""
 
+    def without_device(entries: dict[str, Any]) -> dict[str, Any]:
+        return {key: v for key, v in entries.items() if key != "accelerator" and v != {}}
 
-def _without(tree: Any, key: str, *deeper: str) -> Any:
-    if not (isinstance(tree, dict) and key in tree):
-        return tree
-    rest = {name: value for name, value in tree.items() if name != key}
-    return rest | {key: _without(tree[key], *deeper)} if deeper else rest
+    stored = json.loads(json.dumps(recipe))
+    return stored | {
+        "config": json.loads(json.dumps(stored.get("config")), object_hook=without_device)
+    }

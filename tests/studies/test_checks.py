@@ -7,8 +7,8 @@ import yaml
 
 from lightning_rl.cli.trainer_cli import parse_fit_arguments
 from lightning_rl.errors import ConfigurationError
-from lightning_rl.studies.checks import check_points
 from lightning_rl.studies.plan import read_study
+from lightning_rl.studies.runner import check_points
 
 LARGE = {
     "model.gamma": [n / 100 for n in range(50)],

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from lightning_rl._utils import files
+from lightning_rl._utils.config_files import find_config, read_config
 from lightning_rl.cli import main
 from tests.helpers import ROOT
 
@@ -71,7 +72,7 @@ def test_a_trial_goes_on_under_the_studys_own_settings(tmp_path, monkeypatch):
     first = Path("out/results.csv").read_text()
 
     record = json.loads((trial / "trial.json").read_text())
-    (trial / "trial.json").write_text(json.dumps({"format_version": 1, "recipe": record["recipe"]}))
+    (trial / "trial.json").write_text(json.dumps({"format_version": 2, "recipe": record["recipe"]}))
     config = trial / "base-0/config.yaml"
     config.write_text(BASE.replace(f"{__name__}.noting_env", "optional_extra.make"))
     Path("out/optional_extra.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
@@ -120,3 +121,25 @@ def test_a_record_that_holds_no_numbers_is_refused(capsys):
     record = json.loads(path.read_text()) | {"scalars": {"val/error": [[20, "=1+1"]]}}
     path.write_text(json.dumps(record))
     assert "is damaged" in refusal(capsys, ON_RELEASED)
+
+
+@pytest.mark.usefixtures("released")
+def test_no_trial_is_added_to_those_that_ran_under_other_defaults(capsys):
+    assert "2 trial(s) were not run" in refusal(capsys, [*ON_RELEASED, "--seeds=2"])
+    assert Path("study/results.csv").read_text().count(",finished,") == 2
+    assert not list(Path("study").rglob("seed=1"))
+
+
+def test_an_older_trial_is_still_one_of_a_shipped_config_that_gained_keys(capsys):
+    then = read_config(find_config("td/ring"))
+    del then["model"]["init_args"]["gamma"]
+    folder, settings = Path("study/trials/base/seed=0"), {"data.total_env_steps": 20}
+    folder.mkdir(parents=True)
+    record = {"format_version": 1, "recipe": {"config": [then]} | settings}
+    (folder / "trial.json").write_text(json.dumps(record | {"scalars": {"val/error": [[20, 7]]}}))
+    file = {"config": "td/sphere", "settings": settings, "seeds": 2, "measure": {"e": "val/error"}}
+    Path("study.yaml").write_text(json.dumps(file))
+    assert "its base config differs" in refusal(capsys, ON_RELEASED)
+    Path("study.yaml").write_text(json.dumps(file | {"config": "td/ring"}))
+    main(ON_RELEASED)
+    assert "0,finished,e,7.0\n1,finished,e," in Path("study/results.csv").read_text()

@@ -1,4 +1,5 @@
 import csv
+import json
 import re
 import subprocess
 import sys
@@ -115,7 +116,7 @@ def test_a_failed_trial_is_counted_and_a_changed_study_is_noticed(capsys):
         ({"seeds": [2**32]}, "above the limit"),
         ({"grid": {f"a{n}": [0, 1] for n in range(40)}}, "Keep it to 100,000"),
         ({"grid": {"variant": {"a": None}}, "variants": {"b": None}}, "Rename the axis"),
-        ({"grid": {"trainer.devices": [1, 2, "1"]}}, "a trial runs on one device"),
+        ({"grid": {"trainer.devices": [1, 2]}}, "a trial runs on one device"),
     ],
 )
 def test_a_mistake_is_refused_before_any_trial(changes, message, capsys):
@@ -144,6 +145,31 @@ def test_a_mended_typo_runs_and_the_base_may_be_a_saved_config(capsys):
     assert "1 of 1 trials failed" in refusal(capsys, "--set=data.env=CartPol-v1", **small)
     study(**small)
     assert {row["status"] for row in rows()} == {"finished"}
+
+
+def test_a_diverged_trial_counts_against_its_variant(capsys):
+    error = {"scalar": "val/error"}
+    given = {"config": "td/ring", "settings": {"data.total_env_steps": 200}, "curves": "val/error"}
+    given |= {"grid": {"model.step_size": [0.01, 1e6]}, "seeds": 1}
+    given["measure"] = {"error": error, "share": error | {"at_most": 100}}
+    assert "1 of 2 trials failed or diverged" in refusal(capsys, **given)
+    sound, wild = (Path("out/trials", f"step_size={n}") for n in (0.01, 1e6))
+    for seed in range(1, 5):  # The other seeds of both points end as the sound trial did.
+        for point, step_size in {sound: 0.01, wild: 1e6}.items():
+            record = json.loads((sound / "seed=0/trial.json").read_text())
+            record["recipe"]["model.step_size"] = step_size
+            record["scalars"]["val/error"] = [[200, seed]]
+            (point / f"seed={seed}").mkdir()
+            (point / f"seed={seed}/trial.json").write_text(json.dumps(record))
+    study("--shard=0/2", **given | {"seeds": 5})
+    assert [(row["status"], row["value"]) for row in rows()[10:12]] == [
+        ("diverged", ""),
+        ("diverged", "0.0"),
+    ]
+    _, error, all_converged, converged = rows("out/summary.csv")
+    assert [error[key] for key in ("trials", "mean", "iqm", "diverged")] == ["5", "inf", "3.0", "1"]
+    assert (all_converged["mean"], converged["mean"]) == ("1.0", "0.8")
+    assert "| 5 of 5 | diverged | 3 | 1 |" in capsys.readouterr().out
 
 
 def test_every_shipped_study_names_real_settings():
