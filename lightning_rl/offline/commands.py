@@ -102,8 +102,7 @@ def record(
     ):
         model.set_spaces(envs.spaces.description)
         if is_table:
-            from lightning_rl.offline.tables.episodes import as_table
-            from lightning_rl.offline.tables.writing import write_table
+            from lightning_rl.offline.tables.writing import as_table, write_table
 
             write_table(as_table(played(), envs.spaces), path)
         else:
@@ -204,7 +203,7 @@ def predict_table(
         overwrite: Replace the output if it exists.
     """
     require_extra("offline", "polars", "Reading a table")
-    from lightning_rl.offline.tables import predictions
+    from lightning_rl.offline.tables.writing import predict_table
 
     path = output_path(output, default="predictions.csv", overwrite=overwrite)
     if path.suffix.lower() not in TABLE_SUFFIXES:
@@ -218,6 +217,6 @@ def predict_table(
         return torch.cat([model.predict_step(each)["q_values"] for each in tensors]).cpu().numpy()
 
     source = files.local_path(source, "--observations")
-    rows = predictions.predict_table(source, path, model.spaces, q_values, decimal)
+    rows = predict_table(source, path, model.spaces, q_values, decimal)
     print(f"Wrote the best action and the Q-values beside {rows:,} rows to {path}")
     return path

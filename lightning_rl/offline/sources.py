@@ -10,7 +10,7 @@ from lightning_rl.offline.replays import read_replay
 from lightning_rl.offline.tables.options import TableOptions
 from lightning_rl.spaces import Spaces
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".pq")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".gz", ".parquet", ".pq")
 MINARI_ID = re.compile(r"([-\w]+/)*[-\w]+-v\d+")
 
 
@@ -24,7 +24,8 @@ def read_log(
             "path."
         )
     path = files.local_path(source, "source")
-    if path.is_file() and path.suffix != ".ckpt":
+    is_run = path.suffix == ".ckpt" or (path / "last.ckpt").is_file()
+    if not is_run and (path.is_file() or any(path.glob("*.parquet"))):
         require_extra("offline", "polars", "Reading a table")
         from lightning_rl.offline.tables.reading import read_table
 
@@ -43,8 +44,8 @@ def read_log(
     else:
         found = "is a folder without a last.ckpt" if path.is_dir() else "does not exist"
         raise ConfigurationError(
-            f"The source {path} {found}. Name a CSV or Parquet file, a Minari dataset's id or "
-            "folder, or a run's folder."
+            f"The source {path} {found}. Name a CSV or Parquet file, a folder of Parquet parts, a "
+            "Minari dataset's id or folder, or a run's folder."
         )
     log.spaces.require_discrete_actions()
     if like is not None:

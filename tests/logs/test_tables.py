@@ -1,3 +1,4 @@
+import gzip
 import random
 import re
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 
 from lightning_rl import OfflineDataModule
 from lightning_rl.errors import ConfigurationError
+from lightning_rl.offline.tables.writing import write_table
 
 CLEAN = """episode,step,heat,site,action,reward,terminated
 1,0,20.5,Köln,wait,-1.5,0
@@ -69,6 +71,9 @@ SAVED = {
     "words for flags": (CLEAN.replace(",0\n", ",no\n").replace(",1\n", ",TRUE\n"),),
     "shuffled": ("\n".join([HEADER, *random.Random(0).sample(ROWS, 6)]),),
     "capitals and units": ("\n".join([HEADER.upper().replace("REWARD", "Reward (EUR)"), *ROWS]),),
+    "bars": (CLEAN.replace(",", "|"),),
+    "spaces between the cells": (CLEAN.replace(",", " "),),
+    "a title with the columns' words": ("Each episode step action and reward by date\n" + CLEAN,),
     "spaces": (CLEAN.replace(",", ", "),),
     "a date": (with_column("seen", [f"2024-01-0{n}" for n in range(1, 7)]),),
     "an identifier": (with_column("ticket_id", range(6)),),
@@ -85,6 +90,52 @@ def test_a_table_gives_the_same_steps_however_it_was_saved(saved):
 def test_parquet_gives_the_same_steps():
     pl.read_csv(CLEAN.encode()).write_parquet("log.parquet")
     assert steps(OfflineDataModule("log.parquet")) == STEPS
+
+
+def test_a_folder_of_parquet_parts_is_read_in_their_order():
+    Path("parts").mkdir()
+    Path("parts/_SUCCESS").touch()
+    frame = pl.read_csv(CLEAN.encode()).drop("step")
+    frame[:2].write_parquet("parts/part-2.parquet")
+    frame[2:].write_parquet("parts/part-10.parquet")
+    assert steps(OfflineDataModule("parts")) == STEPS
+
+
+def test_a_compressed_table_is_read_and_written():
+    write_table(pl.read_csv(CLEAN.encode()), path := Path("log.csv.gz"))
+    assert gzip.decompress(path.read_bytes()).decode("utf-8-sig").startswith(HEADER)
+    assert steps(OfflineDataModule(path)) == STEPS
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(ConfigurationError, match="not a whole gzip file"):
+        OfflineDataModule(path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+@pytest.mark.parametrize("labels", [["£", "¥"], ["°C ± ½", "µm²"], ["naïve", "€"]])
+def test_odd_letters_do_not_sway_the_encoding(labels, encoding):
+    text = "episode,x,action,reward\n1,1,{},0\n1,2,{},0\n".format(*labels)
+    assert load(text, encoding).spaces.table.actions.labels == labels
+
+
+def test_labels_that_a_float_would_merge_stay_apart_or_are_refused():
+    ids = [1234567890123456789, 1234567890123456790]
+    text = "episode,x,action,reward\n1,1,{},0\n1,2,{},0\n1,3,,\n"
+    assert [step[1] for step in steps(load(text.format(*ids)))] == ids
+    with pytest.raises(ConfigurationError, match=r"row 3, .*'1.10' is written '1.1' elsewhere"):
+        load(text.format("1.1", "1.10"))
+
+
+def test_a_quotation_mark_that_swallows_rows_is_refused():
+    notes = ["ok", '"worn', "ok", "ok", 'pipe 12"', "ok"]
+    with pytest.raises(ConfigurationError, match="row 3, column 'note': a quotation mark"):
+        load(with_column("note", notes))
+    notes = ["ok", '"worn, old,\nand loose"', "ok", "ok", "ok", "ok"]
+    assert steps(load(with_column("note", notes), ignore="note")) == STEPS
+
+
+def test_a_written_number_stays_one_and_a_formula_becomes_text():
+    write_table(pl.DataFrame({"x": ["-3,000.00", "-5%", "-1+2", "=1"]}), Path("out.csv"), ";")
+    assert Path("out.csv").read_text().split() == ["x", "-3,000.00", "-5%", "'-1+2", "'=1"]
 
 
 def test_options_name_the_columns_and_dates_order_the_rows():

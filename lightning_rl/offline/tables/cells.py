@@ -1,6 +1,7 @@
 """What a column's cells mean: numbers, flags or labels. Each refusal names a row."""
 
 import re
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -48,7 +49,7 @@ def kind_of(sheet: Sheet, name: str) -> Kind:
     return "date" if is_most["date"] else "number" if is_most["number"] else "text"
 
 
-def numbers(sheet: Sheet, name: str, mend: str = "Write it as a plain number.") -> Array:
+def numbers(sheet: Sheet, name: str, fix: str = "Write it as a plain number.") -> Array:
     cells = sheet.raw(name)
     if cells.dtype.is_numeric() or cells.dtype == pl.Boolean:
         values = cells.cast(pl.Float64).to_numpy()
@@ -58,7 +59,7 @@ def numbers(sheet: Sheet, name: str, mend: str = "Write it as a plain number.") 
     if not (is_sound := np.abs(values) <= _LARGEST_NUMBER).all():
         cell = sheet.text(name)[index := int(is_sound.argmin())]
         is_missing = cell is None or cell.lower() in _NO_NUMBER
-        problem = _MISSING if is_missing else f"{cell!r} is not a finite number. {mend}"
+        problem = _MISSING if is_missing else f"{cell!r} is not a finite number. {fix}"
         sheet.refuse(name, index, problem)
     return values
 
@@ -144,13 +145,18 @@ def labelled(sheet: Sheet, name: str) -> tuple[Array, list[Label]]:
     indices, texts = codes(sheet, name)
     labels: list[Label] = [from_cell(text) for text in texts]
     is_plain = [re.fullmatch(r"[-−]?(0|[1-9][\d.,]*|0[.,]\d+)([eE][-+]?\d+)?", t) for t in texts]
-    if all(is_plain) and kind_of(sheet, name) == "number":
+    if all(re.fullmatch(r"0|-?[1-9]\d{0,17}|[1-8]\d{18}", text, re.ASCII) for text in texts):
+        labels = [int(text) for text in texts]  # A float would merge long ids.
+    elif all(is_plain) and kind_of(sheet, name) == "number":
         values = _parsed(pl.Series(texts), decimal_mark(sheet, name))
+        is_whole = (values % 1 == 0).all() and (values.abs() < 2**53).all()
         if not values.has_nulls():
-            is_whole = (values % 1 == 0).all()
+            if not is_whole:
+                _require_one_spelling(sheet, name, indices, texts, values.to_list())
             labels = [int(value) if is_whole else value for value in values]
     else:
-        _require_one_spelling(sheet, name, indices, texts)
+        keys = [folded(text).rstrip(".") for text in texts]
+        _require_one_spelling(sheet, name, indices, texts, keys)
     ordered = sorted(
         set(labels), key=lambda label: str(label).casefold() if isinstance(label, str) else label
     )
@@ -158,20 +164,20 @@ def labelled(sheet: Sheet, name: str) -> tuple[Array, list[Label]]:
     return np.array([places[label] for label in labels])[indices], ordered
 
 
-def require_no_stand_ins(sheet: Sheet, name: str, mend: str) -> None:
+def require_no_stand_ins(sheet: Sheet, name: str, fix: str) -> None:
     """For a column of text, in which a program's word for a gap would pass as a label."""
     text = sheet.text(name)
     if words := [each for each in text.unique().drop_nulls() if each.lower() in _GAP_WORDS]:
         index = text.is_in(words).arg_true()[0]
-        sheet.refuse(
-            name, index, f"{text[index]!r} looks like a missing value. Fill it in, {mend}."
-        )
+        sheet.refuse(name, index, f"{text[index]!r} looks like a missing value. Fill it in, {fix}.")
 
 
-def _require_one_spelling(sheet: Sheet, name: str, indices: Array, texts: list[str]) -> None:
-    seen: dict[str, str] = {}
+def _require_one_spelling(
+    sheet: Sheet, name: str, indices: Array, texts: list[str], keys: Sequence[Label]
+) -> None:
+    seen: dict[Label, str] = {}
     for code in np.argsort(-np.bincount(indices), kind="stable"):
-        if (usual := seen.setdefault(folded(texts[code]).rstrip("."), texts[code])) != texts[code]:
+        if (usual := seen.setdefault(keys[code], texts[code])) != texts[code]:
             problem = f"{texts[code]!r} is written {usual!r} elsewhere. Write both alike, or "
             sheet.refuse(name, int((indices == code).argmax()), problem + "rename one.")
 

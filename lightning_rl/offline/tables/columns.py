@@ -1,8 +1,8 @@
-"""Which column of a table plays which part."""
+"""Which column of a table plays which part, and what its features are."""
 
 import re
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,16 @@ from lightning_rl.errors import ConfigurationError
 from lightning_rl.offline.tables import cells
 from lightning_rl.offline.tables.options import TableOptions
 from lightning_rl.offline.tables.sheet import Sheet, bare_key
-from lightning_rl.spaces.table_terms import MASK_PREFIX, Labels, are_flags, key_of, listed
+from lightning_rl.spaces.table_terms import (
+    FLAG_WORDS,
+    MASK_PREFIX,
+    Label,
+    Labels,
+    TableTerms,
+    are_flags,
+    key_of,
+    listed,
+)
 from lightning_rl.types import Array
 
 _USUAL_NAMES = {
@@ -31,6 +40,7 @@ _DATED = re.compile(r"(?i)(^|(?<!\bto)(?<!_to)[\W_])(date|datetime|timestamp)$")
 _MOST_CATEGORIES = 1000
 # With fewer rows or episodes, values may all differ by chance.
 _ENOUGH_TO_TELL = 30
+_FIX = "Fix it, or list the column in table.categories or table.ignore."
 
 
 class Features(NamedTuple):
@@ -161,3 +171,67 @@ def read_masks(sheet: Sheet, actions: Labels, prefix: str = MASK_PREFIX) -> Arra
             masks = np.ones((len(sheet), len(actions.labels)), bool) if masks is None else masks
             masks[:, action] = cells.flags(sheet, name)
     return masks
+
+
+def own_columns(
+    parts: Sequence[tuple[Sheet, Sequence[str]]], coded: Sequence[str]
+) -> list[list[Any]]:
+    """The `columns` of new terms. `parts` are the observation's rows and names, then the next's."""
+    sheet, names = parts[0]
+    columns: list[list[Any]] = []
+    for place, name in enumerate(names):
+        if name not in coded and (kind := cells.kind_of(sheet, name)) in ("number", "flag"):
+            columns.append([name, None])
+        elif name not in coded and kind == "date":
+            sheet.refuse(name, 0, "a date is no feature. Give a number, such as an age in days.")
+        else:
+            if name not in coded:
+                cells.require_no_stand_ins(sheet, name, "or list the column in table.categories")
+            seen = [label for rows, each in parts for label in cells.labelled(rows, each[place])[1]]
+            labels: list[Label] = list(dict.fromkeys(seen))
+            columns.append([name, labels])
+    return columns
+
+
+def values_of(sheet: Sheet, name: str, labels: Labels | None) -> Array:
+    if not len(sheet):
+        return np.empty(0, int)
+    if labels is not None:
+        return cells.known_codes(sheet, name, labels)
+    is_flag = cells.kind_of(sheet, name) == "flag"
+    values = cells.flags(sheet, name) if is_flag else cells.numbers(sheet, name, _FIX)
+    return values.astype(np.float32)
+
+
+def matching(sheet: Sheet, terms: TableTerms, candidates: Sequence[str] | None) -> list[str]:
+    """The table's column for each of `terms`. An env's may go by the order of `candidates`."""
+    if candidates is None or all(map(sheet.find, terms.columns)):
+        return [sheet.require(name, "the model needs") for name in terms.columns]
+    if len(candidates) != len(terms.columns):
+        raise ConfigurationError(
+            f"The env's observation has {len(terms.columns)} numbers, and {sheet.path} has "
+            f"{len(candidates)} columns for it: {listed(candidates)}. List the right ones, in the "
+            "env's order, in table.features."
+        )
+    return list(candidates)
+
+
+def require_no_unnamed_flag(
+    sheet: Sheet, roles: Mapping[str, str], features: Sequence[str], is_last: Array
+) -> None:
+    """As a feature, a column like `churned` would make every episode seem to go on for ever."""
+    if roles.keys() & {"terminated", "done"} or (~is_last).sum() < _ENOUGH_TO_TELL:
+        return
+    ongoing, ends = sheet.take(np.flatnonzero(~is_last)), sheet.take(np.flatnonzero(is_last))
+
+    def words(rows: Sheet, name: str) -> set[float | None]:
+        return {FLAG_WORDS.get(word.lower()) for word in rows.text(name).unique().drop_nulls()}
+
+    for name in features:
+        is_never_set = words(ongoing.sample(), name) <= {0} and words(ongoing, name) <= {0}
+        if is_never_set and words(ends, name) in ({1}, {0, 1}):
+            raise ConfigurationError(
+                f"The column {name!r} of {sheet.path} is true only in the last rows of episodes. "
+                "If it ends them, name it as table.terminated, or as table.truncated if only the "
+                "record stops. Otherwise use table.ignore, or list it in table.features."
+            )

@@ -1,50 +1,145 @@
-"""Recorded episodes as the table that `read_table` reads back."""
+"""A table's rows in the order of their episodes and steps, and how each episode ends."""
 
-from collections.abc import Iterable
-from typing import Any
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import polars as pl
 
 from lightning_rl.errors import ConfigurationError
-from lightning_rl.offline.env_terms import terms_of
-from lightning_rl.offline.tables.columns import MASK_PREFIX, NEXT_PREFIX
-from lightning_rl.spaces import Spaces
-from lightning_rl.steps import Steps
+from lightning_rl.offline.tables import cells
+from lightning_rl.offline.tables.sheet import Sheet
+from lightning_rl.types import Array
 
-_MOST_COLUMNS = 2000
+_DAYS = ["%Y-%m-%d", "%Y-%m", "%d-%m-%y", "%m-%d-%y", "%d-%m-%Y", "%m-%d-%Y"]
+_DAYS += ["%d-%B-%y", "%d-%B-%Y", "%B-%d-%Y", "%m-%Y", "%B-%Y"]
+_CLOCKS = ("", "-%H:%M", "-%H:%M:%S", "-%I:%M-%p", "-%I:%M:%S-%p")
+_ISO_CLOCKS = ("T%H:%M", "T%H:%M:%S%.f", "T%H:%M:%S%.f%#z")
 
 
-def as_table(episodes: Iterable[tuple[Steps, Any]], spaces: Spaces) -> pl.DataFrame:
-    """Each episode comes with its first action mask."""
-    terms = terms_of(spaces)
-    if len(terms.columns) > _MOST_COLUMNS:
-        raise ConfigurationError(
-            f"An observation has {len(terms.columns):,} numbers, too many for a table. Write a "
-            "Minari dataset, such as --output my-log-v0."
+def in_order(sheet: Sheet, episode: str, step: str | None) -> tuple[Sheet, Array, list[str]]:
+    """The sorted rows, whether each is its episode's last, and any warning."""
+    episodes, warnings = _episode_numbers(sheet, episode), []
+    if step is None:
+        order = np.argsort(episodes, kind="stable")
+    else:
+        readings = _times(sheet, step)
+        order, *others = (np.lexsort((times, episodes)) for times in readings)
+        for other in others:
+            if (differs := order != other).any():
+                sheet.refuse(
+                    step,
+                    index := int(order[differs.argmax()]),
+                    f"{sheet.text(step)[index]!r} may have the day or the month first, and that "
+                    "changes the order. Write the dates like 2024-01-31, or add a step column.",
+                )
+    is_last = np.append(np.diff(episodes[order]) != 0, True)
+    if (np.diff(order) < 0).any():
+        sheet = sheet.take(order)
+    if step is not None:
+        warnings = _check_gaps(sheet, step, np.diff(readings[0][order]), ~is_last[:-1])
+    return sheet, is_last, warnings
+
+
+def dates_that_run_back(sheet: Sheet, is_last: Array) -> Iterator[str]:
+    """For a table with no step column, a warning for each column that looks like one."""
+    for name in (each for each in sheet.names if cells.kind_of(sheet, each) == "date"):
+        with contextlib.suppress(ConfigurationError):  # It is left out, so it need not be sound.
+            if all(((np.diff(each) < 0) & ~is_last[:-1]).any() for each in _times(sheet, name)):
+                yield (
+                    f"The rows are taken in the file's order, in which the dates in {name!r} run "
+                    "backwards. If those give the order, name that column as table.step."
+                )
+
+
+def _episode_numbers(sheet: Sheet, name: str) -> Array:
+    """They do not depend on the order of the rows, nor on how a number is written."""
+    indices, texts = cells.codes(sheet, name)
+    values = pl.Series(texts).cast(pl.Float64, strict=False).to_numpy()
+    return np.argsort(np.argsort(values, kind="stable"))[indices]
+
+
+def _times(sheet: Sheet, name: str) -> list[Array]:
+    """Each way in which the whole column can be read."""
+    if cells.kind_of(sheet, name) != "date":
+        fix = "Write numbers or dates, or name another column as table.step."
+        return [cells.numbers(sheet, name, fix)]
+    if (given := sheet.raw(name)).dtype.is_temporal():
+        readings = [given]
+    else:
+        text = sheet.text(name)
+        iso, dashed = text.str.replace(" ", "T"), text.str.replace_all(r"[/., ]+", "-")
+        forms = [(iso, "%Y-%m-%d" + clock) for clock in _ISO_CLOCKS]
+        forms += [(dashed, day + clock) for day, clock in itertools.product(_DAYS, _CLOCKS)]
+        tried = [(each, form, _dates(each.drop_nulls().head(1), form)) for each, form in forms]
+        readings = [_dates(each, form) for each, form, first in tried if not first.has_nulls()]
+        readings = readings or [_dates(*forms[0])]
+    if (best := min(readings, key=pl.Series.null_count)).has_nulls():
+        cell = sheet.text(name)[index := best.is_null().arg_true()[0]]
+        problem = "the date is missing" if cell is None else f"{cell!r} cannot be read as a date"
+        sheet.refuse(name, index, f"{problem}. Write the dates like 2024-01-31 18:30.")
+    return [each.to_physical().to_numpy() for each in readings if not each.has_nulls()]
+
+
+def _dates(text: pl.Series, form: str) -> pl.Series:
+    dates = text.str.to_datetime(form, strict=False)
+    return dates.set((dates.dt.year() < 1000).fill_null(False), None)  # %Y takes any digits.
+
+
+def _check_gaps(sheet: Sheet, name: str, gaps: Array, is_within: Array) -> list[str]:
+    if (is_tied := is_within & (gaps == 0)).any():
+        index = int(is_tied.argmax())
+        sheet.refuse(
+            name,
+            index + 1,
+            f"row {sheet.row(index)} of the same episode has {sheet.text(name)[index]!r} too. "
+            "Remove a row that is repeated, write the steps as whole numbers or dates, or name "
+            "another column as table.step.",
         )
-    pieces, first_masks = zip(*episodes, strict=True)
-    steps, lengths = Steps.join(pieces), np.array([len(each.reward) for each in pieces])
-    firsts = lengths.cumsum() - lengths
-    before, after = (
-        terms.values(spaces.to_flat(each[:, 0]))
-        for each in (steps.observation, steps.next_observation)
-    )
-    columns = {
-        "episode": np.repeat(np.arange(len(lengths)), lengths),
-        "step": np.arange(lengths.sum()) - np.repeat(firsts, lengths),
-        "action": np.array(terms.actions.labels)[steps.action[:, 0]],
-        "reward": steps.reward[:, 0],
-        "terminated": steps.terminated[:, 0],
-        "truncated": steps.truncated[:, 0],
-    }
-    names = {name: f"observation.{name}" if name in columns else name for name in before}
-    columns |= {names[name]: values for name, values in before.items()}
-    columns |= {NEXT_PREFIX + names[name]: values for name, values in after.items()}
-    if steps.next_action_mask is not None:
-        masks = np.roll(steps.next_action_mask[:, 0], 1, axis=0)
-        masks[firsts] = [np.ones_like(masks[0]) if each is None else each for each in first_masks]
-        for prefix, each in ("", masks), (NEXT_PREFIX, steps.next_action_mask[:, 0]):
-            for label, legal in zip(terms.actions.labels, each.T, strict=True):
-                columns[f"{prefix}{MASK_PREFIX}{label}"] = legal
-    return pl.DataFrame(columns)
+    is_skip = is_within & (gaps != 1)
+    counts = (gaps % 1 == 0).all() and (is_within & ~is_skip).any()
+    if not (is_skip.any() and counts and cells.kind_of(sheet, name) == "number"):
+        return []
+    return [
+        f"{sheet.path}: {name!r} skips in {is_skip.sum():,} places, first before row "
+        f"{sheet.row(int(is_skip.argmax()) + 1)}. The row after a gap is taken as the next step."
+    ]
+
+
+def filled(base: Array, places: Array, values: Array) -> Array:
+    filled = base.copy()
+    filled[places] = values
+    return filled
+
+
+def find_decisions(sheet: Sheet, roles: Mapping[str, str], is_last: Array) -> Array:
+    """False for an episode's last row if it has no action and no reward, and only shows a state."""
+    last = np.flatnonzero(is_last & np.append(False, ~is_last[:-1]))
+    ends = sheet.take(last)
+    is_state = ends.is_blank(roles["action"]) & ends.is_blank(roles["reward"])
+    return filled(np.ones(len(sheet), bool), last, ~is_state)
+
+
+def find_terminations(
+    sheet: Sheet, roles: Mapping[str, str], is_last: Array, decides: Array, stops_terminate: bool
+) -> Array:
+    may_end, ends = is_last | np.append(~decides[1:], False), {}
+    for role in roles.keys() & {"terminated", "truncated", "done"}:
+        given = np.flatnonzero(decides | ~sheet.is_blank(roles[role]))
+        flags = filled(
+            np.zeros(len(sheet), bool), given, cells.flags(sheet.take(given), roles[role])
+        )
+        if (is_early := flags & ~may_end).any():
+            sheet.refuse(
+                roles[role],
+                index := int(is_early.argmax()),
+                f"the episode ends here, but goes on in row {sheet.row(index + 1)}. Give each "
+                "episode a name of its own; if the rows are out of order, add a step column.",
+            )
+        flags[:-1] |= flags[1:] & ~decides[1:]
+        ends[role] = flags
+    is_end = may_end & decides
+    not_cut = ~ends.get("truncated", np.zeros_like(is_end))
+    terminated = ends.get("terminated", ends.get("done", False) & not_cut)
+    return is_end & (terminated | (stops_terminate & not_cut))

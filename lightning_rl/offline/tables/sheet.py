@@ -2,25 +2,37 @@
 
 import csv
 import dataclasses
+import gzip
 import io
 import itertools
+import math
 import re
-from collections.abc import Collection, Iterator
+import zlib
+from collections.abc import Collection
 from pathlib import Path
-from typing import NoReturn, Self
+from typing import NamedTuple, NoReturn, Self
 
+import charset_normalizer
 import numpy as np
 import polars as pl
 
-from lightning_rl._utils import files
 from lightning_rl.errors import ConfigurationError, suggestion
 from lightning_rl.spaces.table_terms import key_of, listed
 from lightning_rl.types import Array
 
-_SEPARATORS = ",;\t|"
+PARQUET_SUFFIXES = (".parquet", ".pq")
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "cp1252"]
+_SEPARATORS = ",;\t| "
 _MOST_ROWS_ABOVE_THE_HEADER = 50
 _MOST_CHARACTERS_TO_THE_HEADER = 2_000_000
 _UNIT = re.compile(r"\s*[(\[].*[)\]]$")
+
+
+class _Row(NamedTuple):
+    cells: list[str]
+    number: int
+    offset: int
+    separator: str
 
 
 def bare_key(name: str) -> str:
@@ -44,10 +56,14 @@ class Sheet:
     def read(cls, path: Path, known_names: Collection[str], decimal: str | None = None) -> Self:
         """The header is the row near the top that holds most of the `known_names`."""
         try:
-            if path.suffix.lower() in (".parquet", ".pq"):
-                sheet = cls(path, _with_lists_spread(pl.read_parquet(path, glob=False)))
+            if path.is_dir() or path.suffix.lower() in PARQUET_SUFFIXES:
+                sheet = cls(path, _read_parquet(path))
             else:
                 sheet = cls(path, *_read_csv(path, set(map(key_of, known_names))))
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise ConfigurationError(
+                f"{path} is not a whole gzip file ({error}). Copy it again."
+            ) from None
         except OSError as error:
             reason = error.strerror or error
             raise ConfigurationError(f"Cannot read {path}: {reason}. Check the path.") from None
@@ -134,21 +150,31 @@ def _with_lists_spread(frame: pl.DataFrame) -> pl.DataFrame:
     return pl.DataFrame([cells for cells in columns if not cells.dtype.is_nested()])
 
 
-def _read_csv(path: Path, known_keys: set[str]) -> tuple[pl.DataFrame, int, str]:
-    text = files.read_text(path)
+def _read_parquet(path: Path) -> pl.DataFrame:
+    """A file, or a folder of parts, in which part-2 comes before part-10."""
+    parts = sorted(path.glob("*.parquet"), key=lambda part: (len(part.name), part.name))
+    return _with_lists_spread(pl.read_parquet(parts or path, glob=False))
+
+
+def _read_text(path: Path) -> str:
+    content = (
+        gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
+    )
+    # With no limit to the oddness of the text, the first encoding that fits is taken.
+    fitting = charset_normalizer.from_bytes(
+        content, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
+    text = str(min(fitting, key=lambda each: _ENCODINGS.index(each.encoding), default="\0"))
     if "\0" in text[:1000]:
         raise ConfigurationError(f"{path} is not a text file. Save the table as CSV or Parquet.")
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-
-    def likeness(candidate: tuple[list[str], int, int, str]) -> tuple[int, int]:
-        cells = [cell.strip() for cell in candidate[0] if cell.strip()]
-        known = sum(not known_keys.isdisjoint((key_of(cell), bare_key(cell))) for cell in cells)
-        return (known, 0) if known > 1 or len(known_keys) == known else (0, len(cells))
-
-    candidates = list(_first_rows(text[:_MOST_CHARACTERS_TO_THE_HEADER]))
-    if not candidates:
+    if not text.strip():
         raise ConfigurationError(f"{path} is empty.")
-    header, row, offset, separator = max(candidates, key=likeness)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _read_csv(path: Path, known_keys: set[str]) -> tuple[pl.DataFrame, int, str]:
+    text = _read_text(path)
+    header, row, offset, separator = _find_header(text, known_keys)
     are_numbers = not pl.Series(header, dtype=pl.String).cast(float, strict=False).has_nulls()
     if are_numbers and header != [str(n) for n in range(len(header))]:  # As pandas names them
         raise ConfigurationError(f"{path} has no header. Add a first row that names its columns.")
@@ -172,15 +198,36 @@ def _read_csv(path: Path, known_keys: set[str]) -> tuple[pl.DataFrame, int, str]
             f"{path}, row {sheet.row(int(is_blank.argmin()))} has more cells than the header's "
             f"{len(header)}. Put quotes around a cell that holds {separator!r}."
         )
+    if separator != " ":  # Any text of several lines has spaces.
+        _require_closed_quotes(sheet, separator, len(header))
     unnamed = (name for name in names if name.startswith("Unnamed: "))
     return frame.drop(name for name in unnamed if sheet.is_blank(name).all()), row + 1, separator
 
 
-def _first_rows(text: str) -> Iterator[tuple[list[str], int, int, str]]:
-    """Under each separator: a row's cells, its number, and where in `text` it starts."""
+def _find_header(text: str, known_keys: set[str]) -> _Row:
+    """Sniffers, which go by the look of the cells alone, misjudge short tables and titled ones."""
+
+    def likeness(row: _Row) -> tuple[bool, bool, int]:
+        cells = [cell.strip() for cell in row.cells if cell.strip()]
+        known = sum(not known_keys.isdisjoint((key_of(cell), bare_key(cell))) for cell in cells)
+        is_known = known > 1 or known == len(known_keys)
+        return is_known, row.separator != " ", known if is_known else len(cells)
+
+    candidates = []
     for separator in _SEPARATORS:
-        lines = io.StringIO(text)
-        rows, offset = csv.reader(iter(lines.readline, ""), delimiter=separator), 0
+        lines, offset = io.StringIO(text[:_MOST_CHARACTERS_TO_THE_HEADER]), 0
+        rows = csv.reader(iter(lines.readline, ""), delimiter=separator)
         for number, cells in enumerate(itertools.islice(rows, _MOST_ROWS_ABOVE_THE_HEADER), 1):
-            yield cells, number, offset, separator
+            candidates.append(_Row(cells, number, offset, separator))
             offset = lines.tell()
+    return max(candidates, key=likeness)
+
+
+def _require_closed_quotes(sheet: Sheet, separator: str, width: int) -> None:
+    """A stray quotation mark, and another further down, make one cell of all the rows between."""
+    for cells in sheet.frame:
+        lines = cells.str.count_matches("\n", literal=True)
+        separators = cells.str.count_matches(separator, literal=True)
+        if width > 2 and (are_rows := (lines > 0) & (separators >= lines * (width - 1))).any():
+            problem = "a quotation mark is not closed, so the cell holds the next rows. Remove it."
+            sheet.refuse(cells.name, are_rows.arg_true()[0], problem)
