@@ -11,7 +11,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.font_manager import get_font_names
-from matplotlib.ticker import EngFormatter
+from matplotlib.ticker import EngFormatter, LogLocator
 
 from lightning_rl._utils import files
 from lightning_rl.studies import statistics
@@ -124,7 +124,7 @@ def _measure(axes: Axes, results: Results, name: str) -> None:
     elif study.x_scale == "inverse_sqrt":
         title = f"1/√{title}"
         axes.locator_params(axis="x", nbins=4)  # Such numbers have many digits.
-    elif is_log or len(ticks) <= 6:
+    elif is_log or first == ["variant"]:
         axes.set_xticks(numbers, ticks)
     axes.set(xlabel=title, ylabel=short(name))
     _legend(axes, legend)
@@ -142,5 +142,6 @@ def _log_y(axes: Axes) -> None:
     """With plain numbers, as the usual ones are mathtext."""
     axes.set_yscale("log")
     axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter("")
     low, high = axes.get_ylim()
-    axes.yaxis.set_minor_formatter("{x:g}" if high < 10 * low else "")
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 200 * low else (1,)))
