@@ -50,7 +50,7 @@ def test_a_run_is_quiet_and_says_where_its_files_are():
     assert result.stderr == ""
     assert "260/260" in result.stdout
     assert "train/return=" in result.stdout
-    assert len(read_scalars(RUN)["val/return"]) == 10
+    assert len(read_scalars(RUN)["val/return"]) == 20
     best, where = result.stdout.splitlines()[-2:]
     assert best.startswith("Best val/return: ")
     assert where.endswith(str(RUN))
