@@ -5,12 +5,11 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import charset_normalizer
-import yaml
 from ruamel.yaml import YAML, SafeConstructor, SafeRepresenter, ScalarNode, YAMLError
 
 from lightning_rl._utils import files
@@ -49,26 +48,19 @@ def find_config(name: str | Path, beside: Path | None = None, *, what: str = "co
 
 def read_config(path: Path, load: Callable[[str], Any] | None = None) -> dict[str, Any]:
     """The settings in a YAML file, in whichever encoding an editor saved it."""
-    with reading(path):
+    try:
         content = path.read_bytes()
         found = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=10).best()
         if found is None:
             raise YAMLError("it is not text. Save it as UTF-8.")
         text = _BLANKS.sub(lambda blanks: re.sub(r"\s", " ", blanks[0]), str(found))
         settings = (load or load_yaml)(text)
+    except (YAMLError, OSError, RecursionError, ValueError) as error:
+        problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        raise ConfigurationError(f"{path} cannot be read as YAML: {problem}") from None
     if settings is not None and not isinstance(settings, dict):
         raise ConfigurationError(f"{path} must hold `key: value` lines, as dqn/cartpole does.")
     return settings or {}
-
-
-@contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Turns a fault in the YAML into a message that names its file."""
-    try:
-        yield
-    except (YAMLError, yaml.YAMLError, OSError, RecursionError, ValueError) as error:
-        problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
-        raise ConfigurationError(f"{path} cannot be read as YAML: {problem}") from None
 
 
 def read_value(text: str) -> Any:
