@@ -113,7 +113,11 @@ def _lies_in(folder: Path, module: str) -> bool:
     return False
 
 
-from lightning_rl.checkpoints._import_hook import (  # noqa: E402, F401
-    no_imports_beside,
-    trusting,
-)
+@contextlib.contextmanager
+def no_imports_beside(path: Any) -> Iterator[None]:
+    """For the datamodules, until they call `loading.load_datamodule`."""
+    from lightning_rl.checkpoints.storing import read_file
+
+    if _folders_of(path):
+        require_no_code_beside(path, read_file(path).get("datamodule_hyper_parameters"))
+    yield
