@@ -29,7 +29,7 @@ from tests.jobs import Job
 FIT = ["fit", "--config=dqn/cartpole", "--data.total_env_steps=1040", "--data.val_episodes=2"]
 FIT += ["--checkpoints.every_n_updates=3", "--trainer.log_every_n_steps=5"]
 FIT += ["--data.warmup_env_steps=400", "--trainer.val_check_interval=0.2"]
-FIT += ["--data.wrappers=[tests.kill_and_resume.Crashes]"]
+FIT += ["--data.wrappers=[tests.kill_and_resume.Crashes]", "--seed_everything=0"]
 CAUSES = {"SIGKILL": "", "SIGTERM": "Stopped and saved", "disk": "File too large", "env": "crashed"}
 
 
@@ -82,13 +82,14 @@ def kill_and_resume(rounds, ranks, folder):
         run, is_over = root / "run", "The run's files are in" in said or "1040/1040" in said
         assert CAUSES[way] in said or is_over, said
         assert way != "disk" or (set(statuses) <= {0, 2} and "Traceback" not in said), said
-        tally["during a save"] += len([*run.glob("state-*"), *run.glob(".*.partial")]) > 1
+        tally["during a save"] += len([*run.glob("state-*"), *run.glob(".leftovers")]) > 1
         for crash in root.glob("crash*"):
             crash.unlink()
         said = start(root, ranks).output()
         assert "not exact" not in said, said
         assert_same(outcome(run)[0], weights)
         assert way == "disk" or outcome(run)[1] == curve, way
+        assert (len([*run.glob("state-*")]), [*run.rglob("*.partial")]) == (1, []), way
         tally[way] += 1
     return tally
 

@@ -21,6 +21,7 @@ from tests.helpers import AfterUpdate, assert_same, fit, frozen_dqn, read_scalar
 from tests.toy_envs import Counter, Unrepeatable
 
 CARTPOLE = ["-c", "dqn/cartpole", "--data.total_env_steps=1040", "--data.val_episodes=2"]
+CARTPOLE.append("--seed_everything=0")
 LAST = "runs/cartpole-0/last.ckpt"
 
 
@@ -74,6 +75,7 @@ def whole_state(folder):
 )
 def test_a_stopped_run_ends_bit_identical(settings, moments, monkeypatch, capsys):
     fit_command = ["fit", *settings, SIGNALLED, "--trainer.val_check_interval=0.25"]
+    fit_command.append("--seed_everything=0")
     main([*fit_command, "--trainer.default_root_dir=straight"])
     monkeypatch.setenv("SIGNAL_AT", moments)
     for _ in moments.split():

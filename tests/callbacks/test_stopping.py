@@ -27,6 +27,7 @@ from tests.jobs import Job
 from tests.toy_envs import BreaksAt, Counter
 
 CARTPOLE = ["-c", "dqn/cartpole", "--data.total_env_steps=1040", "--data.val_episodes=2"]
+CARTPOLE.append("--seed_everything=0")
 LAST = "runs/cartpole-0/last.ckpt"
 
 

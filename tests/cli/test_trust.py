@@ -120,7 +120,7 @@ DATA = "data.init_args"
 )
 def test_a_config_that_the_user_did_not_name_is_guarded(changes, capsys):
     change_config(changes)
-    assert "--config" in refusal(TEST, capsys)
+    assert "--trust" in refusal(TEST, capsys)
 
 
 def test_a_named_config_is_trusted():
@@ -148,11 +148,10 @@ def test_nor_is_it_in_python_or_through_a_package():
     assert not Path("ran").exists()
 
 
-@pytest.mark.parametrize("vouching", ["--trust", "--env=planted.Env"])
-def test_the_user_can_vouch_for_a_module(vouching, capsys):
+def test_the_user_can_vouch_for_a_module(capsys):
     change_checkpoint("datamodule_hyper_parameters", env="planted.Env")
     assert "--trust" in refusal(["play", "--ckpt_path=best.ckpt"], capsys)
-    main(["play", "--ckpt_path=best.ckpt", vouching])
+    main(["play", "--ckpt_path=best.ckpt", "--trust"])
     assert "Mean score: 3" in capsys.readouterr().out
 
 
@@ -213,3 +212,16 @@ def test_the_working_folder_is_importable_unless_it_is_an_untrusted_run(trained)
     assert not Path("ran").exists()
     assert is_found(["best.ckpt"], trusted=True) == (True, True)
     assert is_found([]) == is_found([trained / "best.ckpt"]) == (True, True)
+
+
+def test_a_module_in_the_working_folder_serves_the_runs_below_it(tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(tmp_path_factory.mktemp("project"))
+    Path("my_env.py").write_text("from tests.toy_envs import Counter\nclass MyEnv(Counter): ...")
+    for command in (
+        "fit --data.env my_env.MyEnv --data.total_env_steps 40 --run_folder runs/x",
+        "play --ckpt_path runs/x/best.ckpt",
+        "fit --ckpt_path runs/x/last.ckpt --data.total_env_steps 48",
+    ):
+        main(command.split())
+        del sys.modules["my_env"]
+    assert torch.load("runs/x/last.ckpt")["OnlineDataModule"]["env_steps"] == 48

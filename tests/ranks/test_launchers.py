@@ -113,7 +113,7 @@ def test_sigterm_to_lightnings_launcher_stops_its_other_rank_too():
     process = fit_on_two("--data.total_env_steps=1e6", "--trainer.val_check_interval=100")
     wait_for("runs/*/best.ckpt", process)
     process.terminate()
-    assert finish(process, 143).count("lightning-rl fit --config") == 1
+    assert finish(process, 143).count("lightning-rl fit --ckpt_path") == 1
 
 
 def breaks_on_rank_1():

@@ -127,7 +127,7 @@ def breaks_on_rank_1():
 
 
 def test_a_rank_whose_env_fails_ends_the_job_and_the_periodic_checkpoint_resumes_exactly():
-    command = [*CARTPOLE, f"--data.env={__name__}.breaks_on_rank_1"]
+    command = [*CARTPOLE, f"--data.env={__name__}.breaks_on_rank_1", "--seed_everything=0"]
     Job(2, *command, "--run_folder=straight").output()
     command += ["--run_folder=run", "--checkpoints.every_n_updates=5"]
     statuses, said = Job(2, *command, variables={"BREAKS": 1}).finish()
