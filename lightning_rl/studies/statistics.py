@@ -62,7 +62,8 @@ def slope(x: Array, samples: Sequence[Array], *, log_y: bool) -> Estimate:
         return Estimate()
     weights = (x - x.mean()) / ((x - x.mean()) ** 2).sum()
     means = np.array([sample.mean() for sample in samples])
-    value = float(weights @ (np.log(means) if log_y else means))
+    y = np.log(means) if log_y else means
+    value = float(weights @ (y - y[0]))  # So that equal means give exactly 0.
     gradient = weights / means if log_y else weights
     return _student(value, [g * sample for g, sample in zip(gradient, samples, strict=True)])
 
