@@ -27,8 +27,7 @@ from lightning_rl import (
 )
 from lightning_rl.data import PrioritySampler
 from lightning_rl.distributions import Categorical, Quantiles
-from tests.callbacks.one_env import one_env
-from tests.helpers import assert_same, make_trainer
+from tests.helpers import assert_same, lean_data, make_trainer
 
 
 class Trap:
@@ -186,7 +185,7 @@ def draw(seed):
 def run(setup, folder, ckpt_path=None):
     L.seed_everything(setup["counts"]["seed"] + bool(ckpt_path), verbose=False)
     part = {kind: choices[setup[kind]]() for kind, choices in CHOICES.items()}
-    data = one_env(
+    data = lean_data(
         part["env"],
         wrappers=[*part["wrapper"], Trapped],
         **{"total_env_steps": 240, "batch_size": 8, **setup["counts"], **part["replay"]},

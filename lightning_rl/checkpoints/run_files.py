@@ -53,16 +53,18 @@ class RunFiles:
 
     def claim_any(self, resumed: Path | None) -> Path:
         """The folder `resumed`, or else the first that is free and holds no other run."""
-        trainer, folder = self._trainer, None
-        if trainer.is_global_zero:
-            places = itertools.chain([resumed] if resumed else [], _unused_folders(trainer))
-            while self._lock is None:
-                folder = next(places)
+
+        def first_free() -> str:
+            for folder in itertools.chain([resumed] if resumed else [], _new_places(self._trainer)):
                 with contextlib.suppress(CheckpointError):
                     self._lock = files.claim(folder)
-                if folder != resumed and _has_checkpoints(folder):  # A parallel run was quicker.
+                    if folder == resumed or not _has_checkpoints(folder):
+                        return str(folder)
                     self.release()
-        return Path(trainer.strategy.broadcast(str(folder)))
+            return tempfile.mkdtemp(prefix="lightning_rl-")  # Nothing can be written at home.
+
+        mine = first_free() if self._trainer.is_global_zero else ""
+        return Path(self._trainer.strategy.broadcast(mine))
 
     def release(self) -> None:
         if self._lock is not None:
@@ -255,17 +257,17 @@ def home_of(trainer: Trainer) -> tuple[Path, bool]:
     return files.local_path("." if files.is_url(root) else root, "default_root_dir") / "runs", False
 
 
-def _unused_folders(trainer: Trainer) -> Iterator[Path]:
+def _new_places(trainer: Trainer) -> Iterator[Path]:
     home, is_for_one_run = home_of(trainer)
-    if is_for_one_run and not _has_checkpoints(home):
+    if is_for_one_run:
         yield home
     with contextlib.suppress(OSError):
+        home.mkdir(parents=True, exist_ok=True)
         for number in itertools.count():
-            with contextlib.suppress(FileExistsError):
-                (folder := home / f"run-{number}").mkdir(parents=True)
+            with contextlib.suppress(FileExistsError):  # To make it is to claim it.
+                (folder := home / f"run-{number}").mkdir()
                 yield folder
-                break
-    yield Path(tempfile.mkdtemp(prefix="lightning_rl-"))  # Nothing can be written at home.
+                return
 
 
 def _has_checkpoints(folder: Path) -> bool:

@@ -111,13 +111,3 @@ def _lies_in(folder: Path, module: str) -> bool:
                     return True
                 break  # The user has imported this package, and so vouches for it.
     return False
-
-
-@contextlib.contextmanager
-def no_imports_beside(path: Any) -> Iterator[None]:
-    """For the datamodules, until they call `loading.load_datamodule`."""
-    from lightning_rl.checkpoints.storing import read_file
-
-    if _folders_of(path):
-        require_no_code_beside(path, read_file(path).get("datamodule_hyper_parameters"))
-    yield

@@ -13,13 +13,12 @@ from lightning_rl import DQN, RunCheckpoints
 from lightning_rl._utils import files
 from lightning_rl.errors import CheckpointError, ConfigurationError
 from lightning_rl.networks import MLP
-from tests.callbacks.one_env import one_env
-from tests.helpers import run_python
+from tests.helpers import lean_data, run_python
 from tests.toy_envs import Counter
 
 
 def parts(budget=80, module=DQN, **options):
-    data = one_env(Counter, total_env_steps=budget, warmup_env_steps=40, val_episodes=1)
+    data = lean_data(Counter, total_env_steps=budget, warmup_env_steps=40, val_episodes=1)
     return module((1,), 2, network=partial(MLP, hidden_sizes=(4,)), **options), data
 
 
@@ -112,10 +111,10 @@ def test_a_trial_run_leaves_nothing():
 
 
 def test_a_place_that_cannot_be_written_stops_no_run(monkeypatch, tmp_path):
-    Path("runs").write_text("mine")
+    Path("runs").symlink_to("a disk that is not mounted")
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     assert best_of(run(logger=False)).is_file()
-    assert Path("runs").read_text() == "mine"
+    assert not Path("runs").exists()
 
 
 def test_loggers_hear_of_each_save():
@@ -131,7 +130,7 @@ class WithAnObject(DQN):
 def test_state_that_no_checkpoint_can_hold_stops_no_run_that_did_not_ask_for_one():
     made = parts(module=WithAnObject)
     with pytest.warns(UserWarning, match=r"cannot be resumed.*Path at \['notes'\]") as said:
-        trainer = run(RunCheckpoints.by_default(), made=made, logger=False, val_check_interval=2)
+        trainer = run(made=made, logger=False, val_check_interval=2)
     assert sum("cannot be resumed" in str(each.message) for each in said) == 1
     assert [path.name for path in contents(".")] == ["best.ckpt"]
     loaded, probe = WithAnObject.load_from_checkpoint(best_of(trainer)), torch.ones(1, 1)

@@ -18,8 +18,7 @@ from lightning_rl import (
     Transition,
 )
 from tests import drawn_setups
-from tests.callbacks.one_env import one_env
-from tests.helpers import AfterUpdate, fit, make_trainer
+from tests.helpers import AfterUpdate, fit, lean_data, make_trainer
 from tests.toy_envs import Counter
 
 PLAIN = {
@@ -74,7 +73,7 @@ def test_what_cannot_be_saved_is_named(change, named, capsys, monkeypatch):
 
 
 def updates_after(*callbacks, **options):
-    data = one_env(Counter, total_env_steps=400, warmup_env_steps=40, seed=0)
+    data = lean_data(Counter, total_env_steps=400, warmup_env_steps=40, seed=0)
     model = fit(data, *callbacks, RunCheckpoints("run"), val_check_interval=2, **options)
     return model.trainer.global_step
 
@@ -156,7 +155,7 @@ def test_mode_min_holds_without_a_monitor():
 
     saver = RunCheckpoints("run", mode="min")
     fit(
-        one_env(Wanes, total_env_steps=40, warmup_env_steps=4, val_episodes=1),
+        lean_data(Wanes, total_env_steps=40, warmup_env_steps=4, val_episodes=1),
         saver,
         val_check_interval=1,
     )

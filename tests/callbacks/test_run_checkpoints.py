@@ -16,8 +16,15 @@ from torchrl.data import LazyTensorStorage, ReplayBuffer
 from lightning_rl import DQN, EpsilonDecay, RunCheckpoints, TargetUpdate
 from lightning_rl.cli import main
 from lightning_rl.errors import CheckpointError
-from tests.callbacks.one_env import one_env
-from tests.helpers import AfterUpdate, assert_same, fit, frozen_dqn, read_scalars, run_python
+from tests.helpers import (
+    AfterUpdate,
+    assert_same,
+    fit,
+    frozen_dqn,
+    lean_data,
+    read_scalars,
+    run_python,
+)
 from tests.toy_envs import Counter, Unrepeatable
 
 CARTPOLE = ["-c", "dqn/cartpole", "--data.total_env_steps=1040", "--data.val_episodes=2"]
@@ -119,8 +126,7 @@ def with_dropout(shape, actions):
 
 def fit_to(total_env_steps, folder, env="CartPole-v1", resume=False, **options):
     torch.manual_seed(resume)  # A resumed run must not depend on it.
-    options = options if "replay_buffer" in options else {"buffer_size": 5000, **options}
-    data = one_env(
+    data = lean_data(
         env, total_env_steps=total_env_steps, warmup_env_steps=40, seed=0, n_step=3, **options
     )
     model = DQN(
@@ -184,9 +190,9 @@ def test_envs_that_cannot_be_restored_restart_and_the_replay_stays(options, caps
 
 def test_a_stock_checkpoint_resumes_its_clocks_and_refills(capsys):
     options = {"warmup_env_steps": 40, "seed": 0}
-    first = fit(one_env("CartPole-v1", total_env_steps=120, **options))
+    first = fit(lean_data("CartPole-v1", total_env_steps=120, **options))
     first.trainer.save_checkpoint("plain.ckpt")
-    data = one_env("CartPole-v1", total_env_steps=240, **options)
+    data = lean_data("CartPole-v1", total_env_steps=240, **options)
     assert fit(data, ckpt_path="plain.ckpt").trainer.global_step == 20
     assert data.env_steps == 240
     assert "refills the buffer" in capsys.readouterr().out
@@ -201,7 +207,7 @@ def test_best_holds_the_best_of_the_whole_run_and_last_the_latest():
         model.network.rows.data = torch.eye(10)[[[1, 9, 2][trainer.global_step - 1]]]
 
     for budget, last in [(16, None), (24, "run/last.ckpt")]:
-        data = one_env(
+        data = lean_data(
             partial(PaysTheAction, actions=10), total_env_steps=budget, warmup_env_steps=0, n_step=1
         )
         callbacks = (AfterUpdate(prefer), RunCheckpoints("run"))

@@ -21,8 +21,7 @@ from torch.utils.data import DataLoader
 from lightning_rl import DQN, OnlineDataModule, RunCheckpoints
 from lightning_rl.cli import main
 from lightning_rl.errors import CheckpointError, LightningRLError, NonFiniteError
-from tests.callbacks.one_env import one_env
-from tests.helpers import AfterUpdate, assert_same, fit, run_python
+from tests.helpers import AfterUpdate, assert_same, fit, lean_data, run_python
 from tests.jobs import Job
 from tests.toy_envs import BreaksAt, Counter
 
@@ -101,7 +100,7 @@ def test_sigterm_ends_a_test(monkeypatch):
 
 
 def counting(env, *callbacks, **options):
-    data = one_env(env, total_env_steps=400, warmup_env_steps=40, seed=0)
+    data = lean_data(env, total_env_steps=400, warmup_env_steps=40, seed=0)
     torch.manual_seed(0)
     return fit(data, RunCheckpoints(options.pop("folder", "run")), *callbacks, **options)
 
@@ -148,12 +147,12 @@ def test_a_nan_loss_saves_the_weights_from_before_it(capsys):
 
 
 def test_a_failure_within_an_update_does_not_replace_an_exact_checkpoint():
-    data = one_env(Counter, total_env_steps=400, warmup_env_steps=40)
+    data = lean_data(Counter, total_env_steps=400, warmup_env_steps=40)
     with pytest.raises(NonFiniteError):
         fit(data, RunCheckpoints("run", every_n_updates=5), Poisons())
     saved = [torch.load(f"run/{name}.ckpt")["global_step"] for name in ("last", "interrupted")]
     assert saved == [5, 7]
-    data = one_env(Counter, total_env_steps=400, warmup_env_steps=40)
+    data = lean_data(Counter, total_env_steps=400, warmup_env_steps=40)
     fit(data, RunCheckpoints("run"), ckpt_path="run/interrupted.ckpt")
     assert sorted(path.name for path in Path("run").glob("[!.]*")) == ["last.ckpt", "state-44-0"]
 
@@ -163,7 +162,7 @@ def test_nan_weights_are_never_saved():
         if trainer.global_step == 7:
             next(model.network.parameters()).data.fill_(np.nan)
 
-    data = one_env(Counter, total_env_steps=400, warmup_env_steps=40)
+    data = lean_data(Counter, total_env_steps=400, warmup_env_steps=40)
     with pytest.raises(NonFiniteError):
         fit(data, AfterUpdate(ruin), RunCheckpoints("run", every_n_updates=1))
     assert [path.name for path in Path("run").glob("*.ckpt")] == ["last.ckpt"]
@@ -276,7 +275,7 @@ def test_a_state_that_could_not_be_read_back_is_refused_before_any_update():
 
 
 def test_a_state_that_becomes_unreadable_does_not_replace_a_checkpoint():
-    data = one_env(Counter, total_env_steps=400, warmup_env_steps=40)
+    data = lean_data(Counter, total_env_steps=400, warmup_env_steps=40)
     with pytest.raises(CheckpointError, match="cannot hold the ndarray"):
         fit(data, KeepsAnArray(from_update=7), RunCheckpoints("run", every_n_updates=5))
     assert torch.load("run/last.ckpt", weights_only=True)["global_step"] == 5
