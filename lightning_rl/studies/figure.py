@@ -100,6 +100,7 @@ def _measure(axes: Axes, results: Results, name: str) -> None:
         is_joined = numbers is not None and study.x_scale == "linear"
         (line,) = axes.plot(x, mean, "o-" if is_joined else "o", color=colour, ms=4)
         axes.vlines(x, low, high, color=colour)
+        axes.update_datalim(np.column_stack([x, x]), updatey=False)  # Also points with no value
         for place, part in zip(x, parts, strict=True):
             axes.plot(np.full(len(part), place), part, ".", color=colour, alpha=0.3, ms=4)
             if diverged := np.isinf(part).sum():
@@ -115,7 +116,7 @@ def _measure(axes: Axes, results: Results, name: str) -> None:
     if is_log:
         axes.set_xscale("log")
         axes.set_xticks([], minor=True)
-        if trials["value"].min() > 0:
+        if 0 < trials["value"].min() < math.inf:
             _log_y(axes)
     if numbers is None:
         slant: Any = {"rotation": 30, "ha": "right"} if len("".join(ticks)) > 32 else {}
