@@ -23,7 +23,13 @@ def new_td():
 
 def cartpole(ddp):
     data = lean_data(
-        "CartPole-v1", total_env_steps=400, num_envs=2, warmup_env_steps=40, seed=0, val_episodes=3
+        "CartPole-v1",
+        total_env_steps=400,
+        num_envs=2,
+        warmup_env_steps=40,
+        seed=0,
+        val_episodes=3,
+        counts="per_rank",
     )
     watch = AfterUpdate(
         lambda _, model, batch: (list(batch), model.network.layers[0].weight.clone())
