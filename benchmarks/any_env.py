@@ -1,6 +1,6 @@
-"""`dqn/default` and Stable-Baselines3's default DQN, given only an env and a budget.
+"""The default agent and Stable-Baselines3's default DQN, given only an env and a budget.
 
-Usage: python -m benchmarks.any_env {ours,sb3} [--problems NAME ...] [--seeds N ...] [FLAGS OF FIT]
+Usage: python -m benchmarks.any_env {ours,sb3} [--problems NAME ...] [--seeds N ...]
 
 Each score is added to `any_env.jsonl`, and one that is there already is not measured again.
 """
@@ -59,26 +59,21 @@ def make(problem: Problem) -> gym.Env[Any, Any]:
     return gym.make(problem.env)
 
 
-def ours(problem: Problem, seed: int, flags: list[str]) -> Any:
-    from lightning_rl import DQN
-    from lightning_rl.cli import main
+def ours(problem: Problem, seed: int) -> Any:
+    import lightning as L
+
+    from lightning_rl import DQN, OnlineDataModule
 
     with tempfile.TemporaryDirectory() as root, contextlib.redirect_stdout(io.StringIO()):
-        given = [f"--data.env={problem.env}", f"--data.total_env_steps={problem.env_steps}"]
-        main(
-            [
-                "fit",
-                *given,
-                f"--seed_everything={seed}",
-                f"--trainer.default_root_dir={root}",
-                *flags,
-            ]
-        )
-        model = DQN.load_from_checkpoint(next(Path(root).glob("*/best.ckpt")))
+        L.seed_everything(seed, verbose=False)
+        data = OnlineDataModule(problem.env, total_env_steps=problem.env_steps)
+        trainer = L.Trainer(default_root_dir=root, enable_progress_bar=False)
+        trainer.fit(DQN(data.observation_shape, data.num_actions), data)
+        model = DQN.load_from_checkpoint(trainer.checkpoint_callback.best_model_path)
     return lambda observation, info: model.act(observation, action_mask=info.get("action_mask"))
 
 
-def sb3(problem: Problem, seed: int, flags: list[str]) -> Any:
+def sb3(problem: Problem, seed: int) -> Any:
     """It gets the least help that lets it run: flat actions, no text, and small grids flattened."""
     from stable_baselines3 import DQN
 
@@ -130,19 +125,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("contender", choices=["ours", "sb3"])
     parser.add_argument("--problems", nargs="+", default=list(PROBLEMS), choices=list(PROBLEMS))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[101, 102, 103])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[301, 302, 303])
     parser.add_argument("--out", type=Path, default=Path("any_env.jsonl"))
-    options, flags = parser.parse_known_args()
+    options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     options.out.touch()
     for name in options.problems:
         scores = []
         for seed in options.seeds:
-            key, began = [options.contender, name, seed, flags], time.process_time()
+            key, began = [options.contender, name, seed], time.process_time()
             known = [json.loads(line) for line in options.out.read_text().splitlines()]
             if (row := next((row for row in known if row["run"] == key), None)) is None:
-                act = (ours if options.contender == "ours" else sb3)(PROBLEMS[name], seed, flags)
+                act = (ours if options.contender == "ours" else sb3)(PROBLEMS[name], seed)
                 seconds = round(time.process_time() - began)
                 row = {"run": key, "score": score(PROBLEMS[name], act), "seconds": seconds}
                 with options.out.open("a") as file:

@@ -16,7 +16,13 @@ from tests.helpers import assert_same, fit, lean_data, make_trainer
 
 
 def cartpole(total_env_steps=80, **options):
-    return lean_data("CartPole-v1", total_env_steps=total_env_steps, val_episodes=1, **options)
+    return lean_data(
+        "CartPole-v1",
+        total_env_steps=total_env_steps,
+        val_episodes=1,
+        warmup_env_steps=8,
+        **options,
+    )
 
 
 @pytest.fixture
