@@ -168,6 +168,12 @@ def dueling(value: Tensor, advantage: Tensor) -> Tensor:
     return advantage + (value - advantage.mean(dim=1, keepdim=True))
 
 
+def with_state_value(outputs: Tensor, num_actions: int) -> Tensor:
+    """Read `outputs` as a state value and then an advantage for each action, K numbers each."""
+    parts = outputs.unflatten(1, (1 + num_actions, -1)).split_with_sizes([1, num_actions], dim=1)
+    return dueling(*parts).flatten(1)
+
+
 # Losses, one for each sample
 
 

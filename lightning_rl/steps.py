@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
-from lightning_rl.types import Array
+from lightning_rl.types import Array, Policy
 
+_UNUSED_CHANCE = np.random.default_rng(0)
 GAPS = {"next_action_mask": True, "final_info": np.nan}
 """The fields that an env may give at some steps only, and what stands in at the others."""
 
@@ -83,6 +84,24 @@ class Steps(NamedTuple):
     def between(self, start: int, stop: int) -> Self:
         fields: list[Any] = [None if array is None else array[start:stop] for array in self]
         return type(self)(*fields)
+
+    def with_exploration(self, greedy: Policy | None, masks_before: Array | None) -> Self:
+        """Compares each action with the greedy one, before any update has changed that.
+
+        Without a `greedy` policy every action explores. An episode's first action is compared under
+        the wrong mask, but no return reaches it from an earlier step.
+        """
+        if greedy is None:
+            return self._replace(explored=np.ones(self.reward.shape, bool))
+        if (masks := self.next_action_mask) is not None:
+            first = np.ones_like(masks[0]) if masks_before is None else masks_before
+            masks = np.concatenate([first, *masks[:-1]])
+        elif masks_before is not None:
+            masks = np.ones((self.reward.size, masks_before.shape[1]), bool)
+            masks[: len(masks_before)] = masks_before
+        observations = self.observation.reshape(-1, *self.observation.shape[2:])
+        best = greedy(observations, _UNUSED_CHANCE, masks)
+        return self._replace(explored=self.action != best.reshape(self.action.shape))
 
     def for_learning(self, *, clip_rewards: bool) -> Self:
         """What the learner sees, as opposed to what is scored."""

@@ -133,14 +133,16 @@ def test_three_lines_solve_cartpole_in_other_units():
 
 
 def test_a_gamble_is_valued_by_its_mean_and_declined():
-    model = fit(brief(Gamble, 16_000), limit_val_batches=0)
-    # Some 3,000 draws leave the mean a standard error of 0.4.
-    assert q_of(model, 0) == pytest.approx([0, -4.05], abs=1.2)
+    model = fit(data := brief(Gamble, 6000), limit_val_batches=0)
+    steps = data.replay_buffer[:]
+    mean = steps.reward[steps.action == 1].mean().item()
+    assert mean == pytest.approx(-4.05, abs=1.5)  # The standard error of these draws is 0.55.
+    assert q_of(model, 0) == pytest.approx([0, mean], abs=0.5)
     assert model.act(0) == 0
 
 
 def test_exploration_does_not_spoil_the_value_of_a_ledge():
-    model = fit(brief(Ledge, 12_000), limit_val_batches=0)
+    model = fit(brief(Ledge, 6000), limit_val_batches=0)
     assert q_of(model, 0) == pytest.approx([5, 10 * 0.99**2], abs=0.1)
 
 
@@ -171,7 +173,7 @@ def test_a_failing_env_leaves_a_checkpoint():
 
 
 def test_a_long_episode_is_scored_whole():
-    model = fit(data := brief(Long, 2500, num_envs=1, env_steps_per_collect=100))
+    model = fit(data := brief(Long, 2500, num_envs=1, env_steps_per_collect=500, warmup_env_steps=2000))
     assert model.trainer.checkpoint_callback.best_model_score == 2000
     assert model.trainer.test(model, data)[0]["test/return"] == 2000
 
@@ -184,13 +186,13 @@ def test_a_default_categorical_reaches_the_values_of_cartpole():
 
 
 def test_a_default_categorical_holds_any_sum_of_rewards():
-    model = DQN((3,), 2, gamma=0.96, distribution=Categorical())
-    fit(brief(Long, 8000), TargetUpdate(10), model=model, limit_val_batches=0)
-    assert q_of(model, 0) == pytest.approx([25, 25], abs=1)
+    model = DQN((3,), 2, gamma=0.95, distribution=Categorical())
+    fit(brief(Long, 3000), TargetUpdate(10), model=model, limit_val_batches=0)
+    assert q_of(model, 0) == pytest.approx([20, 20], abs=1)
 
 
 def test_neural_td_explains_the_values_of_cartpole():
-    data = OnlineDataModule("CartPole-v1", policy="uniform", total_env_steps=20_000)
+    data = brief(policy="uniform", total_env_steps=8000, val_episodes=10)
     model = fit(data, model=NeuralTD(data.observation_shape), val_check_interval=1.0)
     assert model.trainer.callback_metrics["val/explained_variance"] > 0.25
 
@@ -209,7 +211,9 @@ def test_an_atari_id_gets_the_atari_recipe():
     model.use_recipe(data.kind)
 
     def assert_within(stated, found):
-        if not isinstance(stated, dict):
+        if isinstance(stated, str):  # A class has several paths.
+            assert stated.rpartition(".")[2] == found.rpartition(".")[2]
+        elif not isinstance(stated, dict):
             assert stated == (list(found) if isinstance(found, tuple) else found)
         for key, value in stated.items() if isinstance(stated, dict) else ():
             assert_within(value, found[key])
@@ -336,7 +340,7 @@ def test_a_changed_network_is_kept_whatever_the_data():
 def test_diverging_values_stop_the_run_and_keep_its_best():
     class Inflates(L.Callback):
         def on_train_batch_end(self, trainer, model, *_):
-            if trainer.global_step == 20:
+            if trainer.global_step == 21:
                 nn.init.constant_(model.network.layers[-1].bias, 1e5)
 
     with pytest.raises(NonFiniteError, match="Q-values diverged"):

@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.collectors import BaseCollector
-from torchrl.data import ReplayBuffer, Storage, Writer
+from torchrl.data import Storage, Writer
 
 from lightning_rl._torchrl import layout
 from lightning_rl.checkpoints import storing
@@ -96,15 +96,3 @@ class StepWriter(Writer):  # type: ignore[misc]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         pass
-
-
-def buffer_around(storage: StorageInterface, sampler: Any, **options: Any) -> ReplayBuffer:
-    """A buffer that hands out the storage's batches as they are."""
-    parts = {"storage": storage, "sampler": sampler, "writer": StepWriter()}
-    buffer = ReplayBuffer(**parts, collate_fn=_as_is, **options)
-    buffer.empty()  # The sampler may have served an earlier fit.
-    return buffer
-
-
-def _as_is(batch: Any) -> Any:
-    return batch

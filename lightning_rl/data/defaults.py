@@ -116,11 +116,12 @@ def for_online(
     per_collect = given.get("env_steps_per_collect", _ENV_STEPS_PER_COLLECT)
     rounds = max(1, (budget - warmup) // per_collect)
     cuts = given.get("cut_at_exploration", not is_fixed and spaces.num_actions is not None)
+    holds = not is_fixed and given["collector"] is None and spaces.num_actions is not None
     derived = {
         "batch_size": 128,
         "buffer_size": max(1, min(budget, _MOST_TRANSITIONS, _MOST_BUFFER_BYTES // step_bytes)),
         "warmup_env_steps": warmup,
-        "warmup_hold": 1 if is_fixed or given["collector"] or not spaces.num_actions else _HOLD,
+        "warmup_hold": _HOLD if holds else 1,
         "env_steps_per_collect": per_collect,
         "updates_per_collect": min(max(1, round(_LEAST_UPDATES / rounds)), per_collect),
         # A longer return that is not cut would value the exploring policy.

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 from torchrl.collectors import BaseCollector
 from torchrl.data import ReplayBuffer
 from torchrl.data.replay_buffers import Sampler
@@ -34,14 +33,12 @@ from lightning_rl.envs.atari import AtariOptions
 from lightning_rl.envs.reading import Reading
 from lightning_rl.envs.source import EnvSource, Wrapper
 from lightning_rl.errors import ConfigurationError, NotYetError
-from lightning_rl.steps import Steps
 from lightning_rl.types import Agent, Auto, Policy, State, Transition
 
 # One `sample` call serves several updates, but no more than stays in the processor's cache.
 _BYTES_PER_DRAW = 4_000_000
 # With a buffer of the user's own, steps only pass through our storage, to become transitions.
 _ROWS_IN_PASSING = 64
-_UNUSED_CHANCE = np.random.default_rng(0)
 _OF_THE_EVALUATOR = (
     *("val_episodes", "test_episodes", "max_eval_episode_steps"),
     *("probe_states", "rollouts_per_probe", "single_instance"),
@@ -220,34 +217,12 @@ class OnlineDataModule(ActingDataModule):
         replay.update_priorities(getattr(self.trainer.lightning_module, "latest_priorities", None))
         for policy, rows in self._collections_due():
             steps = self._collect(policy, rows)
-            replay.add(self._for_learning(steps, policy))
+            if self.cut_at_exploration and self.n_step > 1:
+                greedy = self._greedy_policy if policy is self._policy else None
+                steps = steps.with_exploration(greedy, replay.storage.latest_masks())
+            replay.add(steps.for_learning(clip_rewards=self.clip_rewards))
         progress = self.env_steps / self.total_env_steps
         return replay.sample(self.pace.updates_left_in_round + 1, progress)
-
-    def _for_learning(self, steps: Steps, policy: Policy) -> Steps:
-        if self.cut_at_exploration and self.n_step > 1:
-            is_random = policy is not self._policy
-            explored = np.ones(steps.reward.shape, bool) if is_random else self._explored(steps)
-            steps = steps._replace(explored=explored)
-        return steps.for_learning(clip_rewards=self.clip_rewards)
-
-    def _explored(self, steps: Steps) -> Any:
-        """Compares each action with the greedy one, before any update has changed that.
-
-        An episode's first action is compared under the wrong mask, but no return reaches it from
-        an earlier step.
-        """
-        masks, before = steps.next_action_mask, self._store.storage.latest_masks()
-        if masks is not None:
-            masks = np.concatenate(
-                [np.ones_like(masks[0]) if before is None else before, *masks[:-1]]
-            )
-        elif before is not None:
-            masks = np.ones((steps.reward.size, before.shape[1]), bool)
-            masks[: len(before)] = before
-        observations = steps.observation.reshape(-1, *steps.observation.shape[2:])
-        best = self._greedy_policy(observations, _UNUSED_CHANCE, masks)
-        return steps.action != best.reshape(steps.action.shape)
 
     def _scalars(self) -> dict[str, float]:
         buffer = self._store.buffer
@@ -366,7 +341,8 @@ class OnlineDataModule(ActingDataModule):
         return Replay(storage, size, seed, parts.sampler, batches_per_draw=per_draw, pins=pins)
 
     def _new_collector(self, seed: int, kind: type[LeanCollector] = LeanCollector) -> Any:
-        if isinstance(given := self._parts.collector or kind, type) and issubclass(given, kind):
+        given = kind if self._parts.collector is None else self._parts.collector
+        if isinstance(given, type) and issubclass(given, kind):
             return super()._new_collector(seed, given)
         policies, rows = [self._policy, self._warmup_policy], self._rows_left()
         return self._parts.collection(self._env, self.spaces, policies, seed, self.pace, rows)

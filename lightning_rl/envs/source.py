@@ -69,8 +69,6 @@ class EnvSource:
         self._latest: weakref.ref[Any] | None = None
         self.is_batch, self.batch_size = False, 1
         """Whether the factory returns several envs as one, and how many. `layout` finds out."""
-        self.has_masks = False
-        """Whether a reset env gives an action mask that is obeyed. `layout` finds out."""
         self.repeats_an_env = False
         """Whether the factory has returned one object more than once."""
         if atari is not None and self._game is None:
@@ -222,10 +220,10 @@ class EnvSource:
                 )
             for name in probe.left_out:
                 warn(f"The observation's {name!r} is left out, as it has no fixed shape.")
-            if not self.is_atari:  # It has no masks, allows any number, and is slow to reset.
+            if not self.is_atari:  # It allows any number, and is slow to reset.
                 with chance_of_its_own(0):
                     probe.reset(dict.fromkeys(range(probe.num_envs), 0))
-                self.has_masks, self._works_alone = probe.action_mask is not None, True
+                self._works_alone = True
             return probe.spaces, probe.frame_stack
 
     def make_filmed(self) -> Envs:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from lightning_rl._lightning.block_convolution import convolve_blocks, suits_blocks
 from lightning_rl.errors import ConfigurationError, require_count, require_positive
-from lightning_rl.networks.layers import dense_layers, require_room_for
+from lightning_rl.networks.layers import dense_layers
 
 _WEIGHT_OF_THE_LAST_FRAME = 0.5
 
@@ -79,7 +79,6 @@ class ConvNet(nn.Module):
                     f"Images shaped {tuple(observation_shape)} are too small for kernel_sizes="
                     f"{list(kernel_sizes)} with strides={list(strides)}. Lower either."
                 )
-            require_room_for(depth * filters * kernel**2, f"channels={list(channels)}")
             convolutions += [nn.Conv2d(depth, filters, kernel, stride), nn.ReLU(inplace=True)]
             depth = filters
         self.convolutions = nn.Sequential(*convolutions)

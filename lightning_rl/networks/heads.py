@@ -6,16 +6,10 @@ from torch.nn import functional as F
 
 from lightning_rl.distributions import ImplicitQuantiles, ReturnDistribution
 from lightning_rl.errors import ConfigurationError
-from lightning_rl.functional import dueling
+from lightning_rl.functional import with_state_value
 from lightning_rl.networks.inference import first_weight, run_network
 
 _COSINES = 64
-
-
-def with_state_value(outputs: Tensor, num_actions: int) -> Tensor:
-    """Read `outputs` as a state value and then an advantage for each action, K numbers each."""
-    parts = outputs.unflatten(1, (1 + num_actions, -1)).split_with_sizes([1, num_actions], dim=1)
-    return dueling(*parts).flatten(1)
 
 
 class Dueling(nn.Module):

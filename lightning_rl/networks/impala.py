@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_rl.errors import ConfigurationError, optional_count, require_count, require_positive
-from lightning_rl.networks.layers import dense_layers, require_room_for
+from lightning_rl.networks.layers import dense_layers
 
 
 class Impala(nn.Module):
@@ -53,10 +53,7 @@ class Impala(nn.Module):
         depth, height, width = observation_shape
         layers: list[nn.Module] = []
         for filters in channels:
-            weights = (
-                9 * require_count("Each of channels", filters) * (depth + 2 * blocks * filters)
-            )
-            require_room_for(weights, f"channels={list(channels)}")
+            require_count("Each of channels", filters)
             layers += [nn.Conv2d(depth, filters, 3, padding=1), nn.MaxPool2d(3, 2, padding=1)]
             layers += [_Residual(filters, spectral_norm) for _ in range(blocks)]
             depth, height, width = filters, (height + 1) // 2, (width + 1) // 2

@@ -7,11 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_rl._utils.memory import RAM
 from lightning_rl.errors import require_count
 
-# A float32 weight, its gradient, its target copy and Adam's two moments.
-_BYTES_PER_TRAINED_WEIGHT = 20
 _WIDE_INPUTS = 2048
 
 
@@ -39,8 +36,6 @@ def dense_layers(
 ) -> list[nn.Module]:
     """Hidden ReLU layers and a linear head."""
     sizes = [inputs, *(require_count("Each of hidden_sizes", size) for size in hidden_sizes)]
-    weights = sum(rows * columns for rows, columns in itertools.pairwise([*sizes, outputs]))
-    require_room_for(weights, f"hidden_sizes={sizes[1:]}")
     layers: list[nn.Module] = []
     for size, next_size in itertools.pairwise(sizes):
         layers.append((WideLinear if size >= _WIDE_INPUTS else nn.Linear)(size, next_size))
@@ -48,8 +43,3 @@ def dense_layers(
             layers.append(nn.LayerNorm(next_size))
         layers.append(nn.ReLU(inplace=True))
     return [*layers, FullPrecisionLinear(sizes[-1], outputs)]
-
-
-def require_room_for(weights: int, setting: str) -> None:
-    needed = weights * _BYTES_PER_TRAINED_WEIGHT
-    RAM.require_room(needed, "Training the network", setting, "Make it narrower.")

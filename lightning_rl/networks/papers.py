@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rl.errors import ConfigurationError, require_between, require_count
-from lightning_rl.networks.layers import require_room_for
 from lightning_rl.spaces import Spaces
 
 CONSTANT = 0.5
@@ -55,7 +54,6 @@ class StateActionNetwork(nn.Module):
                 f"{num_actions} actions, but the observation shape is {tuple(observation_shape)}."
             )
         inputs = size if rows else size * num_actions
-        require_room_for(width * (inputs + (depth - 1) * width), f"width={width}, depth={depth}")
         sizes = [inputs] + [width] * (depth - 1)
         weights = [torch.empty(width, size).uniform_(*initial_range) for size in sizes]
         if initial_center is not None:
@@ -99,7 +97,6 @@ class TwoLayerReLU(nn.Module):
                 f"width must be even, as the units start in mirrored pairs, but is {width}. "
                 f"Use {width + 1}."
             )
-        require_room_for(width * inputs, f"width={width}")
         signs = torch.randint(2, (width // 2,)) * 2.0 - 1
         self.weight = nn.Parameter(torch.randn(width // 2, inputs).repeat(2, 1))
         self.signs = nn.Buffer(torch.cat([signs, -signs]))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_rl.distributions import ImplicitQuantiles, ReturnDistribution
 from lightning_rl.errors import ConfigurationError
-from lightning_rl.networks.heads import with_state_value
+from lightning_rl.functional import with_state_value
 from lightning_rl.networks.inference import first_weight, run_network
 from lightning_rl.spaces.trees import Tree
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_rl.networks.inference import run_network
-from lightning_rl.networks.layers import dense_layers, require_room_for
+from lightning_rl.networks.layers import dense_layers
 from lightning_rl.networks.q_network import Scale, reward_unit
 
 _LONGEST_INITIAL_MEMORY = 64
@@ -31,7 +31,6 @@ class Recurrent(nn.Module):
         self, torso: nn.Module, size: int, num_actions: int, *, scale_rewards: bool = False
     ) -> None:
         super().__init__()
-        require_room_for(3 * size * (2 * size + num_actions), f"memory_size={size}")
         self.torso, self.size, self.num_actions = torso, size, num_actions
         self.norm = nn.LayerNorm(size)
         self.cell = nn.GRUCell(size + num_actions, size)

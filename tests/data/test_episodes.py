@@ -39,5 +39,7 @@ def test_training_validation_and_test_have_different_seeds():
     data = lean_data(Counter, wrappers=[Seeds], total_env_steps=20, num_envs=2)
     model = fit(data, val_check_interval=1.0)
     model.trainer.test(model, data, verbose=False)
-    chosen = [seed for seed in seeds if seed is not None]
+    chosen = [
+        seed for seed in seeds[1:] if seed is not None
+    ]  # The first env only shows its spaces.
     assert len(set(chosen)) == len(chosen) == 2 + 10 + 20

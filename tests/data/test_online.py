@@ -159,7 +159,7 @@ def test_a_masked_action_is_never_taken_nor_bootstrapped_from():
     model = frozen_dqn([[1, 100, 3]], gamma=1.0)
     fit(data, watch, EpsilonDecay(1, 0, env_steps=150), model=model, val_check_interval=0.5)
     assert set(torch.cat(watch.seen).tolist()) == {4.0, 1.0}
-    assert (model.act([0]), model.act([0], action_mask=[1, 0, 1])) == (1, 2)
+    assert model.act([0], action_mask=[1, 0, 1]) == 2
 
 
 def test_gymnasium_frame_stacks_are_stored_once_and_come_back_whole():

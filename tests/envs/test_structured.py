@@ -193,7 +193,6 @@ def test_a_mask_is_found_unless_none_is_wanted(where, settings):
     source.layout(1)
     (envs := source.make(1)).reset({0: 0})
     is_masked = where != "nowhere" and not settings
-    assert source.has_masks == is_masked
     assert (envs.step(np.array([0])).next_action_mask is not None) == is_masked
 
 

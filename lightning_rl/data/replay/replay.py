@@ -10,7 +10,7 @@ from torch import Tensor
 from torchrl.data import ReplayBuffer
 from torchrl.data.replay_buffers import Sampler
 
-from lightning_rl._torchrl.interfaces import buffer_around
+from lightning_rl._torchrl.interfaces import StepWriter
 from lightning_rl.data.replay.priorities import PrioritySampler
 from lightning_rl.data.replay.storage import StepStorage
 from lightning_rl.steps import Steps
@@ -48,7 +48,10 @@ class Replay:
     def _buffer_with(self, sampler: Sampler | None) -> ReplayBuffer:
         # Only such a sampler needs the size, and a buffer that has one warns of any other.
         size = self._batch_size if getattr(sampler, "drop_last", False) else None
-        return buffer_around(self.storage, sampler, batch_size=size)
+        parts = {"storage": self.storage, "sampler": sampler, "writer": StepWriter()}
+        buffer = ReplayBuffer(**parts, collate_fn=_as_is, batch_size=size)
+        buffer.empty()  # The sampler may have served an earlier fit.
+        return buffer
 
     def add(self, steps: Steps) -> None:
         self.buffer.sampler.extend(torch.from_numpy(self.storage.append(steps)))
@@ -138,6 +141,10 @@ class Replay:
         for steps in saved.steps(mine, lanes=self.storage.num_envs):
             self.add(steps)
         self.interrupt()
+
+
+def _as_is(batch: Any) -> Any:
+    return batch
 
 
 def _pinned(column: Any) -> Any:
