@@ -119,7 +119,8 @@ class QLearning:
 
     def targets(self, batch: Transition) -> Tensor:
         """What the outputs for the actions taken are moved towards. It carries no gradient."""
-        return self._module_for(batch).targets(batch)
+        module = self._module_for(batch)
+        return type(module).targets(module, batch)
 
     def _module_for(self, batch: Transition) -> "DQN":
         """Only a batch tells the shapes."""
@@ -130,4 +131,5 @@ class QLearning:
             actions = infer(self._network, seen).shape[1]
             self._module = DQN(seen.shape[1:], actions, network=self._network, **self._rule)
             self._module.target_network = self._target_network
+            vars(self._module)["targets"] = self.targets  # A subclass may have its own.
         return self._module

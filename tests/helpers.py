@@ -30,7 +30,10 @@ def lean_data(env, *, total_env_steps, **options):
         "val_episodes": 10,
         "test_episodes": 20,
     }
-    return OnlineDataModule(env, total_env_steps=total_env_steps, **{**lean, **options})
+    data = OnlineDataModule(env, total_env_steps=total_env_steps, **{**lean, **options})
+    if "warmup_env_steps" not in options:  # A resume with another budget keeps the first.
+        data._derived.append("warmup_env_steps")
+    return data
 
 
 def lean_dqn(observation_shape, num_actions, **options):

@@ -4,6 +4,7 @@ import math
 import pickle
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch import nn, tensor
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
+from benchmarks.problems import ColourAndFlag
 from lightning_rl import DQN, RunCheckpoints, TargetUpdate, Transition
 from lightning_rl.distributions import ImplicitQuantiles
 from lightning_rl.envs import AtariOptions
@@ -48,7 +50,7 @@ def test_iqn_learns_the_quantiles_of_a_uniform_reward_and_acts_without_chance():
     batches = [Transition(*steps[0], torch.rand(64) + steps[0][1], *steps[1]) for _ in range(300)]
     make_trainer(TargetUpdate(10), max_epochs=1).fit(model, DataLoader(batches, batch_size=None))
     fractions = tensor([[0.1, 0.5, 0.9]])
-    learnt = model.network.network(zeros[:1], fractions).view(2, 6)[:, :3]
+    learnt = model.network.body(zeros[:1], fractions).view(2, 6)[:, :3]
     assert_close(learnt, fractions + tensor([[0], [1]]), atol=0.08, rtol=0)
     assert torch.equal(model(zeros), model(zeros))
     assert_close(model(zeros[:1]), tensor([[0.5, 1.5]]), atol=0.05, rtol=0)
@@ -102,9 +104,18 @@ def test_the_spectral_norm_is_right_before_any_update():
     assert_close(layer.eval()(maps), torch.conv2d(maps, layer.weight / norm, layer.bias, padding=1))
 
 
-def test_impala_warns_of_pixels_that_are_scaled_twice():
-    with pytest.warns(UserWarning, match="Impala divides by 255"):
-        lean_dqn((1, 9, 9), 2, network=Impala, scale_observations=True)
+def test_pixels_that_would_be_scaled_twice_are_refused():
+    data = lean_data(ColourAndFlag, total_env_steps=20, wrappers=[only_the_image])
+    model = lean_dqn(
+        data.observation_shape, data.num_actions, network=Impala, scale_observations=True
+    )
+    with pytest.raises(ConfigurationError, match="Impala would divide them by 255"):
+        fit(data, model=model)
+
+
+def only_the_image(env):
+    key, space = next((k, s) for k, s in env.observation_space.items() if len(s.shape) == 3)
+    return gym.wrappers.TransformObservation(env, lambda seen: seen[key], space)
 
 
 @pytest.mark.parametrize("side", [1, 3, 6, 12])

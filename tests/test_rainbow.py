@@ -95,7 +95,7 @@ def test_a_distribution_follows_the_target_rule(rule, mask, expected):
         target_rule=rule,
         distribution=Quantiles(num_quantiles=2),
     )
-    model.network.network.rows.data[1] = tensor([5.0, 5, 0, 6])
+    model.network.body.rows.data[1] = tensor([5.0, 5, 0, 6])
     assert model.targets(step(next_action_mask=mask)).tolist() == [expected]
 
 

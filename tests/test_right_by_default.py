@@ -173,7 +173,9 @@ def test_a_failing_env_leaves_a_checkpoint():
 
 
 def test_a_long_episode_is_scored_whole():
-    model = fit(data := brief(Long, 2500, num_envs=1, env_steps_per_collect=500, warmup_env_steps=2000))
+    model = fit(
+        data := brief(Long, 2500, num_envs=1, env_steps_per_collect=500, warmup_env_steps=2000)
+    )
     assert model.trainer.checkpoint_callback.best_model_score == 2000
     assert model.trainer.test(model, data)[0]["test/return"] == 2000
 

@@ -100,11 +100,11 @@ def test_with_a_folder_the_first_frames_of_episodes_are_on_disk_too():
         ("fit -c dqn/cartpole --trainer.devices=1e6", "devices"),
         (
             f"fit -c dqn/cartpole --data.env={__name__}.Wide --data.env_kwargs.states=1e10",
-            "Discrete",
+            "above the limit",
         ),
         (
             f"fit -c dqn/cartpole --data.env={__name__}.Wide --data.env_kwargs.actions=1e10",
-            "Discrete",
+            "above the limit",
         ),
         ("study studies/td_width --out=study --jobs=1000000000000", "--jobs"),
         ("play --ckpt_path=best.ckpt --episodes=1000000000000", "--episodes"),

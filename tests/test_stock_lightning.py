@@ -67,7 +67,7 @@ def test_a_datamodules_transfer_and_a_global_hook_reach_the_default_adam():
     calls = Tally()
     data = counting(OnlineDataModule, ["transfer_batch_to_device"], calls)
     with register_optimizer_step_post_hook(lambda *_: calls.update(["global hook"])):
-        model = fit(data("CartPole-v1", total_env_steps=62))
+        model = fit(data("CartPole-v1", total_env_steps=72, updates_per_collect=1))
     assert calls == {"transfer_batch_to_device": 7, "global hook": 7}
     (optimizer,) = model.trainer.optimizers
     assert (type(optimizer), optimizer.param_groups[0]["fused"]) == (torch.optim.Adam, True)

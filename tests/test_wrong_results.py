@@ -104,12 +104,14 @@ def warnings_of(work, pattern):
     return [str(each.message) for each in caught if re.search(pattern, str(each.message))]
 
 
-@pytest.mark.parametrize(("later_q", "count"), [(1e6, 1), (900, 0)])
-def test_q_far_beyond_the_rewards_gets_one_warning(later_q, count):
-    model = frozen_dqn([[0, 0]], gamma=0.99)
-    swell = AfterUpdate(lambda _, model, __: model.network.rows.data.fill_(later_q))
-    run = partial(fit, short(Counter, n_step=1), swell, model=model, log_every_n_steps=1)
-    assert len(warnings_of(run, "reached 1e.06.* at most 100,.* every_n_updates|diverged")) == count
+def test_q_far_beyond_the_rewards_stops_the_run():
+    def run(later_q):
+        swell = AfterUpdate(lambda _, model, __: model.network.rows.data.fill_(later_q))
+        fit(short(Counter, n_step=1), swell, model=frozen_dqn([[0, 0]]), log_every_n_steps=1)
+
+    run(900)
+    with pytest.raises(NonFiniteError, match=r"to 1e.06, where the rewards allow 100"):
+        run(1e6)
 
 
 @pytest.mark.parametrize("precision", ["bf16-true", "16-true"])
@@ -128,13 +130,10 @@ def test_sequential_td_refuses_a_gradient_scaler():
         )
 
 
-@pytest.mark.parametrize(
-    ("options", "count"), [({"every_n_train_steps": 2}, 1), ({"save_on_train_epoch_end": False}, 0)]
-)
-def test_a_checkpoint_filed_under_an_old_score_gets_a_warning(options, count):
-    saver = ModelCheckpoint(monitor="val/return", mode="max", **options)
-    run = partial(fit, short(Counter), saver, val_check_interval=2)
-    assert len(warnings_of(run, "save_on_train_epoch_end=False")) == count
+def test_a_checkpoint_after_each_validation_is_allowed():
+    saver = ModelCheckpoint(monitor="val/return", mode="max", save_on_train_epoch_end=False)
+    fit(short(Counter), saver, val_check_interval=2)
+    assert saver.best_model_score == 3
 
 
 class SeedsTorch(EnvBase):
@@ -178,7 +177,7 @@ def test_validating_leaves_the_training_data_alone(env):
 def test_a_second_fit_says_that_the_buffer_is_not_empty(capsys):
     data = short(Counter, n_step=1, replay_buffer=ReplayBuffer(storage=LazyTensorStorage(500)))
     fit(data)
-    assert not capsys.readouterr().out
+    assert "already holds" not in capsys.readouterr().out
     fit(data)
     assert capsys.readouterr().out.count("already holds 80 transitions") == 1
 

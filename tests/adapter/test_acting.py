@@ -3,6 +3,7 @@
 from functools import partial
 
 import gymnasium as gym
+import lightning as L
 import pytest
 import torch
 from gymnasium import spaces
@@ -12,7 +13,7 @@ from torchrl.collectors import Collector, MultiSyncCollector
 from torchrl.envs import GymEnv, GymWrapper, SerialEnv, StepCounter, TransformedEnv
 from torchrl.modules import EGreedyModule, QValueActor
 
-from lightning_rl import EpsilonDecay, NeuralTD
+from lightning_rl import NeuralTD
 from lightning_rl.data import as_actor
 from lightning_rl.envs import describe_spaces
 from lightning_rl.errors import ConfigurationError
@@ -140,24 +141,21 @@ def test_a_users_workers_get_the_new_weights():
     envs = [partial(stamped_env, seed) for seed in (0, 1)]
     collector = MultiSyncCollector(envs, as_actor(model), frames_per_batch=8, cat_results="stack")
 
-    class Swap(EpsilonDecay):
+    class Swap(L.Callback):
         def on_train_batch_end(self, trainer, *_):
             model.network.bias.data.copy_(torch.tensor([0.0, 1]))
 
     try:
-        data = fit_on(collector, model, Swap(0, 0), num_envs=2, warmup_env_steps=0)
+        data = fit_on(collector, model, Swap(), num_envs=2, warmup_env_steps=0)
     finally:
         collector.shutdown()
     assert data.replay_buffer[:].action.tolist() == [0] * 8 + [1] * 52
 
 
-def test_a_users_collector_explores_by_its_own_policy_and_says_so():
+def test_a_users_collector_explores_by_its_own_policy():
     model, env = lean_dqn((2,), 2), stamped_env()
     policy = TensorDictSequential(as_actor(model), EGreedyModule(env.action_spec, 1.0, 1.0))
-    with pytest.warns(UserWarning, match="ε schedule does not reach"):
-        data = fit_on(
-            Collector(env, policy, frames_per_batch=4), model, EpsilonDecay(0.1, 0, env_steps=50)
-        )
+    data = fit_on(Collector(env, policy, frames_per_batch=4), model)
     assert 15 < data.replay_buffer[:].action.sum() < 45
 
 
@@ -184,7 +182,7 @@ def test_a_torchrl_actor_can_be_the_policy_to_evaluate():
 
 
 def test_an_untrained_actor_is_told_the_spaces():
-    model, env = lean_dqn((12,), 9), GymWrapper(Dice())
+    model, env = lean_dqn({"red": (6,), "blue": (6,)}, 9), GymWrapper(Dice())
     with pytest.raises(ConfigurationError, match="set_spaces"):
         env.rollout(1, as_actor(model))
     model.set_spaces(describe_spaces(Dice.observation_space, Dice.action_space))

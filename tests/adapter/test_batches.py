@@ -90,7 +90,8 @@ def test_dqn_loss_and_ours_agree_on_a_batch_of_the_datamodule(double):
     theirs = DQNLoss(actor, double_dqn=double, loss_function="smooth_l1")
     theirs.make_value_estimator(gamma=0.99)
     HardUpdate(theirs, value_network_update_interval=1)
-    ours = QLearning(network, copy.deepcopy(network), target_rule="double" if double else "max")
+    rule = "double" if double else "max"
+    ours = QLearning(network, copy.deepcopy(network), target_rule=rule, loss="huber")
     with torch.no_grad():  # Both targets keep the old weights.
         for weight in network.parameters():
             weight.add_(0.1 * torch.randn_like(weight))

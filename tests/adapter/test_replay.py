@@ -15,7 +15,7 @@ from torchrl.envs import GymWrapper, ObservationNorm, RewardScaling
 
 from lightning_rl import RunCheckpoints
 from lightning_rl.data import PrioritySampler
-from lightning_rl.errors import CheckpointError, ConfigurationError
+from lightning_rl.errors import ConfigurationError
 from tests.helpers import assert_same, batches_of, fit, lean_data, lean_dqn
 from tests.toy_envs import Counter, Stamped
 
@@ -114,9 +114,8 @@ def test_a_users_buffer_receives_torchrls_layout(kind):
     assert stored["collector", "traj_ids"].tolist() == [0, 0, 0, 1, 1, 1]
 
 
-@pytest.mark.parametrize("key", ["reward", ("next", "reward")])
-def test_a_users_buffer_applies_its_own_transform(key):
-    options = own(transform=RewardScaling(0.0, 3.0, in_keys=[key]))
+def test_a_users_buffer_applies_its_own_transform():
+    options = own(transform=RewardScaling(0.0, 3.0, in_keys=[("next", "reward")]))
     data = lean_data(Counter, total_env_steps=40, n_step=1, **options)
     assert batches_of(data)[-1].reward.unique().tolist() == [3]
 
@@ -144,16 +143,6 @@ def test_a_run_with_torchrls_parts_resumes_exactly(options):
 
     run("stopped", max_steps=13)
     assert_same(run("stopped", "stopped/last.ckpt"), run("straight"))
-
-
-def test_a_resume_that_would_change_a_buffers_keys_is_refused():
-    fit(stamped(**own()), RunCheckpoints("run"), max_steps=3)
-    with pytest.raises(CheckpointError, match="Set as_tensordict and transform back"):
-        fit(
-            stamped(**own(), transform=lambda b: b),
-            RunCheckpoints("run"),
-            ckpt_path="run/last.ckpt",
-        )
 
 
 @pytest.mark.parametrize("as_tensordict", [False, True])

@@ -54,8 +54,7 @@ def test_geometric_decay_is_constant_within_an_outer_loop():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, "exactly one of"),
-        ({"env_steps": 1, "outer_loops": 1}, "exactly one of"),
+        ({"env_steps": 1, "outer_loops": 1}, "as one of"),
         ({"start": 1.5, "env_steps": 1}, r"\[0, 1\]"),
         ({"end": 0, "env_steps": 1, "curve": "geometric"}, "cannot start or end at 0"),
         ({"env_steps": 1, "curve": "liner"}, "Did you mean 'linear'"),

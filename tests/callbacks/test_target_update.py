@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_rl import EpsilonDecay, TargetUpdate
+from lightning_rl import DQN, EpsilonDecay, TargetUpdate
 from lightning_rl.errors import ConfigurationError
 from tests.helpers import AfterUpdate, assert_same, fit, lean_data, lean_dqn, make_trainer
 
@@ -105,10 +105,14 @@ def test_outer_loops_count_the_refreshes_made_under_every_interval():
     assert refreshes > 4
 
 
-def test_a_fit_without_it_names_the_line_to_add():
+def test_a_module_that_drops_it_is_told_so():
+    class Forgets(DQN):
+        def configure_callbacks(self):
+            return []
+
     data = cartpole()
-    with pytest.raises(ConfigurationError, match=r"TargetUpdate\(every_n_updates=50\)"):
-        make_trainer().fit(lean_dqn((4,), 2), data)
+    with pytest.raises(ConfigurationError, match=r"keep what super"):
+        make_trainer().fit(Forgets((4,), 2), data)
     assert data.env_steps == 0
 
 

@@ -10,7 +10,6 @@ from gymnasium import spaces
 from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, ListStorage, ReplayBuffer
 
-from lightning_rl import Transition
 from lightning_rl._torchrl.layout import as_transition
 from lightning_rl.data import PrioritySampler
 from tests.helpers import assert_same, fit, lean_data, lean_dqn, motionless
@@ -97,8 +96,6 @@ def stored(settings, **route):
     model = lean_dqn(data.observation_shape, data.num_actions, optimizer=motionless)
     fit(data, model=model)
     rows = data.replay_buffer[:]
-    if not isinstance(rows, Transition) and "reward" in rows:
-        rows = Transition(**rows.exclude("index").to_dict())
     rows = as_transition(rows, torch.float32, model.gamma)
     masks = (
         torch.ones(len(rows.reward), 4) if rows.next_action_mask is None else rows.next_action_mask

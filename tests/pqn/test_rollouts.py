@@ -119,7 +119,14 @@ def test_every_shipped_config_runs(name):
 
 def new_pqn():
     torch.manual_seed(0)
-    return PQN((4,), 2, optimizer=partial(torch.optim.SGD, lr=0.1), memory_size=4, **UNSCALED)
+    return PQN(
+        (4,),
+        2,
+        optimizer=partial(torch.optim.SGD, lr=0.1),
+        lr_scheduler=None,
+        memory_size=4,
+        **UNSCALED,
+    )
 
 
 def each_update():
@@ -153,7 +160,7 @@ def test_a_killed_run_resumes_to_the_same_weights(ranks, memory_size):
     fit = ["fit", "-c", "pqn/cartpole", f"--model.memory_size={memory_size}", "--data.num_envs=4"]
     fit += ["--data.total_env_steps=192", "--data.rollout_steps=8", "--data.minibatches=2"]
     fit += [f"--trainer.callbacks={__name__}.KillsOnce", "--checkpoints.every_n_updates=5"]
-    fit += ["--trainer.val_check_interval=1.0", "--data.val_episodes=2"]
+    fit += ["--trainer.val_check_interval=1.0", "--data.val_episodes=2", "--seed_everything=0"]
     Job(ranks, *fit, "--run_folder=straight").output()
     Path("armed").touch()
     assert Job(ranks, *fit, "--run_folder=killed").finish()[0][0] == -signal.SIGKILL
