@@ -26,9 +26,10 @@ import lightning as L
 import torch
 
 from benchmarks import contenders
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import PLAIN_DQN, WORKLOADS
 from lightning_rl import DQN, Transition
 from lightning_rl.cli import main as command
+from lightning_rl.networks import ConvNet
 
 _CARTPOLE = ["--config=dqn/cartpole", "--data.total_env_steps=16000", "--epsilon.env_steps=4000"]
 _GOOD_SCORE = 150  # Acting at random scores 22.
@@ -51,7 +52,8 @@ class Machine(NamedTuple):
 
     def flags(self, folder: str, ranks: int = 1) -> list[str]:
         placed = [f"--trainer.accelerator={self.kind}", f"--trainer.devices={ranks}"]
-        return [*placed, f"--run_folder={folder}", "--trainer.enable_progress_bar=false"]
+        alike = ["--seed_everything=0", "--trainer.enable_progress_bar=false"]
+        return [*placed, *alike, f"--run_folder={folder}"]
 
     def start(self, folder: str, *flags: str) -> subprocess.Popen[str]:
         """A fit on all the devices. DDP needs a process of its own, which it starts again."""
@@ -110,7 +112,7 @@ def agreement_with_the_cpu(machine: Machine) -> tuple[bool, str]:
     batch = Transition(
         screens[0], torch.randint(6, (32,)), torch.randn(32), screens[1], torch.rand(32) < 0.1
     )
-    original = DQN((4, 84, 84), 6, dueling=True, target_rule="max")
+    original = DQN((4, 84, 84), 6, network=ConvNet, **PLAIN_DQN | {"dueling": True})
 
     def gradient(model: DQN) -> torch.Tensor:
         moved = model.transfer_batch_to_device(batch, model.device, 0)

@@ -18,8 +18,9 @@ from stable_baselines3.common.env_util import make_atari_env
 from stable_baselines3.common.vec_env import VecFrameStack
 from torch.nn import functional as F
 
-from benchmarks.workloads import Workload
+from benchmarks.workloads import PLAIN_DQN, Workload
 from lightning_rl import DQN, EnvStepProgressBar, EpsilonDecay, OnlineDataModule, TargetUpdate
+from lightning_rl.envs import AtariOptions
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.networks import MLP, ConvNet
 
@@ -55,21 +56,26 @@ def lightning_rl(
     data = OnlineDataModule(
         work.env,
         total_env_steps=work.total_env_steps * trainer_options.get("devices", 1),
+        num_envs=1,
         batch_size=work.batch_size,
         buffer_size=work.buffer_size,
         warmup_env_steps=work.warmup_env_steps,
+        warmup_hold=1,
         env_steps_per_collect=work.env_steps_per_collect,
         updates_per_collect=work.updates_per_collect,
         n_step=1,
+        cut_at_exploration=False,
+        sampler=None,
+        atari=AtariOptions() if work.is_atari else None,
         counts="per_rank",
     )
     model = DQN(
         data.observation_shape,
         data.num_actions,
         network=_network(work),
-        target_rule="max",
         optimizer=partial(torch.optim.Adam, lr=work.step_size),
         compile_update=compiled,
+        **PLAIN_DQN,
     )
     stopwatch = Stopwatch(work.untimed_env_steps * trainer_options.get("devices", 1))
     L.Trainer(

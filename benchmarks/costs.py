@@ -17,13 +17,14 @@ import lightning as L
 import numpy as np
 import torch
 
-from benchmarks.workloads import WORKLOADS
-from lightning_rl import DQN, NeuralTD, OnlineDataModule, ProcessDataModule, TargetUpdate
+from benchmarks.workloads import PLAIN_DQN, WORKLOADS
+from lightning_rl import DQN, NeuralTD, OnlineDataModule, ProcessDataModule
 from lightning_rl.checkpoints import storing
 from lightning_rl.data import LeanCollector, PrioritySampler, StepStorage
 from lightning_rl.data.replay.replay import Replay
 from lightning_rl.envs import Sphere
 from lightning_rl.envs.source import EnvSource
+from lightning_rl.networks import MLP, ConvNet
 from lightning_rl.policies import Uniform
 
 
@@ -60,7 +61,8 @@ def peak_growth_when_saving(size: int) -> float:
 
 def update_time_ratio(size: int) -> float:
     """Sampling and updating with `size` steps stored, against a tenth of that, taking turns."""
-    replays, model = [_full_pong_replay(size), _full_pong_replay(size // 10)], DQN((4, 84, 84), 6)
+    replays = [_full_pong_replay(size), _full_pong_replay(size // 10)]
+    model = DQN((4, 84, 84), 6, network=ConvNet, **PLAIN_DQN | {"target_rule": "double"})
     optimizer = torch.optim.Adam(model.network.parameters(), 1e-4, fused=True)
 
     def seconds(replay: Replay) -> float:
@@ -106,11 +108,15 @@ def slow_env_steps_per_second(workers: int) -> float:
         num_envs=8,
         env_workers=workers,
         warmup_env_steps=80,
+        updates_per_collect=1,
+        n_step=3,
+        cut_at_exploration=False,
     )
     stopwatch = Stopwatch(160)
     quiet: Any = {"logger": False, "enable_checkpointing": False, "limit_val_batches": 0}
-    trainer = L.Trainer(accelerator="cpu", callbacks=[TargetUpdate(50), stopwatch], **quiet)
-    trainer.fit(DQN(data.observation_shape, data.num_actions), data)
+    trainer = L.Trainer(accelerator="cpu", callbacks=[stopwatch], **quiet)
+    rule = PLAIN_DQN | {"target_rule": "double"}
+    trainer.fit(DQN(data.observation_shape, data.num_actions, network=MLP, **rule), data)
     return stopwatch.env_steps_per_second
 
 
@@ -125,6 +131,7 @@ def td_speedup(width: int) -> float:
                 accelerator="cpu",
                 default_root_dir=folder,
                 limit_val_batches=0,
+                enable_checkpointing=False,
                 enable_progress_bar=False,
                 enable_model_summary=False,
             )

@@ -1,6 +1,20 @@
 """The work that every contender does: the same env, network, batch and replay ratio."""
 
 from dataclasses import dataclass
+from typing import Any
+
+PLAIN_DQN: dict[str, Any] = {
+    "gamma": 0.99,
+    "target_rule": "max",
+    "loss": "huber",
+    "lr_scheduler": None,
+    "dueling": False,
+    "distribution": None,
+    "augmentation": None,
+    "scale_observations": False,
+    "scale_rewards": False,
+}
+"""The arguments that make our `DQN` Stable-Baselines3's, on any env."""
 
 
 @dataclass(frozen=True)

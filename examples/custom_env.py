@@ -5,7 +5,7 @@ import lightning as L
 import numpy as np
 from gymnasium import spaces
 
-from lightning_rl import DQN, EpsilonDecay, OnlineDataModule, TargetUpdate
+from lightning_rl import DQN, OnlineDataModule
 
 
 class Lift(gym.Env):
@@ -31,14 +31,10 @@ class Lift(gym.Env):
 
 def main():
     L.seed_everything(0)
-    data = OnlineDataModule(
-        Lift,
-        wrappers=[lambda env: gym.wrappers.TimeLimit(env, 20)],
-        total_env_steps=4_000,
-        n_step=1,
-    )
-    model = DQN(data.observation_shape, data.num_actions, gamma=0.9)
-    L.Trainer(callbacks=[TargetUpdate(20), EpsilonDecay(env_steps=3_000)]).fit(model, data)
+    wrappers = [lambda env: gym.wrappers.TimeLimit(env, 20)]
+    data = OnlineDataModule(Lift, wrappers=wrappers, total_env_steps=1_500)
+    model = DQN(data.observation_shape, data.num_actions)
+    L.Trainer().fit(model, data)
 
     action = model.act({"floor": 4, "call": 1}, action_mask=[True, True, False])
     print(f"On floor 4 and called to floor 1, the lift takes action {action}.")

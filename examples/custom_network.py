@@ -4,7 +4,7 @@ import lightning as L
 import torch
 from torch import nn
 
-from lightning_rl import DQN, EpsilonDecay, OnlineDataModule, TargetUpdate
+from lightning_rl import DQN, OnlineDataModule
 
 
 def tanh_network(observation_shape, num_outputs):
@@ -27,14 +27,14 @@ def cautious_target(batch, discount, online, frozen):
 
 def main():
     L.seed_everything(0)
-    data = OnlineDataModule("CartPole-v1", total_env_steps=10_000, n_step=5)
+    data = OnlineDataModule("CartPole-v1", total_env_steps=4_000)
     model = DQN(
         data.observation_shape, data.num_actions, network=tanh_network, target_rule=cautious_target
     )
-    trainer = L.Trainer(callbacks=[TargetUpdate(50), EpsilonDecay(env_steps=5_000)])
+    trainer = L.Trainer()
     trainer.fit(model, data)
-    trainer.save_checkpoint("custom.ckpt")
-    return trainer.test(DQN.load_from_checkpoint("custom.ckpt"), data)[0]["test/return"]
+    best = DQN.load_from_checkpoint(trainer.checkpoint_callback.best_model_path)
+    return trainer.test(best, data)[0]["test/return"]
 
 
 if __name__ == "__main__":

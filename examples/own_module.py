@@ -37,8 +37,8 @@ class ExpectedSarsa(L.LightningModule):
 
 def main():
     L.seed_everything(0)
-    data = OnlineDataModule("CartPole-v1", total_env_steps=10_000, n_step=5)
-    trainer = L.Trainer(callbacks=[TargetUpdate(50), EpsilonDecay(env_steps=5_000)])
+    data = OnlineDataModule("CartPole-v1", total_env_steps=10_000, updates_per_collect=1)
+    trainer = L.Trainer(callbacks=[TargetUpdate(), EpsilonDecay()])
     trainer.fit(ExpectedSarsa(data.observation_shape, data.num_actions), data)
     score = trainer.callback_metrics["val/return"].item()
     print(f"The greedy policy scores {score:.0f}.")

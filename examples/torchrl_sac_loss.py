@@ -49,7 +49,9 @@ class SAC(L.LightningModule):
 
 def main():
     L.seed_everything(0)
-    data = OnlineDataModule("Pendulum-v1", total_env_steps=16_000, num_envs=8, as_tensordict=True)
+    data = OnlineDataModule(
+        "Pendulum-v1", total_env_steps=16_000, updates_per_collect=1, n_step=3, as_tensordict=True
+    )
     trainer = L.Trainer()
     trainer.fit(SAC(observations=3, actions=1, bound=2.0), data)
     score = trainer.callback_metrics["val/return"].item()

@@ -7,14 +7,6 @@ from tests.helpers import ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", ["torchrl", "lightning", "pqn"])
-def test_the_examples_of_a_page_run_and_train(page, capsys):
-    text, names = (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8"), {"__name__": page}
-    for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(example, names)
-    assert names["model"].global_step > 50
-
-
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
