@@ -25,7 +25,7 @@ from lightning.pytorch import LightningModule
 from benchmarks import contenders
 from benchmarks.races import race, whole_run
 from benchmarks.workloads import WORKLOADS
-from lightning_rl._lightning import adam
+from lightning_rl._lightning import update as adam
 from lightning_rl._lightning.update import LowOverheadModule
 
 

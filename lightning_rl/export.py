@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rl._utils import files
-from lightning_rl._utils.outputs import output_path
+from lightning_rl._utils.files import output_path
 from lightning_rl.errors import ConfigurationError, require_extra
 from lightning_rl.functional import greedy_action
 from lightning_rl.modules import DQN, PQN, NeuralTD

@@ -10,7 +10,7 @@ from lightning.pytorch import LightningDataModule
 
 from lightning_rl._utils import files
 from lightning_rl._utils.clips import as_gif
-from lightning_rl._utils.outputs import output_path
+from lightning_rl._utils.files import output_path
 from lightning_rl._utils.seeds import Stream, chance_of_its_own, derive_seed
 from lightning_rl._utils.sizes import require_size
 from lightning_rl.checkpoints import storing

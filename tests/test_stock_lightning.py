@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 
 from lightning_rl import DQN, OnlineDataModule, RunCheckpoints, TargetUpdate
-from lightning_rl._lightning import adam
+from lightning_rl._lightning import update as adam
 from lightning_rl._lightning.update import LowOverheadModule
 from tests.helpers import (
     AfterUpdate,

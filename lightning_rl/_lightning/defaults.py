@@ -69,7 +69,7 @@ def require_fresh_scores(trainer: Trainer) -> None:
         if callback._every_n_train_steps or callback._train_time_interval:
             raise ConfigurationError(
                 "ModelCheckpoint with every_n_train_steps or train_time_interval saves before the "
-                f"next validation, so it would file new weights under the {callback.monitor} of older "
-                "ones. Remove that option and set save_on_train_epoch_end=False, which saves "
+                f"next validation, so it would file new weights under the {callback.monitor} of "
+                "older ones. Remove that option and set save_on_train_epoch_end=False, which saves "
                 "after each validation, or remove the callback."
             )

@@ -1,9 +1,9 @@
-"""What DDP and Lightning would have the ranks wait for at each update, beside their gradients."""
+"""What the ranks exchange beside their gradients, and what they need not wait for."""
 
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,27 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
+
+
+def sum_over_ranks(trainer: Trainer, values: Sequence[float]) -> list[float]:
+    """Add up each value over all ranks. Every rank must call this at the same update."""
+    if trainer.world_size == 1:
+        return list(values)
+    local = torch.tensor(values, dtype=torch.float64, device=trainer.strategy.root_device)
+    torch.distributed.all_reduce(local)  # The strategy's `reduce` adds a barrier.
+    return list(local.tolist())
+
+
+def gather_rows(trainer: Trainer, batches: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """Each batch with the rows of all ranks, by one exchange. The ranks' shapes must be equal."""
+    if trainer.world_size == 1 or not batches:
+        return batches
+    mine = torch.cat([batch.flatten() for batch in batches])
+    everyones = [torch.empty_like(mine) for _ in range(trainer.world_size)]
+    torch.distributed.all_gather(everyones, mine)
+    parts = torch.stack(everyones).split([batch.numel() for batch in batches], dim=1)
+    return [part.reshape(-1, *batch.shape[1:]) for part, batch in zip(parts, batches, strict=True)]
+
 
 _SECONDS_BETWEEN_PINGS = 2.0
 _SECONDS_OF_GRACE = 5.0

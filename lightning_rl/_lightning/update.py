@@ -1,12 +1,17 @@
-"""Shortcuts through Lightning's update. `python -m benchmarks shortcuts` measures each."""
+"""Shortcuts through Lightning's update and Adam's step, which `benchmarks shortcuts` times."""
 
 import math
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import MethodType
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins import Precision
-from torch.optim import Optimizer
+from torch.optim import Adam, Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 # Far more than the rounding by which two ways to sum a norm can differ.
 _SAFELY_BELOW = 0.99
@@ -49,3 +54,78 @@ class LowOverheadModule(LightningModule):
                 flat = gradient if gradient.ndim == 1 else gradient.reshape(-1)
                 squares += torch.dot(flat, flat).item()
         return math.sqrt(squares) + 1e-6 < _SAFELY_BELOW * limit
+
+
+_GLOBAL_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
+_PLAIN: dict[str, Any] = {"weight_decay": 0.0, "amsgrad": False, "maximize": False}
+
+
+def speed_up_adam(optimizer: Optimizer, device: torch.device) -> None:
+    """Make an Adam fused unless its user chose otherwise. Any other optimiser is left alone."""
+    if not isinstance(optimizer, Adam) or device.type not in ("cpu", "cuda"):
+        return
+    # Set on the groups: Lightning refuses to clip for an optimiser built with `fused=True`.
+    for group in optimizer.param_groups:
+        if group["fused"] is None and group["foreach"] is None:
+            group["fused"] = not group["differentiable"]
+    if type(optimizer) is Adam and device.type == "cpu":
+        for name, route in SHORT_ROUTES.items():
+            vars(optimizer).setdefault(name, MethodType(route, optimizer))  # The user's own stays.
+
+
+def has_hooks(adam: Optimizer) -> bool:
+    return any((adam._optimizer_step_pre_hooks, adam._optimizer_step_post_hooks, *_GLOBAL_HOOKS))
+
+
+def has_own_methods(adam: Optimizer) -> bool:
+    """Whether the user has put a `step` or `zero_grad` on it. A scheduler's wrapper is no such."""
+    for name, route in SHORT_ROUTES.items():
+        method = vars(adam).get(name, route)
+        if hasattr(method, "_wrapped_by_lr_sched"):
+            method = method.__wrapped__
+        if getattr(method, "__func__", method) not in (route, getattr(type(adam), name)):
+            return True
+    return False
+
+
+@contextmanager
+def flushing_denormals() -> Iterator[None]:
+    """A dead unit's moments decay into denormal numbers, which slow a CPU and move no weight."""
+    was_flushing = sys.float_info.min / 2 == 0
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(was_flushing)
+
+
+def _step(adam: Adam, closure: Callable[[], Any] | None = None) -> Any:
+    """`Adam.step` without its regrouping. It steps aside for any hook, profiler or other option."""
+    group, *others = adam.param_groups
+    is_plain = group["fused"] and not any(group[k] for k in ("amsgrad", "maximize", "weight_decay"))
+    if others or has_hooks(adam) or not is_plain or torch.autograd._profiler_enabled():
+        return Adam.step(adam, closure)
+    loss = None if closure is None else closure()
+    weights = [weight for weight in group["params"] if weight.grad is not None]
+    states = [adam.state[weight] for weight in weights]
+    if not (states and all(states)):
+        Adam.step(adam)
+        return loss
+    means, squares, steps = ([s[key] for s in states] for key in ("exp_avg", "exp_avg_sq", "step"))
+    gradients, (beta1, beta2) = [weight.grad for weight in weights], map(float, group["betas"])
+    options = {"lr": group["lr"], "beta1": beta1, "beta2": beta2, "eps": group["eps"], **_PLAIN}
+    with flushing_denormals(), torch.no_grad():
+        torch._foreach_add_(steps, 1)
+        torch._fused_adam_(weights, gradients, means, squares, [], steps, **options)
+    return loss
+
+
+def _zero_grad(adam: Adam, set_to_none: bool = True) -> None:
+    if not set_to_none or torch.autograd._profiler_enabled():
+        return Adam.zero_grad(adam, set_to_none)
+    for group in adam.param_groups:
+        for weight in group["params"]:
+            weight.grad = None
+
+
+SHORT_ROUTES: dict[str, Callable[..., Any]] = {"step": _step, "zero_grad": _zero_grad}

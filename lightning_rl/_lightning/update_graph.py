@@ -11,7 +11,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim.adam import adam
 
-from lightning_rl._lightning.adam import flushing_denormals
+from lightning_rl._lightning.update import flushing_denormals
 
 Learn = Callable[..., Any]
 """Gives a named tuple of tensors, of which the first is the loss."""

@@ -147,7 +147,7 @@ def _entry(batch: Any, *keys: str) -> Any:
 
 
 def as_transition(batch: Any, dtype: torch.dtype, gamma: float) -> Transition:
-    """From a tuple or a mapping of a transition's fields, or a TensorDict in TorchRL's"""
+    """From a tuple or a mapping of a transition's fields, or a TensorDict in TorchRL's layout."""
     if not isinstance(batch, tuple | list):
         is_ours = "next_observation" in batch
         batch = Transition(**batch) if is_ours else to_transition(batch, gamma)

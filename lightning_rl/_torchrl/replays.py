@@ -12,7 +12,7 @@ from torchrl.data import ReplayBuffer, SliceSampler
 
 from lightning_rl._torchrl import layout, slices
 from lightning_rl._torchrl.layout import EPISODE_KEY, KEYS
-from lightning_rl.checkpoints.exactness import say_inexact
+from lightning_rl.checkpoints.supervision import say_inexact
 from lightning_rl.data.replay.replay import Replay
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.spaces import Spaces

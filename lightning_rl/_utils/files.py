@@ -1,14 +1,13 @@
 """Paths as users write them, and the one way in which a file is written."""
 
 import contextlib
-import logging
+import itertools
 import os
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
-from bs4 import UnicodeDammit
 from filelock import BaseFileLock, FileLock, Timeout
 
 from lightning_rl.errors import CheckpointError, ConfigurationError
@@ -16,8 +15,6 @@ from lightning_rl.errors import CheckpointError, ConfigurationError
 PathLike = str | os.PathLike[str]
 # A `Path` has only one slash left, and a single letter is a Windows drive.
 _URL = re.compile(r"(\w+::)*(?!file:)[a-z][a-z0-9+]+:/", re.IGNORECASE)
-# It takes a file with no text for one that it could not decode.
-logging.getLogger("bs4.dammit").setLevel(logging.ERROR)
 
 
 def is_url(path: PathLike) -> bool:
@@ -73,11 +70,6 @@ def claim(folder: Path) -> BaseFileLock:
     return lock
 
 
-def read_text(path: Path) -> str:
-    """In whichever encoding an editor or a spreadsheet saved it."""
-    return UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
-
-
 def write_text(text: str, path: Path) -> None:
     write_whole(lambda file: file.write(text.encode()), path)
 
@@ -121,3 +113,17 @@ def _sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def output_path(given: PathLike | None, *, overwrite: bool, default: str = "") -> Path:
+    """The `given` path, or else `default` with a number if that is taken: never a user's file."""
+    path = local_path(default if given is None else given, "The output")
+    if overwrite or not os.path.lexists(path):
+        return path
+    if given is not None:
+        raise ConfigurationError(
+            f"{path} exists already. Name another output, or add --overwrite (in Python, "
+            "overwrite=True) to replace it."
+        )
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(1))
+    return next(each for each in numbered if not os.path.lexists(each))

@@ -5,8 +5,8 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_rl._lightning.collectives import sum_over_ranks
 from lightning_rl._lightning.metrics import announce
+from lightning_rl._lightning.ranks import sum_over_ranks
 from lightning_rl.callbacks._measure import online_data
 from lightning_rl.errors import optional_count, require_count
 

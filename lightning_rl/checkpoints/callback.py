@@ -193,7 +193,7 @@ class RunCheckpoints(FoundByName):
             return None
         score = trainer.strategy.broadcast(float(logged[monitor]))
         earlier, mode = self.best, self._modes[monitor]
-        if earlier and (earlier["monitor"], earlier.get("mode", mode)) != (monitor, mode):
+        if earlier and (earlier["monitor"], earlier["mode"]) != (monitor, mode):
             announce(trainer, f"\nFrom here on, best.ckpt is chosen by the {mode} of {monitor}.")
             earlier = None
         sign = 1 if mode == "max" else -1

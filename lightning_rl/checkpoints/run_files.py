@@ -14,8 +14,8 @@ from filelock import BaseFileLock
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
-from lightning_rl._lightning.collectives import sum_over_ranks
 from lightning_rl._lightning.internals import dump_checkpoint
+from lightning_rl._lightning.ranks import sum_over_ranks
 from lightning_rl._utils import files
 from lightning_rl.checkpoints import storing
 from lightning_rl.errors import CheckpointError, LightningRLError, NonFiniteError, warn

@@ -11,7 +11,7 @@ from types import FrameType
 from lightning.pytorch import Trainer
 
 from lightning_rl._lightning import slurm
-from lightning_rl._lightning.collectives import sum_over_ranks
+from lightning_rl._lightning.ranks import sum_over_ranks
 
 _SECONDS_TO_FINISH = 1.0
 _SECONDS_TO_YIELD = 3.0

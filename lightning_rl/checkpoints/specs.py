@@ -47,7 +47,7 @@ def describe(part: object, kind: type) -> Any:
             factory, arguments = part.args[-1], part.keywords
     if (path := path_of(factory, kind)) is not None:
         # With the defaults, so that the spec means the same once those have changed.
-        defaults = {} if kind.__name__ == "Env" else _plain_defaults(factory)
+        defaults = _plain_defaults(factory)
         with contextlib.suppress(TypeError):
             return {"class_path": path, "init_args": defaults | _plain(_given(factory, arguments))}
     return {_UNSAVED: _name(factory)}

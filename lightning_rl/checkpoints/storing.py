@@ -20,7 +20,7 @@ from lightning_rl._utils import files
 from lightning_rl.checkpoints import upgrade
 from lightning_rl.errors import CheckpointError, LightningRLError
 
-FORMAT_VERSION = SIDE_FILE_VERSION = upgrade.FORMAT_VERSION
+FORMAT_VERSION = upgrade.FORMAT_VERSION
 SECTION = "lightning_rl"
 """The key under which a checkpoint holds its format version, module name and spaces."""
 

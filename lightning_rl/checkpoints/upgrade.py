@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from lightning_rl._utils.seeds import GlobalChance
 from lightning_rl.types import State
 
 FORMAT_VERSION = 3
@@ -24,7 +25,7 @@ _DQN = {
     "cql_alpha": 0.0,
     "augmentation": None,
 }
-_ONLINE = {
+_ONLINE: State = {
     "transform": None,
     "as_tensordict": False,
     "cut_at_exploration": False,
@@ -53,6 +54,9 @@ def checkpoint(content: State, section: State) -> None:
     if section["format_version"] >= FORMAT_VERSION:
         return
     section.update(format_version=FORMAT_VERSION, needs_mask=False)
+    if best := section.get("best"):
+        best.setdefault("mode", "min" if best["monitor"].endswith(("error", "loss")) else "max")
+    section["is_cut"] = section.pop("has_gap", False) or section.get("is_cut", False)
     arguments = content.get("hyper_parameters", {})
     arguments.update(_with_public_parts(arguments))
     if "target_rule" in arguments:
@@ -165,6 +169,7 @@ def side_file(content: State, renamed: Mapping[str, str]) -> None:
         return
     content["format_version"] = FORMAT_VERSION
     content.setdefault("metrics", {})
+    content["random"] = GlobalChance.now().as_plain_data() | content["random"]
     for key in ("gradients", "buffers"):
         content[key] = {renamed.get(k, k): each for k, each in content.get(key, {}).items()}
     if not (data := content["data"]) or "scoreboard" not in data:

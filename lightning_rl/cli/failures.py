@@ -52,7 +52,8 @@ def _of_the_machine(error: BaseException) -> str | None:
     is_runtime = isinstance(error, RuntimeError)
     if isinstance(error, MemoryError) or (is_runtime and _NO_MEMORY.search(str(error))):
         detail = str(error).partition("\n")[0] or "none is left"
-        return f"Out of memory ({detail}). Lower data.batch_size, data.buffer_size or the network's size."
+        fix = "Lower data.batch_size, data.buffer_size or the network's size."
+        return f"Out of memory ({detail}). {fix}"
     if is_runtime and _LOST_RANK.search(str(error)) and _package_that_raised(error) == "torch":
         return "Another rank has ended; its own error, if it gave one, names the cause."
     return None

@@ -11,7 +11,7 @@ from jsonargparse import Namespace
 from lightning.pytorch import Trainer
 
 from lightning_rl._utils import files
-from lightning_rl._utils.outputs import output_path
+from lightning_rl._utils.files import output_path
 from lightning_rl.errors import ConfigurationError, LightningRLError
 from lightning_rl.modules import NeuralTD
 from lightning_rl.offline.commands import predict_table

@@ -14,8 +14,8 @@ from filelock import BaseFileLock
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_rl._lightning import slurm
-from lightning_rl._lightning.collectives import sum_over_ranks
 from lightning_rl._lightning.metrics import datamodule_of
+from lightning_rl._lightning.ranks import sum_over_ranks
 from lightning_rl._utils import files
 from lightning_rl._utils.config_files import dump, read_config
 from lightning_rl.callbacks import EpsilonDecay, PenaltyDecay, RunCheckpoints, TargetUpdate

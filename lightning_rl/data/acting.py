@@ -5,15 +5,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from lightning_rl._lightning.collectives import sum_over_ranks
 from lightning_rl._lightning.internals import is_fitting
 from lightning_rl._lightning.metrics import announce
+from lightning_rl._lightning.ranks import sum_over_ranks
 from lightning_rl._torchrl.actors import as_policy
 from lightning_rl._utils import protocols
 from lightning_rl._utils.seeds import Stream, derive_seed
 from lightning_rl._utils.sizes import require_size
-from lightning_rl.checkpoints.exactness import say_inexact
 from lightning_rl.checkpoints.loading import load_datamodule
+from lightning_rl.checkpoints.supervision import say_inexact
 from lightning_rl.data.collector import LateRestartCollector, LeanCollector
 from lightning_rl.data.evaluation.episodes import film_episode
 from lightning_rl.data.evaluation.evaluator import Evaluator

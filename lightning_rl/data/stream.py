@@ -11,7 +11,7 @@ from typing import Any, Literal, Protocol, get_args
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 
-from lightning_rl._lightning import defaults, log_axis, ranks
+from lightning_rl._lightning import defaults, metrics, ranks
 from lightning_rl._lightning.internals import is_fitting, record_hyperparameters
 from lightning_rl._lightning.limits import Limits
 from lightning_rl._lightning.metrics import announce, is_logging_update, log_scalars
@@ -148,7 +148,7 @@ class StreamDataModule(LightningDataModule):
         warnings.filterwarnings("ignore", message=r".*isinstance\(treespec, LeafSpec\)")
         defaults.require_sound_settings(self.trainer)
         self.seed = self.trainer.strategy.broadcast(self.seed)
-        log_axis.log_against_env_steps(self.trainer)
+        metrics.log_against_env_steps(self.trainer)
         if stage == "fit":
             defaults.require_fresh_scores(self.trainer)
             defaults.validate_now_and_then(self.trainer)
@@ -228,7 +228,7 @@ class StreamDataModule(LightningDataModule):
     test_dataloader = val_dataloader
 
     def teardown(self, stage: str) -> None:
-        log_axis.restore_loggers(self.trainer)
+        metrics.restore_loggers(self.trainer)
         if is_fitting(self.trainer):
             self._limits.restore()
         if self._teamwork is not None:

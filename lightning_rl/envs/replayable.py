@@ -7,7 +7,7 @@ import torch
 
 from lightning_rl._utils.seeds import Stream, derive_seed
 from lightning_rl._utils.sizes import LIMITS
-from lightning_rl.checkpoints import exactness
+from lightning_rl.checkpoints.supervision import say_inexact
 from lightning_rl.envs import checks
 from lightning_rl.envs.vector import Envs, Outcome
 from lightning_rl.types import Array
@@ -123,7 +123,7 @@ class ReplayableEnvs:
         if (fault := self._replay(state)) is None:
             self.mark()
             return True
-        exactness.say_inexact(f"the env {self._name()} cannot be restored, as {fault}")
+        say_inexact(f"the env {self._name()} cannot be restored, as {fault}")
         self._restart(state["step"])
         return False
 
@@ -153,7 +153,7 @@ class ReplayableEnvs:
         saved = state["rewards"].numpy()
         if (np.abs(paid - saved) > 0)[~is_waiting].any():
             reason = f"the env {self._name()} paid other rewards for the same seed and actions."
-            exactness.say_inexact(f"{reason} {_FIX}")
+            say_inexact(f"{reason} {_FIX}")
         self._actions, self._rewards = bytearray(actions.tobytes()), bytearray(saved.tobytes())
         return None
 

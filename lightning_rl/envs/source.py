@@ -14,7 +14,7 @@ from torchrl.envs import EnvBase, TransformedEnv
 
 from lightning_rl._torchrl.their_envs import TorchRLEnvs
 from lightning_rl._utils.seeds import chance_of_its_own
-from lightning_rl.checkpoints.specs import describe, plain_or_named
+from lightning_rl.checkpoints.specs import path_of, plain_or_named
 from lightning_rl.envs import checks
 from lightning_rl.envs.atari import (
     AtariEnvs,
@@ -85,7 +85,10 @@ class EnvSource:
 
     def __getstate__(self) -> dict[str, Any]:
         """The envs that it has made stay in this process."""
-        return {**vars(self), "_made": weakref.WeakSet(), "_latest": None}
+        return {**vars(self), "_made": None, "_latest": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _made=weakref.WeakSet())
 
     def human_normalised(self, score: float) -> float | None:
         """For the Atari games that have published scores."""
@@ -271,7 +274,5 @@ class EnvSource:
 
 def _name_of(part: Any) -> Any:
     """An env's or a wrapper's dotted path if it has one, by which `play` can build it again."""
-    spec = describe(part, gym.Env) if callable(part) else {}
-    path = spec.get("class_path")
-    is_bare = path and not spec["init_args"] and "__main__" not in path
-    return path if is_bare else plain_or_named(part)
+    path = path_of(part, gym.Env) if callable(part) else None
+    return path if path and "__main__" not in path else plain_or_named(part)

@@ -16,10 +16,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_rl import functional as F
-from lightning_rl._lightning.collectives import gather_rows
 from lightning_rl._lightning.compiled_update import CompiledUpdate, learn
 from lightning_rl._lightning.internals import arguments_of
 from lightning_rl._lightning.metrics import log_agreed
+from lightning_rl._lightning.ranks import gather_rows
 from lightning_rl.callbacks.conservative import FeatureSelection, PenaltyDecay
 from lightning_rl.callbacks.target_update import TargetUpdate, require_target_update
 from lightning_rl.distributions import ReturnDistribution
@@ -50,7 +50,7 @@ class DQN(QModule):
     """Q-learning against a frozen target network, with ε-greedy exploration.
 
     An argument that is left at `auto` comes from the recipe for the data: an env, an Atari game or
-    a log. The Trainer gets whichever of `TargetUpdate`, `EpsilonDecay` and `RunCheckpoints` it lacks.
+    a log. The Trainer gets any of `TargetUpdate`, `EpsilonDecay` and `RunCheckpoints` it lacks.
 
     Args:
         observation_shape: The shape of one encoded observation, or a mapping of the shapes of its
@@ -313,7 +313,7 @@ class DQN(QModule):
                 f"A target_rule of your own gives the whole target as one number, which leaves "
                 f"nothing for {part} to do. Remove {part}, or use 'max' or 'double'."
             )
-        # The quantile losses are Huber's, so a distribution may be laid over a config that names it.
+        # The quantile losses are Huber's, so a config that names it may gain a distribution.
         if self.distribution is not None and loss not in (None, "huber"):
             given = "loss" if callable(loss) else f"loss={loss!r}"
             raise ConfigurationError(f"A distribution has its own loss. Remove {given}.")

@@ -8,7 +8,6 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from lightning_rl._lightning.collectives import gather_rows
 from lightning_rl._lightning.internals import arguments_of
 from lightning_rl._lightning.metrics import (
     is_logging_update,
@@ -16,6 +15,7 @@ from lightning_rl._lightning.metrics import (
     log_scalars,
     log_value_figure,
 )
+from lightning_rl._lightning.ranks import gather_rows
 from lightning_rl._torchrl.layout import observations_of
 from lightning_rl.errors import (
     ConfigurationError,
@@ -187,7 +187,7 @@ class NeuralTD(ValueModule):
         return loss
 
     def loss(self, x: Tensor, next_x: Tensor, batch: Transition, discount: Tensor) -> Tensor:
-        """No gradient flows through the target, which makes this loss's the semi-gradient of eq. 7."""
+        """No gradient flows through the target, so this gives the semi-gradient of eq. 7."""
         targets = batch.reward + discount * infer(self.network, next_x).reshape(-1)
         return weighted_mean(squared_loss(self._values(self.network, x), targets), batch.weight)
 

@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_rl import functional as F
-from lightning_rl._lightning.collectives import gather_rows
 from lightning_rl._lightning.internals import arguments_of, has_trainer
+from lightning_rl._lightning.ranks import gather_rows
 from lightning_rl.errors import ConfigurationError, require_between, require_count, warn
 from lightning_rl.modules.q_module import EPSILON_WITHOUT_SCHEDULE, QModule
 from lightning_rl.modules.recipes import RECIPES, Recipe

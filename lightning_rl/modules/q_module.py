@@ -12,8 +12,6 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from lightning_rl._lightning.adam import speed_up_adam
-from lightning_rl._lightning.collectives import sum_over_ranks
 from lightning_rl._lightning.metrics import (
     announce,
     datamodule_of,
@@ -21,6 +19,8 @@ from lightning_rl._lightning.metrics import (
     log_agreed,
     log_scalars,
 )
+from lightning_rl._lightning.ranks import sum_over_ranks
+from lightning_rl._lightning.update import speed_up_adam
 from lightning_rl._torchrl.layout import observations_of
 from lightning_rl._utils.sizes import require_size
 from lightning_rl.callbacks.epsilon_decay import EpsilonDecay, EpsilonSchedule

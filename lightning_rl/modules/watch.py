@@ -8,8 +8,8 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from lightning_rl._lightning.collectives import sum_over_ranks
 from lightning_rl._lightning.metrics import datamodule_of
+from lightning_rl._lightning.ranks import sum_over_ranks
 from lightning_rl.errors import NonFiniteError
 
 _BROKE = "became NaN or infinite"

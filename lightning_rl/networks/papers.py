@@ -117,7 +117,7 @@ class UnitBall(nn.Module):
         observation_shape: The shape of one encoded observation.
         center: A typical observation: one number, or one for each coordinate.
         scale: A typical distance from it, in the observation's units.
-        from_data: Whether `NeuralTD`'s first batch sets both, for each coordinate that varies in it.
+        from_data: Whether `NeuralTD`'s first batch sets both, for each coordinate that varies.
     """
 
     def __init__(

@@ -13,7 +13,7 @@ import gymnasium as gym
 import torch
 
 from lightning_rl._utils import files
-from lightning_rl._utils.outputs import output_path
+from lightning_rl._utils.files import output_path
 from lightning_rl._utils.seeds import Stream, chance_of_its_own, derive_seed
 from lightning_rl._utils.sizes import LIMITS, require_size
 from lightning_rl.data.defaults import EPISODE_CAP

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_rl._lightning.adam import speed_up_adam
+from lightning_rl._lightning.update import speed_up_adam
 from lightning_rl.functional import action_value, squared_loss
 from lightning_rl.networks.building import build_q_network
 from lightning_rl.networks.encoders import Encoders

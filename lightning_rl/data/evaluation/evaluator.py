@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from lightning.pytorch import Trainer
 
-from lightning_rl._lightning.collectives import sum_over_ranks
+from lightning_rl._lightning.ranks import sum_over_ranks
 from lightning_rl._utils.seeds import Stream, chance_of_its_own, derive_seed
 from lightning_rl._utils.sizes import require_size
 from lightning_rl.data.evaluation.episodes import play_episodes
