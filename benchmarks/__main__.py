@@ -25,7 +25,7 @@ from lightning.pytorch import LightningModule
 from benchmarks import contenders
 from benchmarks.races import race, whole_run
 from benchmarks.workloads import WORKLOADS
-from lightning_rl._lightning import update as adam
+from lightning_rl._lightning import update
 from lightning_rl._lightning.update import LowOverheadModule
 
 
@@ -47,7 +47,7 @@ def shortcuts(repeats: int) -> str:
         name: mock.patch.object(LowOverheadModule, name, getattr(LightningModule, name))
         for name in ("__setattr__", "clip_gradients")
     }
-    removals["Adam"] = mock.patch.dict(adam.SHORT_ROUTES, clear=True)
+    removals["Adam"] = mock.patch.dict(update.SHORT_ROUTES, clear=True)
     gains = {k: median(gain(each) for _ in range(5 * repeats)) for k, each in removals.items()}
     return "; ".join(f"{name} {gain:+.1%}" for name, gain in gains.items())
 

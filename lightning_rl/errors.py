@@ -42,8 +42,8 @@ def require_count(name: str, value: object, *, minimum: int = 1, maximum: float 
     return value if isinstance(value, int) else int(number)
 
 
-def optional_count(name: str, value: object, *, minimum: int = 1) -> int | None:
-    return None if value is None else require_count(name, value, minimum=minimum)
+def optional_count(name: str, value: object) -> int | None:
+    return None if value is None else require_count(name, value)
 
 
 def require_between(

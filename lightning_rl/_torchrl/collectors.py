@@ -17,7 +17,7 @@ from torchrl.weight_update import SharedMemWeightSyncScheme
 
 from lightning_rl._torchrl import layout, observations
 from lightning_rl._torchrl.our_envs import AsTorchRLEnv, worker_env
-from lightning_rl.envs import checks
+from lightning_rl.envs import checks, wrappers
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigurationError, LightningRLError
 from lightning_rl.spaces import Spaces
@@ -76,6 +76,8 @@ class UsersCollector(_CollectorSource):
     def __init__(self, collector: BaseCollector, spaces: Spaces, num_envs: int) -> None:
         policy = getattr(collector, "policy", None)
         has_weights = isinstance(policy, nn.Module) and bool(policy.state_dict())
+        if isinstance(env := getattr(collector, "env", None), nn.Module):
+            wrappers.refuse_out_of_reach(wrappers.names_of(*env.modules()), "in a built collector")
         super().__init__(collector, may_hold_copy=has_weights)
         self._spaces, self._num_envs = spaces, num_envs
         self._latest: Steps | None = None

@@ -99,7 +99,7 @@ class RunFiles:
                     "without it. Copy or move the run's folder whole, with all its nodes' files."
                 )
             state = storing.read_file(path, mapped=True, renamed=section.get("renamed"))
-            storing.check_version(state, storing.FORMAT_VERSION)
+            storing.check_version(state)
             return state
 
         def read_all() -> list[dict[str, Any]]:

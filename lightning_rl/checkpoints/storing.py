@@ -111,7 +111,7 @@ def check_format(checkpoint: dict[str, Any]) -> dict[str, Any]:
             "Use one that a lightning_rl module wrote."
         )
     section: dict[str, Any] = _entry(checkpoint, SECTION, dict)
-    check_version(section, FORMAT_VERSION)
+    check_version(section)
     if section.get("spaces") is not None:
         _entry(section, "spaces", dict)
     for name, kind in (_ENTRIES | _OPTIONAL_ENTRIES).items():
@@ -121,11 +121,11 @@ def check_format(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return section
 
 
-def check_version(content: dict[str, Any], newest: int) -> None:
-    if (version := _entry(content, "format_version", int)) > newest:
+def check_version(content: dict[str, Any]) -> None:
+    if (version := _entry(content, "format_version", int)) > FORMAT_VERSION:
         raise CheckpointError(
-            f"The checkpoint has format version {version}, newer than the {newest} that this "
-            "release reads. Upgrade lightning_rl."
+            f"The checkpoint has format version {version}, newer than the {FORMAT_VERSION} that "
+            "this release reads. Upgrade lightning_rl."
         )
 
 

@@ -62,9 +62,9 @@ class ActingDataModule(StreamDataModule):
         self.clip_rewards = env.is_atari if clip_rewards is None else clip_rewards
 
     def _use_count_of_envs(self, num_envs: int, workers: int) -> None:
-        if require_size("num_envs", num_envs, "total_env_steps") > self.total_env_steps:
-            raise ConfigurationError(f"num_envs={num_envs} is above total_env_steps. Lower it.")
         self.num_envs = require_size("num_envs", num_envs)
+        if self.num_envs > self.total_env_steps:
+            raise ConfigurationError(f"num_envs={num_envs} is above total_env_steps. Lower it.")
         if (workers := require_size("env_workers", workers, minimum=0)) > self.num_envs:
             raise ConfigurationError(
                 f"env_workers={workers} is above num_envs={self.num_envs}, so some workers would "

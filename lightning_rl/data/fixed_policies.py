@@ -28,6 +28,8 @@ def fixed_policy(
     if names_a_checkpoint(choice):
         name, choice = f"The policy in {choice}", _module_in(choice)
     if hasattr(choice, "greedy_policy"):
+        if getattr(choice, "has_memory", False):
+            raise ConfigurationError(f"{name} has memory. Score it with `test` or `play` instead.")
         _require_fit(name, choice.observation_shape, choice.num_actions, spaces)
         return EpsilonGreedy(choice.greedy_policy.network, choice.num_actions, epsilon)
     if epsilon:
@@ -126,9 +128,10 @@ def _optimal(epsilon: float, source: EnvSource, gamma: float) -> Policy:
 
 
 def _module_in(path: str | Path) -> DQN | PQN:
-    """A subclass of the user's is read as the DQN that it extends."""
-    written_by = storing.check_format(storing.read_file(path))["module"]
-    module = PQN if written_by.endswith(".PQN") else DQN
+    """A subclass of the user's is read as the module that it extends."""
+    saved = storing.read_file(path)
+    written_by = storing.check_format(saved)["module"]
+    module = PQN if "q_lambda" in saved.get("hyper_parameters", ()) else DQN
     return module.load_from_checkpoint(path, strict=written_by.startswith("lightning_rl."))
 
 

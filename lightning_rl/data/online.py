@@ -219,7 +219,7 @@ class OnlineDataModule(ActingDataModule):
             steps = self._collect(policy, rows)
             if self.cut_at_exploration and self.n_step > 1:
                 greedy = self._greedy_policy if policy is self._policy else None
-                steps = steps.with_exploration(greedy, replay.storage.latest_masks())
+                steps = steps.with_exploration(greedy, replay.storage.latest("next_action_mask"))
             replay.add(steps.for_learning(clip_rewards=self.clip_rewards))
         progress = self.env_steps / self.total_env_steps
         return replay.sample(self.pace.updates_left_in_round + 1, progress)

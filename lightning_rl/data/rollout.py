@@ -113,6 +113,7 @@ class RolloutDataModule(ActingDataModule):
             info_keys=list(reading.info_keys),
             native_vector=bool(native_vector),
             eval_epsilon=self._evaluator.epsilon,
+            **self._evaluator.counts,
         )
 
     def _next_batch(self) -> Targets:

@@ -41,18 +41,13 @@ def infer(network: nn.Module, observations: Tensor, dtype: torch.dtype | None = 
     Dropout must not shake the greedy action, and BatchNorm must not learn from acting. `dtype` is
     that of the weights, for a caller who knows it.
     """
-    training = parts_in_training(network)
-    set_training(training, False)
-    try:
-        with torch.no_grad():
-            return run_network(network, observations, dtype or first_weight(network).dtype)
-    finally:
-        set_training(training, True)
+    with evaluating(network):
+        return run_network(network, observations, dtype or first_weight(network).dtype)
 
 
 @contextmanager
 def evaluating(network: nn.Module) -> Iterator[None]:
-    """The modes of `infer`, for a network that takes more than observations."""
+    """Eval mode and no gradients. Each part then gets its own mode back."""
     training = parts_in_training(network)
     set_training(training, False)
     try:

@@ -96,7 +96,7 @@ class OfflineDataModule(StreamDataModule):
             envs = EnvSource(env, env_kwargs, wrappers, None, Reading.of(reading))
             counts = val_episodes, test_episodes, max_eval_episode_steps
             self._evaluator, like = Evaluator(envs, False, *counts), envs.layout(1)[0]
-            of_env = {"env": envs.name, **envs.settings, **reading}
+            of_env = {"env": envs.name, **envs.settings, **reading, **self._evaluator.counts}
         self.source, self.log = source, read_log(source, table, like)
         self.spaces, self._table, self._is_summarised = self.log.spaces, table, False
         self.observation_shape: Any = self.spaces.network_shape

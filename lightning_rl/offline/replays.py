@@ -22,7 +22,7 @@ def read_replay(last: Path) -> Log:
     for rank in range(listed["ranks"]):
         path = last.parent / Path(listed["folder"]).name / f"rank{rank}.pt"
         state = storing.read_file(path, mapped=True)
-        storing.check_version(state, storing.FORMAT_VERSION)
+        storing.check_version(state)
         replay = (state["data"] or {}).get("replay")
         if replay and "capacity" not in replay:  # That marks a buffer of the user's.
             storages.append(StepStorage.reader(replay["storage"]))

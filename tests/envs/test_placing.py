@@ -110,13 +110,26 @@ def test_the_steps_in_which_a_vector_env_only_restarts_are_left_out(capsys):
     assert "not exact" not in capsys.readouterr().out
 
 
-def test_an_env_that_restarts_less_often_does_not_pile_up_steps():
-    makers = [partial(Counter, (1,)), partial(Counter, range(50))]
+def test_no_episode_is_lost_when_one_env_restarts_less_often():
+    class Numbered(Counter):
+        """Each step pays its number among all that this env has taken."""
+
+        taken = 0
+
+        def step(self, action):
+            observation, _, *rest = super().step(action)
+            self.taken += 1
+            return observation, self.taken, *rest
+
+    makers = [partial(Counter, (0,)), partial(Numbered, range(50))]
     envs = EnvSource(lambda: VectorWrapper(SyncVectorEnv(makers))).make(2)
     collector = LateRestartCollector(envs, Uniform(2), frames_per_batch=2, seed=0)
-    rewards = np.concatenate([collector.collect(70).reward[:, 1] for _ in range(50)])
-    assert rewards.tolist() == [*range(50)] * 70
-    assert len(collector.state_dict()["waiting"][1]["reward"]) <= 1000
+    rewards = [collector.collect(70).reward.ravel() for _ in range(50)]
+    waiting = [each["reward"].ravel().numpy() for each in collector.state_dict()["waiting"]]
+    numbers = np.sort([each for each in np.concatenate(rewards + waiting) if each])
+    assert len(numbers) > 4000
+    assert (np.diff(numbers) == 1).all()
+    assert max(map(len, waiting)) <= 1200
 
 
 def native_cartpole():

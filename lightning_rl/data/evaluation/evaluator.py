@@ -41,6 +41,11 @@ class Evaluator:
         self.epsilon = require_between("eval_epsilon", self.epsilon, 0, 1)
         self.final_info = FinalInfo(self.source.reading.final_keys)
 
+    @property
+    def counts(self) -> dict[str, int]:
+        names = "val_episodes", "test_episodes", "max_eval_episode_steps"
+        return {name: getattr(self, name) for name in names}
+
     def play(self, trainer: Trainer, policy: Policy, seed: int, cap: int | None = None) -> Episodes:
         """This rank's share of the episodes. Each has its own seed, whichever rank plays it."""
         stream, episodes = self._stage(trainer)

@@ -129,7 +129,7 @@ class StepStorage(StorageInterface):
             )
         first = self._steps_written % self._size
         if self._steps_written:
-            ended_before = self._latest_ended()[None]
+            ended_before = self.latest("ended")[None]
         else:
             ended_before = np.ones((1, self.num_envs), bool)
             self.frames = FrameRing(observations[0][0], self._rows, self.frame_stack, self._place)
@@ -161,22 +161,15 @@ class StepStorage(StorageInterface):
         column[: self._steps_written] = 1  # Before the first mask, every action was legal.
         return column
 
-    def _latest_ended(self) -> Array:
+    def latest(self, name: str) -> Any:
+        """A column's entry for the newest step of each env, if there is such a column."""
         first = (self._steps_written - self.num_envs) % self._size
-        return self.columns["ended"][first : first + self.num_envs]
-
-    def latest_masks(self) -> Array | None:
-        """Those that the next step of each env obeys, unless its episode has just ended."""
-        first, masks = (
-            (self._steps_written - self.num_envs) % self._size,
-            self.columns.get("next_action_mask"),
-        )
-        return None if masks is None else masks[first : first + self.num_envs]
+        return self.columns[name][first : first + self.num_envs] if name in self.columns else None
 
     def interrupt(self) -> None:
         """Treat the running episodes as cut off, because the next steps start new ones."""
         if self._steps_written:
-            self._latest_ended()[:] = True
+            self.latest("ended")[:] = True
 
     def get(self, index: Any) -> Any:
         if isinstance(index, slice):
