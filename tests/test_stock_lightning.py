@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 
 from lightning_rl import DQN, OnlineDataModule, RunCheckpoints, TargetUpdate
-from lightning_rl._lightning import update
+from lightning_rl._lightning import update as shortcuts
 from lightning_rl._lightning.update import LowOverheadModule
 from tests.helpers import (
     AfterUpdate,
@@ -87,7 +87,7 @@ def test_the_shortcuts_change_no_bit(clipping, monkeypatch):
     with_shortcuts = weights()
     for name in ("__setattr__", "clip_gradients"):
         monkeypatch.delattr(LowOverheadModule, name)
-    monkeypatch.setattr(update, "SHORT_ROUTES", {})
+    monkeypatch.setattr(shortcuts, "SHORT_ROUTES", {})
     assert_same(with_shortcuts, weights())
 
 

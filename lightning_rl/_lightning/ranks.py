@@ -12,6 +12,9 @@ from lightning.pytorch import Trainer
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
+_SECONDS_BETWEEN_PINGS = 2.0
+_SECONDS_OF_GRACE = 5.0
+
 
 def sum_over_ranks(trainer: Trainer, values: Sequence[float]) -> list[float]:
     """Add up each value over all ranks. Every rank must call this at the same update."""
@@ -22,19 +25,14 @@ def sum_over_ranks(trainer: Trainer, values: Sequence[float]) -> list[float]:
     return list(local.tolist())
 
 
-def gather_rows(trainer: Trainer, batches: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-    """Each batch with the rows of all ranks, by one exchange. The ranks' shapes must be equal."""
-    if trainer.world_size == 1 or not batches:
-        return batches
-    mine = torch.cat([batch.flatten() for batch in batches])
-    everyones = [torch.empty_like(mine) for _ in range(trainer.world_size)]
-    torch.distributed.all_gather(everyones, mine)
-    parts = torch.stack(everyones).split([batch.numel() for batch in batches], dim=1)
-    return [part.reshape(-1, *batch.shape[1:]) for part, batch in zip(parts, batches, strict=True)]
-
-
-_SECONDS_BETWEEN_PINGS = 2.0
-_SECONDS_OF_GRACE = 5.0
+def gather_rows(trainer: Trainer, batches: Sequence[Tensor]) -> list[Tensor]:
+    """Each batch with the rows of all ranks, on the CPU. The ranks' numbers of rows may differ."""
+    mine = [batch.cpu() for batch in batches]
+    if trainer.world_size == 1:
+        return mine
+    everyones: list[Any] = [None] * trainer.world_size
+    distributed.all_gather_object(everyones, [batch.clone() for batch in mine])
+    return [torch.cat(parts) for parts in zip(*everyones, strict=True)]
 
 
 class Teamwork:

@@ -18,6 +18,10 @@ def backward_hooks(*layers: nn.Module) -> list[Any]:
     return [*own, modules._global_backward_hooks, modules._global_backward_pre_hooks]
 
 
+def is_batch_norm(part: nn.Module) -> bool:
+    return isinstance(part, nn.modules.batchnorm._BatchNorm)
+
+
 def all_children(module: nn.Module) -> list[tuple[str, nn.Module | None]]:
     """Unlike `named_children`, this lists a shared layer under each of its names."""
     return list(module._modules.items())
@@ -54,3 +58,16 @@ def set_training(parts: list[nn.Module], mode: bool) -> None:
             object.__setattr__(part, "training", mode)
         else:
             part.training = mode
+
+
+def compile_in_place(owner: nn.Module) -> None:
+    """Trade each wrapper of `torch.compile` for its module, which then runs compiled itself.
+
+    So the weights keep their names, and the module its class.
+    """
+    for part in all_parts(owner):
+        for name, child in all_children(part):
+            if child is not None and (inner := child._modules.get("_orig_mod")) is not None:
+                wrapper: Any = child
+                inner._compiled_call_impl = wrapper.dynamo_ctx(inner._call_impl)
+                part._modules[name] = inner

@@ -65,6 +65,7 @@ def checkpoint(content: State, section: State) -> None:
         weights = content["state_dict"]
         names = section["renamed"] = {name: _weight_name(name, arguments) for name in weights}
         content["state_dict"] = OrderedDict((names[name], each) for name, each in weights.items())
+        _scales(content["state_dict"])
     if settings := content.get("datamodule_hyper_parameters"):
         _data_settings(settings)
 
@@ -139,7 +140,7 @@ def _with_public_parts(value: Any) -> Any:
 
 def _weight_name(old: str, arguments: Mapping[str, Any]) -> str:
     """Each part was a wrapper, with what it wrapped under the name `network`."""
-    owner, _, name = old.partition(".")
+    owner, _, name = old.replace("_orig_mod.", "").partition(".")
     if owner not in ("network", "target_network"):
         return old
     has_unit, is_tree = arguments["scale_rewards"], isinstance(arguments["observation_shape"], dict)
@@ -161,6 +162,18 @@ def _weight_name(old: str, arguments: Mapping[str, Any]) -> str:
         if part != "network":
             return f"{owner}.{_PARTS_OF_WRAPPERS.get(part, part)}.{name}"
     return f"{owner}.{body}{name}"
+
+
+def _scales(weights: State) -> None:
+    """They divided by a spread, and squashed nothing."""
+    for name in [name for name in weights if name.endswith(".has_spread")]:
+        if (scale := name.removesuffix("has_spread")).endswith(".reward_scale."):
+            del weights[f"{scale}center"], weights[f"{scale}has_center"]
+            weights[f"{scale}far_off"] = torch.zeros_like(weights[f"{scale}spread"])
+        elif ".observation_scales." in scale:
+            gain, _ = 1 / weights.pop(f"{scale}spread"), weights.pop(name)
+            new = {"gain": gain, "sightings": torch.zeros_like(gain), "knee": gain.new_tensor(1e38)}
+            weights.update({scale + key: each for key, each in new.items()})
 
 
 def side_file(content: State, renamed: Mapping[str, str]) -> None:

@@ -19,7 +19,6 @@ from lightning_rl import functional as F
 from lightning_rl._lightning.compiled_update import CompiledUpdate, learn
 from lightning_rl._lightning.internals import arguments_of
 from lightning_rl._lightning.metrics import log_agreed
-from lightning_rl._lightning.ranks import gather_rows
 from lightning_rl.callbacks.conservative import FeatureSelection, PenaltyDecay
 from lightning_rl.callbacks.target_update import TargetUpdate, require_target_update
 from lightning_rl.distributions import ReturnDistribution
@@ -35,7 +34,9 @@ from lightning_rl.networks.building import (
 from lightning_rl.networks.conv import ConvNet
 from lightning_rl.networks.inference import evaluating, run_network
 from lightning_rl.networks.noisy import Noise
-from lightning_rl.networks.q_network import learn_scales, reward_unit, scales_in, tell_tree
+from lightning_rl.networks.q_network import tell_tree
+from lightning_rl.networks.rescaling import scales_in
+from lightning_rl.networks.scales import reward_unit
 from lightning_rl.policies import EpsilonGreedy
 from lightning_rl.q_learning import Augmentation, Munchausen
 from lightning_rl.types import Auto, Episodes, HeldOut, Transition, Update
@@ -89,6 +90,7 @@ class DQN(QModule):
     target_network: nn.Module
     target_rule: str | F.TargetRule
     td_loss: F.Loss
+    _has_unit = False
     _recipes, _copy_name = RECIPES["DQN"], "target_network"
     _of_the_weights = (
         *("network", "gamma", "dueling", "noisy_std", "distribution"),
@@ -139,7 +141,8 @@ class DQN(QModule):
     def training_step(self, batch: Transition, batch_idx: int) -> Tensor:
         batch = self.transitions(batch)
         self._note_rewards_and_masks(batch)
-        self._learn_scales(batch)
+        if self._scales_are_due():
+            self._learn_scales(batch.observation, batch.reward, self.target_network)
         if augment := self.augmentation:
             before, after = augment(batch.observation), augment(batch.next_observation)
             batch = batch._replace(observation=before, next_observation=after)
@@ -215,16 +218,12 @@ class DQN(QModule):
             return outputs
         return self.distribution.mean(outputs) * reward_unit(self.network)
 
-    def _learn_scales(self, batch: Transition) -> None:
-        trainer = self.trainer
+    def _scales_are_due(self) -> bool:
+        """Now and then; but no reward may be learnt from before there is a unit for it."""
+        trainer, scale = self.trainer, getattr(self.network, "reward_scale", None)
         period = _UPDATES_BETWEEN_SCALINGS if trainer.world_size == 1 else _UPDATES_BETWEEN_GATHERS
-        if self._has_scales and trainer.global_step % period == 0:
-            learn_scales(
-                self.network, batch.observation, batch.reward, partial(gather_rows, trainer)
-            )
-            pairs = zip(scales_in(self.target_network), scales_in(self.network), strict=False)
-            for frozen, online in pairs:
-                F.move_towards(frozen.buffers(), online.buffers(), 1)
+        self._has_unit = self._has_unit or scale is None or bool(scale.has_spread)
+        return self._has_scales and (trainer.global_step % period == 0 or not self._has_unit)
 
     def scale_penalty(self, factor: float) -> None:
         """Weigh the penalty by this share of `cql_alpha` from now on."""
@@ -340,6 +339,7 @@ class DQN(QModule):
     def setup(self, stage: str) -> None:
         super().setup(stage)
         if stage == "fit":
+            self._has_unit = False  # Remembered, as reading it makes a GPU wait.
             require_target_update(self.trainer)
             if self.compile_update:
                 CompiledUpdate(self, DQN.training_step)

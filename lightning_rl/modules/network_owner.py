@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_rl._lightning.internals import record_hyperparameters
-from lightning_rl._lightning.torch_internals import forward_hooks
+from lightning_rl._lightning.torch_internals import compile_in_place, forward_hooks, is_batch_norm
 from lightning_rl._lightning.update import LowOverheadModule
 from lightning_rl.checkpoints import specs
 from lightning_rl.distributions import ReturnDistribution
@@ -45,7 +45,7 @@ class NetworkOwner(LowOverheadModule):
     """The arguments that the weights depend on."""
     _copy_name: ClassVar[str | None] = None
     """That of a copy of `network` which is never trained, and stays in eval mode."""
-    _known_layers: list[nn.Module] | None = None
+    _known_layers: list[object] | None = None
 
     # For subclasses
 
@@ -139,25 +139,29 @@ class NetworkOwner(LowOverheadModule):
         super().__setattr__(name, value)
         if self._known_layers is None:
             return
-        if name == "network" and value is not self._known_layers[0]:
+        if name == "network":
+            compile_in_place(self)
+        if name == "network" and self.network is not self._known_layers[0]:
             self._adopt_network()
             self._forget_factory()
         elif name == self._copy_name:
-            self._known_layers = list(self.network.modules())
+            self._known_layers = _layers_of(self.network)
             self._on_new_network()
 
     def _adopt_network(self) -> None:
         """Make anew all that derives from `network`."""
         self._known_layers = None
+        compile_in_place(self)
         if self._copy_name:
             setattr(self, self._copy_name, copy.deepcopy(self.network).requires_grad_(False).eval())
         if first_weight(self.network).dtype == torch.float64:
             self.double()
-        self._known_layers, self._known_form = list(self.network.modules()), repr(self.network)
+        self._known_layers, self._known_form = _layers_of(self.network), repr(self.network)
         self._on_new_network()
 
     def _follow_layers(self) -> None:
-        if self._known_layers != list(self.network.modules()):
+        compile_in_place(self)
+        if self._known_layers != _layers_of(self.network):
             is_alike = repr(self.network) == self._known_form
             self._adopt_network()
             if not is_alike:
@@ -193,6 +197,11 @@ class NetworkOwner(LowOverheadModule):
     def _set_mode_of_copy(self, mode: bool) -> None:
         if self._copy_name:
             self.get_submodule(self._copy_name).train(mode)
+
+
+def _layers_of(network: nn.Module) -> list[object]:
+    """Of a BatchNorm only its size, as `sync_batchnorm` swaps each for the length of a run."""
+    return [part.num_features if is_batch_norm(part) else part for part in network.modules()]
 
 
 def _is_open(name: str, value: object) -> bool:

@@ -1,7 +1,6 @@
 """Parallelised Q-learning (Gallici et al. 2025, Simplifying Deep Temporal Difference Learning)."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,14 +13,15 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_rl import functional as F
 from lightning_rl._lightning.internals import arguments_of, has_trainer
-from lightning_rl._lightning.ranks import gather_rows
 from lightning_rl.errors import ConfigurationError, require_between, require_count, warn
 from lightning_rl.modules.q_module import EPSILON_WITHOUT_SCHEDULE, QModule
 from lightning_rl.modules.recipes import RECIPES, Recipe
 from lightning_rl.networks.building import build_q_network, parts_unfit_for, require_outputs
 from lightning_rl.networks.inference import evaluating
-from lightning_rl.networks.q_network import learn_scales, reward_unit, scales_in, tell_tree
+from lightning_rl.networks.q_network import tell_tree
 from lightning_rl.networks.recurrent import Recurrent
+from lightning_rl.networks.rescaling import scales_in
+from lightning_rl.networks.scales import reward_unit
 from lightning_rl.policies import NEEDS_MEMORY, EpsilonGreedy, RecurrentEpsilonGreedy
 from lightning_rl.types import Array, Auto, Episodes, Rollout, Targets, Update
 
@@ -141,7 +141,7 @@ class PQN(QModule):
             seen = seen[:: 1 + 2 * (seen.nbytes // _BYTES_TO_SCALE_BY)]
             # In this unit a dense reward's values stay small enough to reach in few updates.
             gains = self._returns(rollout, torch.zeros_like(rollout.reward)).flatten()
-            learn_scales(self.network, seen, gains, partial(gather_rows, self.trainer))
+            self._learn_scales(seen, gains)
         self._note_rewards_and_masks(rollout)
         return self.targets(rollout)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,7 +20,7 @@ from lightning_rl._lightning.metrics import (
     log_agreed,
     log_scalars,
 )
-from lightning_rl._lightning.ranks import sum_over_ranks
+from lightning_rl._lightning.ranks import gather_rows, sum_over_ranks
 from lightning_rl._lightning.update import speed_up_adam
 from lightning_rl._torchrl.layout import observations_of
 from lightning_rl._utils.sizes import require_size
@@ -30,6 +31,7 @@ from lightning_rl.modules.base import ValueModule
 from lightning_rl.networks.building import build, require_visible_pixels
 from lightning_rl.networks.inference import run_network
 from lightning_rl.networks.noisy import Noise
+from lightning_rl.networks.rescaling import learn_scales
 from lightning_rl.policies import NEEDS_MASK
 from lightning_rl.schedules import LinearDecay
 from lightning_rl.spaces import Description, Spaces
@@ -126,6 +128,13 @@ class QModule(ValueModule):
         self._epsilon_is_set = True
 
     # Learning
+
+    def _learn_scales(self, observations: Any, rewards: Tensor, twin: Any = None) -> None:
+        gather = partial(gather_rows, self.trainer)
+        if learn_scales(self.network, observations, rewards, twin=twin, gather=gather):
+            for optimizer in self.trainer.optimizers:
+                if isinstance(optimizer, torch.optim.Adam):  # Its moments are in the old unit.
+                    optimizer.state.clear()
 
     def _note_rewards_and_masks(self, batch: Transition | Rollout) -> None:
         self._watch.add_rewards(batch.reward)

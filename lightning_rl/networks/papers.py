@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rl.errors import ConfigurationError, require_between, require_count
+from lightning_rl.networks.scales import without_outliers
 from lightning_rl.spaces import Spaces
 
 CONSTANT = 0.5
@@ -149,12 +150,14 @@ class UnitBall(nn.Module):
 
     def fit_to(self, observations: Tensor) -> None:
         """Put these observations at a typical ‖z‖ of about 1. A one-hot code is set far apart."""
-        rows = observations.flatten(1).to(self.center)
-        is_flag = ((rows == 0) | (rows == 1)).all(0) & (self.center == 0) & (self.scale == 1)
-        spread = rows.std(0, correction=0)
+        rows, old = observations.flatten(1).to("cpu", self.center.dtype), self.center.cpu()
+        is_flag = ((rows == 0) | (rows == 1)).all(0) & (old == 0) & (self.scale.cpu() == 1)
+        usual = [without_outliers(column) for column in rows.T]
+        center = torch.stack([each.mean() for each in usual])
+        spread = torch.stack([each.std(correction=0) for each in usual])
         varies = (spread > 0) & ~is_flag
-        self.center.copy_(rows.mean(0).where(varies, self.center))
-        self.scale.copy_((spread * varies.sum().sqrt()).where(varies, self.scale))
+        self.center.copy_(center.where(varies, old))
+        self.scale.copy_((spread * varies.sum().sqrt()).where(varies, self.scale.cpu()))
         if is_flag.all():
             self.scale.mul_(_FLAG_SCALE)
 

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from lightning_rl.networks.inference import run_network
 from lightning_rl.networks.layers import dense_layers
-from lightning_rl.networks.q_network import Scale, reward_unit
+from lightning_rl.networks.scales import RewardScale, reward_unit
 
 _LONGEST_INITIAL_MEMORY = 64
 
@@ -35,7 +35,7 @@ class Recurrent(nn.Module):
         self.norm = nn.LayerNorm(size)
         self.cell = nn.GRUCell(size + num_actions, size)
         self.head = nn.Sequential(*dense_layers(2 * size, [size], num_actions, layer_norm=True))
-        self.reward_scale = Scale((), is_reward=True) if scale_rewards else None
+        self.reward_scale = RewardScale() if scale_rewards else None
         # The units start with a range of time scales (Tallec and Ollivier 2018). With PyTorch's
         # own start each forgets half a step, and no gradient reaches an early cue.
         spans = torch.linspace(0, math.log(_LONGEST_INITIAL_MEMORY), size)

@@ -14,7 +14,8 @@ from lightning_rl.functional import action_value, squared_loss
 from lightning_rl.networks.building import build_q_network
 from lightning_rl.networks.encoders import Encoders
 from lightning_rl.networks.inference import run_network
-from lightning_rl.networks.q_network import learn_scales, tell_tree
+from lightning_rl.networks.q_network import tell_tree
+from lightning_rl.networks.rescaling import learn_scales
 from lightning_rl.offline.backups import Backups
 from lightning_rl.offline.log import Log, pieces
 from lightning_rl.schedules import linear
@@ -46,7 +47,7 @@ class LogNetwork(nn.Module):
         tell_tree(self, log.spaces.tree)
         count = next(pieces(len(log), log.spaces)).stop
         sample = log.transitions(np.linspace(0, len(log) - 1, count, dtype=int))
-        learn_scales(self, sample.observation, sample.reward)
+        learn_scales(self, sample.observation, sample.reward, waits=False)
 
     def features(self, observations: Tensor) -> Tensor:
         return self.norm(run_network(self.body, observations, torch.float32)).relu()

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.plugins import TorchSyncBatchNorm
 from torch import nn
 from torch.nn.utils import parametrizations
 
@@ -177,3 +178,33 @@ def test_a_target_assigned_after_a_layer_is_kept():
     model.network.layers[-1] = nn.Linear(128, 2)
     model.target_network = target = MLP((4,), 2)
     assert fit(cartpole(), model=model).target_network is target
+
+
+@pytest.mark.parametrize("part", ["network", "network.body"])
+def test_a_compiled_network_is_saved_like_any_other(part):
+    graphs, model = [], DQN((4,), 2)
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    model.set_submodule(part, torch.compile(model.get_submodule(part), backend=backend))
+    fit(lean_data("CartPole-v1", total_env_steps=60), model=model)
+    model.trainer.save_checkpoint("compiled.ckpt")
+    states = torch.randn(5, 4)
+    torch.testing.assert_close(DQN.load_from_checkpoint("compiled.ckpt")(states), model(states))
+    assert graphs
+
+
+def with_batch_norm(shape, outputs=1):
+    return nn.Sequential(nn.Linear(shape[0], 4), nn.BatchNorm1d(4), nn.Linear(4, outputs))
+
+
+@pytest.mark.parametrize("copy", ["target_network", "averaged_network"])
+def test_syncing_batch_norm_keeps_the_copy_of_the_network(copy):
+    sizes = [(4,), 2] if copy == "target_network" else [(4,)]
+    model = (DQN if copy == "target_network" else NeuralTD)(*sizes, network=with_batch_norm)
+    weight = next(model.get_submodule(copy).parameters()).detach().fill_(7)
+    for swap in (TorchSyncBatchNorm().apply, TorchSyncBatchNorm().revert):
+        swap(model).configure_optimizers()
+        assert torch.equal(next(model.get_submodule(copy).parameters()), weight)

@@ -3,36 +3,173 @@
 from functools import partial
 
 import gymnasium as gym
+import lightning as L
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
-from lightning_rl import DQN, EpsilonDecay, RunCheckpoints
+from lightning_rl import DQN, PQN, EpsilonDecay, OnlineDataModule, RolloutDataModule, RunCheckpoints
 from lightning_rl.data import StepStorage
-from lightning_rl.networks.q_network import Scale
+from lightning_rl.distributions import ImplicitQuantiles, Quantiles
+from lightning_rl.networks import MLP
+from lightning_rl.networks.scales import ObservationScale, RewardScale
 from lightning_rl.steps import Steps
-from tests.helpers import fit, frozen_dqn, lean_data, lean_dqn
+from tests.helpers import (
+    AfterUpdate,
+    fit,
+    frozen_dqn,
+    lean_data,
+    lean_dqn,
+    make_trainer,
+    motionless,
+)
 from tests.toy_envs import Counter
 
 
 def seen(scale, rows):
     scale.learn(torch.tensor(rows, dtype=torch.float32))
-    return scale.center.flatten().tolist(), scale.spread.flatten().tolist()
+    return scale.center.flatten().tolist(), scale.gain.flatten().tolist()
 
 
 def test_worked_values():
-    scale = Scale((4,))  # A number, a flag, and two that are constant so far
-    assert seen(scale, [[298, 0, 7, 0], [302, 1, 7, 0]]) == ([300, 0, 7, 0], [2, 1, 1, 1])
-    assert seen(scale, [[290, 1, 7.5, 0], [310, 1, 6.5, 0]]) == ([300, 0, 7, 0], [2, 1, 0.5, 1])
-    assert seen(scale, [[280, 0, 7, 0], [320, 0, 7, 0]]) == ([300, 0, 7, 0], [20, 1, 0.5, 1])
-    picture = [[[[10, 10], [10, 50]], [[0, 1], [0, 0]]]]
-    assert seen(Scale((2, 2, 2)), picture) == ([20, 0], [30, 1])
+    scale = ObservationScale((4,))  # A number, a flag, and two that are constant so far
+    first = [[300, 0, 7, 0], [298, 1, 7, 0], [302, 0, 7, 0], [298, 0, 7, 0], [302, 1, 7, 0]]
+    first += [[298, 0, 7, 0], [302, 1, 7, 0], [9999, 9999, 7, 0]]
+    assert seen(scale, first) == ([300, 0, 7, 0], pytest.approx([3**-0.5, 1, 0, 0]))
+    later = [[0, 1, 7.5, 0], [900, 1, 6.5, 0]]
+    assert seen(scale, later) == ([300, 0, 7, 0], pytest.approx([3**-0.5, 1, 6**0.5, 0]))
+    # Beyond 4, a scaled number z becomes 4·(1 + ln(z / 4)).
+    far = scale(torch.tensor([[300, 4 * np.e, -3e38, 5.0]]))[0].tolist()
+    assert far == pytest.approx([0, 8, -4 * (1 + np.log(1e12)), 0])
 
 
-def test_a_reward_scale_waits_for_the_first_reward():
-    scale = Scale((), is_reward=True)
-    assert seen(scale, [0, 0, 0, 0]) == ([0], [1])
-    assert seen(scale, [0, 0, 0, 2**-9]) == ([0], [2**-10])
+def test_each_channel_of_a_picture_is_scaled_by_its_range():
+    picture = [[[[10, 10], [10, 70]], [[0, 1], [0, 0]]]]
+    assert seen(ObservationScale((2, 2, 2)), picture) == ([17.5, 0], pytest.approx([1 / 52.5, 1]))
+
+
+def test_an_error_code_in_a_constant_does_not_become_its_scale():
+    scale, rows = ObservationScale((1,)), [[0]] * 99 + [[9999]]
+    assert [seen(scale, rows)[1] for _ in range(8)] == [[0]] * 7 + [[1]]
+
+
+def test_a_unit_of_reward_follows_a_lasting_change_and_no_outlier():
+    scale = RewardScale()
+
+    def factors(rewards):
+        return [scale.learn(torch.tensor(rewards)) for _ in range(4)]
+
+    assert factors([2.0] * 100) == [1] * 4
+    assert scale.spread == 2
+    assert factors([2.0] * 99 + [1e5]) == [1] * 4
+    assert factors([2000.0] * 100) == [1, 1, 1, 1024]
+    assert factors([0.002] * 100) == [1, 1, 1, 1 / 1024]
+
+
+class Signs(gym.Env):
+    """One decision, which pays if it is the sign of the first number. A twist sets in later."""
+
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (3,), np.float32)
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, *, after=0, pay=(1, 1), code_rate=0.0, cue=(1, 1), one_code=False):
+        self.after, self.pay, self.cue, self.steps = after, pay, cue, 0
+        self.code_rate, self.one_code = code_rate, one_code
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = self.np_random.normal(size=3)
+        shown = self.state * [self.cue[self.steps >= self.after], 1, 1]
+        is_the_one = self.one_code and self.steps == self.after
+        if self.np_random.random() < self.code_rate or is_the_one:
+            shown[:] = 1e5
+        return shown.astype(np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        pay = self.pay[self.steps > self.after] * float(action == (self.state[0] > 0))
+        return np.zeros(3, np.float32), pay, True, False, {}
+
+
+class SignsInADict(gym.ObservationWrapper):
+    def __init__(self, **twist):
+        super().__init__(Signs(**twist))
+        boxes = [gym.spaces.Box(-np.inf, np.inf, (size,), np.float32) for size in (2, 1)]
+        self.observation_space = gym.spaces.Dict(dict(zip("ab", boxes, strict=True)))
+
+    def observation(self, observation):
+        return {"a": observation[1:], "b": observation[:1]}
+
+
+def accuracy(**twist):
+    L.seed_everything(0, verbose=False)
+    counts = {"total_env_steps": 6000, "updates_per_collect": 1}
+    data = OnlineDataModule(partial(Signs, **twist), **counts)
+    make_trainer().fit(model := DQN((3,), 2), data)
+    states = np.random.default_rng(1).normal(size=(2000, 3)) * [twist.get("cue", (1, 1))[1], 1, 1]
+    return np.mean(model.act_batch(states) == (states[:, 0] > 0))
+
+
+@pytest.mark.parametrize(
+    "twist",
+    [
+        {"code_rate": 1 / 500},
+        {"after": 600, "one_code": True},
+        {"after": 200, "cue": (0, 1e-4)},
+        {"after": 200, "cue": (0, 1e4), "code_rate": 1 / 500},
+        {"after": 200, "pay": (1, 1000)},
+        {"after": 200, "pay": (0, 1e-4)},
+    ],
+    ids=str,
+)
+def test_odd_numbers_cost_no_accuracy(twist):
+    assert accuracy(**twist) > 0.98
+
+
+def own_network(shape, outputs):
+    return nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, outputs))
+
+
+@pytest.mark.parametrize(
+    ("module", "env", "pay", "options"),
+    [
+        (DQN, Signs, (1, 1000), {}),
+        (DQN, SignsInADict, (0, 0.001), {}),
+        (DQN, Signs, (1000, 1), {"network": MLP, "noisy_std": 0.5}),
+        (DQN, Signs, (1, 1000), {"network": own_network, "distribution": Quantiles}),
+        (DQN, Signs, (1, 1000), {"distribution": ImplicitQuantiles}),
+        (PQN, Signs, (1, 1000), {}),
+        (PQN, SignsInADict, (1, 1000), {"memory_size": 8}),
+    ],
+)
+def test_no_change_of_scale_alters_an_output(module, env, pay, options):
+    env, budget = partial(env, after=40, pay=pay, cue=(0, 50)), {"total_env_steps": 1280}
+    if module is DQN:
+        counts = {"updates_per_collect": 1, "batch_size": 32, "buffer_size": 64}
+        data = OnlineDataModule(env, warmup_env_steps=64, **counts, **budget)
+    else:
+        data = RolloutDataModule(env, num_envs=8, rollout_steps=8, epochs=1, **budget)
+    model = module(data.observation_shape, 2, optimizer=motionless, **options)
+    model.set_spaces(data.spaces.description)
+    space = env().observation_space
+    space.seed(0)
+    states = torch.tensor(np.vstack([model.encode(space.sample()) for _ in range(20)]))
+
+    @torch.no_grad()
+    def observe(*_):
+        network, has_memory = model.network, "memory_size" in options
+        both = network, getattr(model, "target_network", network)
+        outputs = [each(states)[0] if has_memory else each(states) for each in both]
+        gains = [each.gain for each in network.modules() if isinstance(each, ObservationScale)]
+        return torch.stack(outputs), network.reward_scale.spread.item(), torch.cat(gains).all()
+
+    make_trainer(watch := AfterUpdate(observe)).fit(model, data)
+    (first, unit, has_all), *_, (_, last_unit, has_all_at_last) = watch.seen
+    assert abs(np.log(last_unit / unit)) > 5
+    assert (has_all, has_all_at_last) == (False, True)
+    for outputs, *_ in watch.seen:
+        assert (outputs - first).abs().max() <= 1e-5 * first.abs().max()
 
 
 def test_other_units_give_the_same_run_in_those_units():
