@@ -50,7 +50,7 @@ class ObservationScale(nn.Module):
 
     def forward(self, values: Tensor) -> Tensor:
         z = (values - self.center) * self.gain
-        knees = (z.abs() / self.knee).clamp(1, _MOST_KNEES)
+        knees = (z.abs() / self.knee).clamp(1.0, _MOST_KNEES)
         return z.clamp(-self.knee, self.knee) * (1 + knees.log())
 
     @property
