@@ -9,7 +9,6 @@ import dataclasses
 import importlib.metadata
 import io
 import logging
-import os
 import platform
 import subprocess
 import sys
@@ -27,7 +26,9 @@ import torch
 
 from benchmarks import contenders
 from benchmarks.workloads import PLAIN_DQN, WORKLOADS
-from lightning_rl import DQN, Transition
+from examples.maintenance import MAINTENANCE
+from lightning_rl import DQN, OfflineDataModule, Transition
+from lightning_rl._lightning import launchers
 from lightning_rl.cli import main as command
 from lightning_rl.networks import ConvNet
 
@@ -145,6 +146,26 @@ def buffer_on_the_device(machine: Machine) -> tuple[bool, str]:
     return passes, f"Against Pong with priorities from RAM, {figure}"
 
 
+def pqn_with_memory(machine: Machine) -> tuple[bool, str]:
+    flags = ["--config=pqn/cartpole", "--model.memory_size=32", "--data.total_env_steps=60000"]
+    _finish(machine.start("pqn", *flags))
+    passes, figure = _has_learnt("pqn")
+    return passes, f"On {machine.ranks} rank(s), {figure}"
+
+
+def learning_from_a_log(machine: Machine) -> tuple[bool, str]:
+    MAINTENANCE.write("log.csv", episodes=1000)
+    _finish(machine.start("log", "--data.source=log.csv", "--data.total_updates=2000"))
+    model = DQN.load_from_checkpoint("log/best.ckpt", map_location=machine.kind)
+    value, logged = MAINTENANCE.value_of(model), MAINTENANCE.value(MAINTENANCE.habits)
+    gain = (value - logged) / (MAINTENANCE.best_value() - logged)
+    error = OfflineDataModule("log.csv").estimate(model, updates=500).value / value - 1
+    figure = (
+        f"On {machine.ranks} rank(s), {gain:.0%} of the gain, estimated within {abs(error):.0%}"
+    )
+    return gain > 0.8 and abs(error) < 0.2, figure
+
+
 def speed(machine: Machine) -> tuple[bool, str]:
     torch.use_deterministic_algorithms(False)
     entrants, ratios = (contenders.lightning_rl, contenders.stable_baselines3), {}
@@ -156,7 +177,8 @@ def speed(machine: Machine) -> tuple[bool, str]:
     return min(ratios.values()) >= 1, f"Against Stable-Baselines3, {listed}"
 
 
-_CHECKS = (learning, resume, agreement_with_the_cpu, mixed_precision, buffer_on_the_device, speed)
+_CHECKS = (learning, resume, agreement_with_the_cpu, mixed_precision, buffer_on_the_device)
+_CHECKS += (pqn_with_memory, learning_from_a_log, speed)
 
 
 def _outcome(check: Callable[[Machine], tuple[bool, str]], machine: Machine) -> tuple[bool, str]:
@@ -174,7 +196,7 @@ def main() -> None:
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    os.environ["SLURM_JOB_NAME"] = "interactive"  # Lightning then starts the ranks itself.
+    launchers.act_alone()  # Lightning then starts the ranks itself.
     machine, packages = Machine.find(), ("lightning-rl", "torch", "lightning", "torchrl")
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
     print(f"{machine.name}. {platform.platform()}, Python {platform.python_version()}, {versions}")

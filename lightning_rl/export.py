@@ -45,7 +45,9 @@ def export(
     if path.suffix == ".onnx":
         require_extra("onnx", "onnxscript", "Writing ONNX")
     deployed = _Deployed(module).cpu().eval().requires_grad_(False)
-    inputs = dict(map(_example, deployed.spaces.leaves))
+    if path.suffix == ".onnx":
+        deployed.float()  # ONNX Runtime has no convolution in float64.
+    inputs = dict(_example(leaf, deployed.spaces.mask_key) for leaf in deployed.spaces.leaves)
     if not isinstance(module, NeuralTD) and (action_mask or module.needs_mask):
         inputs["action_mask"] = torch.ones(2, module.num_actions, dtype=torch.bool)
     outputs = ["actions", "q_values"] if deployed.is_policy else ["values"]
@@ -124,10 +126,12 @@ class _Deployed(nn.Module):
         return mask
 
 
-def _example(leaf: Leaf) -> tuple[str, Tensor]:
+def _example(leaf: Leaf, mask_key: str | None) -> tuple[str, Tensor]:
     """The name of a leaf's input, and a batch for it. One of 1 would be taken for a fixed size."""
     if leaf.choices:
         one = torch.tensor([choice.start for choice in leaf.choices]).reshape(leaf.env_shape)
+    elif leaf.path[:1] == (mask_key,):
+        one = torch.ones(leaf.env_shape, dtype=torch.bool)
     else:
         one = torch.zeros(leaf.env_shape, dtype=getattr(torch, leaf.dtype.name))
     return f"observation.{leaf.name}" if leaf.path else "observation", torch.stack([one, one])

@@ -183,7 +183,8 @@ class Actor:
     def __init__(self, policy: Any, rng: np.random.Generator, state: Any = None) -> None:
         self._policy, self._rng = policy, rng
         self.has_memory = isinstance(policy, RecurrentEpsilonGreedy)
-        self._memory, self._has_ended = state or (None, False)
+        self._memory: Any = state[0] if state else None
+        self._has_ended: Any = state[1] if state else False
         self._earlier: list[Array] = []
 
     @property

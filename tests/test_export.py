@@ -14,6 +14,7 @@ from lightning_rl.envs import describe_spaces
 from lightning_rl.envs.reading import Reading
 from lightning_rl.export import export
 from lightning_rl.networks import ConvNet, Impala, UnitBall
+from lightning_rl.spaces import Spaces
 from tests.helpers import fit, run_python
 
 WITHOUT_THIS_PACKAGE = """
@@ -31,7 +32,7 @@ SMALL_CONV = partial(
     layer_norm=True,
     pixel_offset=87,
     pixel_scale=32,
-    crop_rows=(14, 78),
+    crop_rows=(7, 39),
 )
 RAINBOW = {"network": SMALL_CONV, "dueling": True, "noisy_std": 0.5, "distribution": Categorical}
 
@@ -39,7 +40,13 @@ RAINBOW = {"network": SMALL_CONV, "dueling": True, "noisy_std": 0.5, "distributi
 @pytest.mark.parametrize(("env", "options"), [("CartPole-v1", {}), ("ALE/Pong-v5", RAINBOW)])
 def test_onnx_chooses_the_modules_actions_without_this_package(env, options, tmp_path):
     data = OnlineDataModule(
-        env, total_env_steps=1000, warmup_env_steps=960, buffer_size=1000, n_step=1, batch_size=8
+        env,
+        total_env_steps=1000,
+        warmup_env_steps=960,
+        num_envs=1,
+        n_step=1,
+        batch_size=8,
+        updates_per_collect=1,
     )
     model = fit(data, model=DQN(data.observation_shape, data.num_actions, **options))
     for name, weight in model.named_parameters():
@@ -116,3 +123,16 @@ def test_a_value_function_keeps_its_feature_map():
     state = np.array([[-0.3, 0.02]], np.float32)
     (values,) = onnxruntime.InferenceSession("values.onnx").run(["values"], {"observation": state})
     assert values.tolist() == pytest.approx([model.value(state[0])], abs=1e-6)
+
+
+def test_onnx_is_in_float32_and_takes_a_mask_as_booleans():
+    box = gym.spaces.Box(0, 1, (8, 8, 3))
+    space = gym.spaces.Dict(screen=box, action_mask=gym.spaces.MultiBinary(3))
+    description = describe_spaces(space, gym.spaces.Discrete(3))
+    model = DQN(Spaces(description).network_shape, 3).double()
+    model.set_spaces(description)
+    export(model, "policy.onnx")
+    inputs = {"screen": np.ones((3, 8, 8, 3), np.float32), "action_mask": np.eye(3, dtype=bool)}
+    session = onnxruntime.InferenceSession("policy.onnx")
+    actions, q = session.run(None, {f"observation.{k}": v for k, v in inputs.items()})
+    assert (actions.tolist(), q.dtype) == ([0, 1, 2], np.float32)

@@ -1,6 +1,7 @@
 """Files of each format version, which every later release must open. Never rewrite them."""
 
 import json
+import re
 import shutil
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,8 @@ import lightning_rl
 from lightning_rl import DQN, EpsilonDecay, NeuralTD, OnlineDataModule, TargetUpdate
 from lightning_rl.cli import main
 from lightning_rl.networks import MLP
-from tests.helpers import ROOT, run_python
+from tests.helpers import ROOT
+from tests.jobs import Job
 
 FORMATS = ROOT / "tests/formats"
 OF_FORMAT_2 = json.loads((FORMATS / "2/expected.json").read_text())
@@ -34,7 +36,7 @@ def format_2(tmp_path, monkeypatch):
 
 def resume(flags, capsys, *, ranks=1):
     if ranks > 1:
-        return run_python("-m", "lightning_rl", "fit", *flags).stdout
+        return Job(ranks, "fit", *flags).output()
     main(["fit", *flags])
     return capsys.readouterr().out
 
@@ -104,7 +106,7 @@ class TestFormat2:
         expected = OF_FORMAT_2[run]["resumed"]
         output = resume(expected["flags"], capsys, ranks=1 + (run == "per_rank"))
         assert "not exact" not in output
-        assert "The new value holds" not in output
+        assert not re.search(r"data\.(?!total_)\w+ is .*but the saved run", output)
         assert torch.load(f"{run}/last.ckpt")["global_step"] == expected["updates"]
         assert_outputs(run, "last.ckpt", "resumed")
 

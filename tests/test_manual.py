@@ -34,6 +34,7 @@ CEILINGS = {
     "buffer_size": 256,
     "batch_size": 16,
     "rollout_steps": 4,
+    "n_step": 2,
     "updates_per_collect": 1,
     "total_updates": 10,
     "estimate_updates": 2,
@@ -67,6 +68,8 @@ def under_ceilings(function):
         for name in parameters.keys() & CEILINGS.keys():
             value = kwargs.get(name, parameters[name].default)
             kwargs[name] = min(value, CEILINGS[name]) if type(value) is int else CEILINGS[name]
+        if "num_envs" in parameters and "ALE/" in str((args[1:], kwargs.get("env"))):
+            kwargs["num_envs"] = 1  # An emulator is slow to start.
         return function(*args, **kwargs)
 
     return call
@@ -113,6 +116,9 @@ def steps_of(page):
 
 def run_command(command):
     match shlex.split(command):
+        case ["lightning-rl", *args] if any(arg.endswith("help") for arg in args):
+            with pytest.raises(SystemExit, match="0"):
+                main(args)
         case ["lightning-rl", *args]:
             main(args)
         case ["python", "-c", code]:
@@ -140,7 +146,13 @@ def first_run(tmp_path_factory):
     return folder / FIRST_RUN
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if any(steps_of(p))], ids=lambda p: p.stem)
+def as_case(page):
+    """These repeat the commands of other pages, on Atari studies that take a minute to start."""
+    marks = [pytest.mark.slow] * (page.stem in ("scores", "claims"))
+    return pytest.param(page, id=page.stem, marks=marks)
+
+
+@pytest.mark.parametrize("page", [as_case(page) for page in PAGES if any(steps_of(page))])
 def test_a_page_runs_from_top_to_bottom(page, request, monkeypatch, tmp_path):
     steps, script = list(steps_of(page)), types.ModuleType("readers_script")
     monkeypatch.setitem(sys.modules, script.__name__, script)

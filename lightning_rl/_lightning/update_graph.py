@@ -50,7 +50,9 @@ class AdamUpdate:
     @cached_property
     def _scheduled(self) -> Tensor:
         """The step size and β₁. As plain numbers they would be constants of the graph."""
-        return torch.zeros(2, dtype=torch.float64, device=self._trainer.strategy.root_device)
+        device = self._trainer.strategy.root_device
+        has_float64 = device.type in ("cpu", "cuda")
+        return torch.zeros(2, dtype=torch.float64 if has_float64 else torch.float32, device=device)
 
     def __call__(self, learner: Learn, *inputs: Any) -> Any:
         trainer = self._trainer
@@ -62,7 +64,8 @@ class AdamUpdate:
             torch.compiler.cudagraph_mark_step_begin()
         if (scheduled := (float(group["lr"]), float(group["betas"][0]))) != self._latest:
             self._latest = scheduled
-            self._scheduled.copy_(torch.tensor(scheduled, dtype=torch.float64), non_blocking=True)
+            values = torch.tensor(scheduled, dtype=self._scheduled.dtype)
+            self._scheduled.copy_(values, non_blocking=self._on_cuda)
         options = {name: group[name] for name in _FIXED_OPTIONS} | {"beta2": group["betas"][1]}
         clipping = trainer.gradient_clip_algorithm == "value", trainer.gradient_clip_val
         is_mixed = trainer.precision == "bf16-mixed"
@@ -133,7 +136,7 @@ def _step(
 ) -> None:
     """It works on copies, so that a loss that is not finite changes nothing."""
     before = [weight, *(state[name] for name in _MOMENTS), state["step"]]
-    after = [*(tensor.clone() for tensor in before[:3]), before[3].double()]
+    after = [*(tensor.clone() for tensor in before[:3]), before[3].to(scheduled.dtype, copy=True)]
     moved, mean, square, step = ([tensor] for tensor in after)
     fixed = {"foreach": False, "fused": False, "amsgrad": False, **options}
     fixed["capturable"] = torch.compiler.is_compiling()  # TORCH_COMPILE_DISABLE may be set.

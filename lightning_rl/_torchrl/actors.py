@@ -14,6 +14,7 @@ from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from lightning_rl._torchrl import observations
 from lightning_rl._utils import protocols
+from lightning_rl._utils.seeds import device_chance, restore_device_chance, seed_device
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.networks.inference import first_weight
 from lightning_rl.policies import NEEDS_MASK
@@ -135,13 +136,13 @@ class _TensorDictPolicy:
         data = TensorDict({k: torch.tensor(v) for k, v in entries.items()}, len(seen), device)
         if data["observation"].is_floating_point():
             data["observation"] = data["observation"].to(weight.dtype)
-        gpus, seed = [device] if device.type == "cuda" else [], int(rng.integers(2**63))
-        # Its chance comes from `rng`, so that acting leaves training's generator alone.
-        with torch.no_grad(), torch.random.fork_rng(gpus), set_exploration_type(self._mode):
+        # Its chance comes from `rng`, so that acting leaves training's generators alone.
+        seed, before = int(rng.integers(2**63)), device_chance(device)
+        with torch.no_grad(), torch.random.fork_rng([]), set_exploration_type(self._mode):
             torch.default_generator.manual_seed(seed)
-            if gpus:
-                torch.cuda.default_generators[device.index].manual_seed(seed)
+            seed_device(device, seed)
             action = self.network(data).get("action", None)
+        restore_device_chance(device, before)
         if action is None:
             raise ConfigurationError(
                 f"The policy {type(self.network).__name__} wrote no 'action'. Mend its out_keys."

@@ -5,7 +5,7 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from ruamel.yaml import YAML, SafeConstructor, SafeRepresenter, ScalarNode, YAML
 from lightning_rl._utils import files
 from lightning_rl.errors import ConfigurationError, suggestion
 
+SPEC_KEYS = ("class_path", "init_args", "dict_kwargs")
 _PACKAGE = Path(__file__).parents[1]
 _MOST_PIECES = 1_000_000
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
@@ -91,6 +92,18 @@ def dump(value: Any, *, inline: bool = False) -> str:
     writer.dump([value] if is_wrapped else value, text)
     written = text.getvalue().strip() if inline else text.getvalue()
     return written[1:-1] if is_wrapped else written
+
+
+def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value in nested settings, by its key."""
+    if isinstance(value, dict):
+        for name, entry in value.items():
+            yield from leaves(entry, f"{key}.{name}")
+    elif isinstance(value, list) and value:
+        for entry in value:
+            yield from leaves(entry, key)
+    else:
+        yield ".".join(word for word in key.split(".")[1:] if word not in SPEC_KEYS), value
 
 
 def _yaml() -> YAML:

@@ -1,6 +1,7 @@
 """Paths as users write them, and the one way in which a file is written."""
 
 import contextlib
+import errno
 import itertools
 import os
 import re
@@ -8,13 +9,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import FileLock, Timeout
 
 from lightning_rl.errors import CheckpointError, ConfigurationError
 
 PathLike = str | os.PathLike[str]
 # A `Path` has only one slash left, and a single letter is a Windows drive.
 _URL = re.compile(r"(\w+::)*(?!file:)[a-z][a-z0-9+]+:/", re.IGNORECASE)
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 def is_url(path: PathLike) -> bool:
@@ -51,12 +53,26 @@ def nearest_existing(path: Path) -> Path:
     return next(filter(os.path.exists, (path, *path.absolute().parents)))
 
 
-def claim(folder: Path) -> BaseFileLock:
-    """Lock a run's folder. The system frees the lock however its process ends."""
-    lock = FileLock(folder / ".lock", thread_local=False)
+def locked(path: Path, *, waits: bool = True) -> contextlib.ExitStack:
+    """Holds the lock until it is closed. The system frees the lock however its process ends.
+
+    Some cluster file systems have no locks. A marker file in their place would outlive a killed
+    job and block its resume, so there the work goes on without.
+    """
+    held, lock = contextlib.ExitStack(), FileLock(path, thread_local=False, fallback_to_soft=False)
+    try:
+        held.enter_context(lock.acquire(blocking=waits))
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+    return held
+
+
+def claim(folder: Path) -> contextlib.ExitStack:
+    """Lock a run's folder."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=False)
+        return locked(folder / ".lock", waits=False)
     except Timeout:
         raise CheckpointError(
             f"Another process is running in {folder}. Stop it or wait for it, or copy the folder "
@@ -67,7 +83,6 @@ def claim(folder: Path) -> BaseFileLock:
             f"Cannot write in {folder}: {error.strerror}. Free some space, mend the permissions, "
             "or use another folder."
         ) from error
-    return lock
 
 
 def write_text(text: str, path: Path) -> None:
@@ -107,7 +122,7 @@ def write_whole(write: Callable[[IO[bytes]], object], path: Path) -> None:
 
 
 def _sync_folder(folder: Path) -> None:
-    if os.name == "posix":
+    with contextlib.suppress(OSError):  # Windows and some network file systems cannot.
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)

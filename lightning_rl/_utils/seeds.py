@@ -1,7 +1,7 @@
 """Independent random streams from one seed."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any, NamedTuple, Self
@@ -49,6 +49,23 @@ class GlobalChance(NamedTuple):
         random.setstate(self.python)
         np.random.set_state(self.numpy)
         torch.set_rng_state(self.cpu)
+
+
+def device_chance(device: torch.device) -> dict[str, torch.Tensor]:
+    """The state of an accelerator's own generator, under the name of its kind."""
+    if device.type == "cpu":
+        return {}
+    return {device.type: torch.get_device_module(device).get_rng_state(device)}
+
+
+def restore_device_chance(device: torch.device, saved: Mapping[str, Any]) -> None:
+    if device.type != "cpu" and device.type in saved:
+        torch.get_device_module(device).set_rng_state(saved[device.type], device)
+
+
+def seed_device(device: torch.device, seed: int) -> None:
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
 
 
 def seed_global_generators(seed: int) -> None:

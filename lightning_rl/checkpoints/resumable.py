@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from lightning.pytorch import Trainer
 
-from lightning_rl._lightning import resuming, slurm
+from lightning_rl._lightning import launchers, resuming
 from lightning_rl._lightning.internals import is_accumulating, validation_is_due
 from lightning_rl._lightning.metrics import announce, clock_unit, datamodule_of
-from lightning_rl._utils.seeds import GlobalChance
+from lightning_rl._utils.seeds import GlobalChance, device_chance, restore_device_chance
 from lightning_rl.checkpoints import storing
 from lightning_rl.checkpoints.run_files import INTERRUPTED, LAST, RunFiles
 from lightning_rl.checkpoints.signals import Interrupted, StopSignals, exit_status
@@ -47,6 +47,7 @@ class ResumableRun(Supervisor):
 
     def load(self, checkpoint: dict[str, Any]) -> None:
         trainer, data = self._trainer, self._data
+        storing.require_whole(trainer.ckpt_path)  # The module may not be one of ours.
         self._resumed_at, notes = checkpoint["global_step"], checkpoint.get(storing.SECTION, {})
         self._notes = {name: notes.get(name) for name in ("in_validation", "stopped", "is_cut")}
         self._validated_at = notes.get("validated_at", self._resumed_at)
@@ -198,7 +199,7 @@ class ResumableRun(Supervisor):
             announce(self._trainer, f"\nStopped and saved. To resume:\n  {self._command(LAST)}")
         self._can_save = False
         if number == self.signals.requeue and self._trainer.is_global_zero:
-            slurm.requeue()
+            launchers.requeue()
         self._trainer.strategy.barrier()
         raise SystemExit(exit_status(number))
 
@@ -269,8 +270,7 @@ class ResumableRun(Supervisor):
 def _rank_state(trainer: Trainer) -> dict[str, Any]:
     """What a rank holds beside its data that no Lightning checkpoint has."""
     module, generators = trainer.lightning_module, GlobalChance.now().as_plain_data()
-    if module.device.type == "cuda":
-        generators["cuda"] = torch.cuda.get_rng_state(module.device)
+    generators |= device_chance(module.device)
     weights = module.named_parameters() if is_accumulating(trainer) else ()
     metrics = trainer.callback_metrics.items()
     state: dict[str, Any] = {
@@ -299,7 +299,5 @@ def _restore_module(trainer: Trainer, state: dict[str, Any]) -> None:
 
 
 def _restore_generators(trainer: Trainer, saved: dict[str, Any]) -> None:
-    device = trainer.lightning_module.device
-    if (on_gpu := saved.pop("cuda", None)) is not None and device.type == "cuda":
-        torch.cuda.set_rng_state(on_gpu, device)
-    GlobalChance(**saved).restore()
+    restore_device_chance(trainer.lightning_module.device, saved)
+    GlobalChance._make(saved[name] for name in GlobalChance._fields).restore()

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-from filelock import BaseFileLock
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
@@ -36,7 +35,7 @@ class RunFiles:
 
     def __init__(self, trainer: Trainer, owner: "RunCheckpoints") -> None:
         self._trainer, self._owner = trainer, owner
-        self._lock: BaseFileLock | None = None
+        self._lock = contextlib.ExitStack()
         self.keeps_last = True
 
     @property
@@ -47,7 +46,8 @@ class RunFiles:
 
     def claim(self) -> None:
         def lock() -> None:
-            self._lock = files.claim(self.folder) if self._trainer.is_global_zero else None
+            if self._trainer.is_global_zero:
+                self._lock = files.claim(self.folder)
 
         self._on_every_rank(lock)
 
@@ -67,9 +67,7 @@ class RunFiles:
         return Path(self._trainer.strategy.broadcast(mine))
 
     def release(self) -> None:
-        if self._lock is not None:
-            self._lock.release()
-            self._lock = None
+        self._lock.close()
 
     # Reading
 
@@ -105,7 +103,6 @@ class RunFiles:
         def read_all() -> list[dict[str, Any]]:
             if listed is None:
                 return []
-            storing.read_file(saved, mapped=True)  # Lightning has read it without its checksums.
             if updates != checkpoint["global_step"]:
                 raise CheckpointError(f"The nodes' copies of {saved} differ. Give all the first's.")
             # A rank that goes on as it was needs no other's, which may be on another node's disk.

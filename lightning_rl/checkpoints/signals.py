@@ -10,7 +10,7 @@ from types import FrameType
 
 from lightning.pytorch import Trainer
 
-from lightning_rl._lightning import slurm
+from lightning_rl._lightning import launchers
 from lightning_rl._lightning.ranks import sum_over_ranks
 
 _SECONDS_TO_FINISH = 1.0
@@ -34,7 +34,7 @@ class StopSignals:
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._is_alone = trainer, trainer.world_size == 1
-        self.requeue = slurm.requeue_signal(trainer)
+        self.requeue = launchers.requeue_signal(trainer)
         self._numbers = [*filter(None, (signal.SIGINT, self.requeue, signal.SIGTERM))]
         self.received = 0
         self.work: object | None = None

@@ -46,7 +46,7 @@ def read_file(
     """
 
     def load(file: Path | IO[bytes], **options: bool) -> object:
-        _require_whole(file)
+        _check_sums(file)
         return torch.load(file, map_location=map_location, weights_only=True, **options)
 
     try:
@@ -83,7 +83,15 @@ def read_file(
     return content
 
 
-def _require_whole(file: Path | IO[bytes]) -> None:
+def require_whole(path: object) -> None:
+    """For a checkpoint that Lightning has read, which it does without the checksums."""
+    if isinstance(path, str | os.PathLike):
+        is_local = not files.is_url(path)
+        if not is_local or zipfile.is_zipfile(files.local_path(path, "ckpt_path")):
+            read_file(path, mapped=is_local)
+
+
+def _check_sums(file: Path | IO[bytes]) -> None:
     """`torch.load` ignores the checksums of its own zip, which a program may also turn off."""
     start = None if isinstance(file, Path) else file.tell()
     with zipfile.ZipFile(file) as archive:

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 from jsonargparse import ActionConfigFile
 
 from lightning_rl._utils import files
-from lightning_rl._utils.config_files import dump, find_config, read_config, read_value
+from lightning_rl._utils.config_files import dump, find_config, leaves, read_config, read_value
 from lightning_rl.checkpoints import upgrade
 from lightning_rl.checkpoints.upgrade import FORMAT_VERSION
-from lightning_rl.cli.parser import SPEC_KEYS
 from lightning_rl.data.defaults import ATARI_SCREENS
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import CheckpointError, ConfigurationError
@@ -145,6 +144,11 @@ class CommandLine:
         if not (checkpoint := files.local_path(path, "ckpt_path")).exists():
             raise CheckpointError(f"There is no file at {path}. Check the path.")
         saved = checkpoint.parent / CONFIG_NAME
+        if self.command == "fit" and saved.is_file() and not is_saved(read_config(saved)):
+            raise CheckpointError(
+                f"{saved} is cut short, or no run wrote it. Copy it again, or to use it as it is, "
+                f"name it: --config {saved}"
+            )
         return saved if saved.is_file() else None
 
     @property
@@ -226,15 +230,3 @@ class CommandLine:
         if parts.get("epsilon") and any(map(self.chooses, _OTHER_LENGTHS)):
             parts["epsilon"] = {**parts["epsilon"], "budget_share": None}
         return parts
-
-
-def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value in nested settings, by its key."""
-    if isinstance(value, dict):
-        for name, entry in value.items():
-            yield from leaves(entry, f"{key}.{name}")
-    elif isinstance(value, list) and value:
-        for entry in value:
-            yield from leaves(entry, key)
-    else:
-        yield ".".join(word for word in key.split(".")[1:] if word not in SPEC_KEYS), value

@@ -17,13 +17,12 @@ from ruamel.yaml import YAMLError
 import lightning_rl
 from lightning_rl import data, distributions, envs, networks, q_learning, schedules
 from lightning_rl._lightning.cli import change_types, setting_types
-from lightning_rl._utils.config_files import dump, load_yaml, read_value
+from lightning_rl._utils.config_files import SPEC_KEYS, dump, load_yaml, read_value
 from lightning_rl.errors import ConfigurationError, suggestion
 
 _MODE = "yaml_1_2"
 _OFTEN_MEANT = {"env": "data.env", "seed": "seed_everything", "run_folder": "ckpt_path"}
 _UNKNOWN_KEY = re.compile(r"(?:option|unrecognized arguments?:) '?(?:--)?([\w.]+)", re.IGNORECASE)
-SPEC_KEYS = ("class_path", "init_args", "dict_kwargs")
 
 
 class Count:

@@ -9,6 +9,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities import rank_zero_only
 
+from lightning_rl._lightning import launchers
 from lightning_rl._utils.sizes import require_size
 from lightning_rl.cli.command_line import CommandLine
 from lightning_rl.errors import ConfigurationError
@@ -30,6 +31,12 @@ def settle(settings: Namespace, line: CommandLine) -> None:
         for name, value in alone.items():
             if not line.chooses(f"trainer.{name}"):
                 trainer[name] = value
+    ranks, nodes = launchers.launched()
+    if ranks > 1 and line.command != "predict":
+        launchers.join_the_tasks(per_node := -(-ranks // nodes))
+        trainer.num_nodes = nodes
+        if not isinstance(trainer.devices, list):  # A list picks the GPUs.
+            trainer.devices = per_node
     if settings.threads is not None:
         torch.set_num_threads(require_size("threads", settings.threads))
         os.environ["OMP_NUM_THREADS"] = str(settings.threads)  # Else DDP's launcher sets its own.

@@ -10,10 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from filelock import BaseFileLock
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_rl._lightning import slurm
+from lightning_rl._lightning import launchers
 from lightning_rl._lightning.metrics import datamodule_of
 from lightning_rl._lightning.ranks import sum_over_ranks
 from lightning_rl._utils import files
@@ -39,8 +38,8 @@ class RunFolder:
     def __init__(self, args: list[str]) -> None:
         self.given: Path | None = None
         """The folder that `--run_folder` names, or that this job had before it was requeued."""
-        self._job = f"{slurm.job_id()} {shlex.join(args)}"
-        self._lock: BaseFileLock | None = None
+        self._job = f"{launchers.job_id()} {shlex.join(args)}"
+        self._lock = contextlib.ExitStack()
         self._new: Path | None = None
 
     def find(self, folder: str | None, root: files.PathLike, ckpt_path: str | None) -> str | None:
@@ -76,7 +75,7 @@ class RunFolder:
             return root  # Rank 0 sends the real folder once the ranks have met.
         self._new = _new_folder(root, name)
         self.claim(self._new)
-        if slurm.job_id():
+        if launchers.job_id():
             files.write_text(self._job, self._new / _JOB_NAME)
         return self._new
 
@@ -85,8 +84,7 @@ class RunFolder:
             self._lock = files.claim(folder)
 
     def close(self) -> None:
-        if self._lock is not None:
-            self._lock.release()
+        self._lock.close()
         # A run that was refused before it started leaves no folder.
         if self._new and not (self._new / CONFIG_NAME).exists():
             shutil.rmtree(self._new, ignore_errors=True)
@@ -149,7 +147,9 @@ class SaveConfig(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         if not self._is_written and trainer.is_global_zero:
-            files.write_text(dump(self.settings), self._path)
+            rest = dict(self.settings)
+            last = {"format_version": rest.pop("format_version")}  # A file cut short lacks it.
+            files.write_text(dump(rest | last), self._path)
             self._is_written = True
 
     def _save_if_first(self, trainer: Trainer, pl_module: LightningModule) -> None:

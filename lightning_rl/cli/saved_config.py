@@ -19,8 +19,9 @@ from torchrl.collectors import BaseCollector
 from torchrl.data import ReplayBuffer, Storage, Writer
 from torchrl.data.replay_buffers import Sampler
 
+from lightning_rl._utils.config_files import leaves
 from lightning_rl.checkpoints import specs, trust
-from lightning_rl.cli.command_line import leaves, read_settings
+from lightning_rl.cli.command_line import read_settings
 from lightning_rl.data import TableOptions
 from lightning_rl.data.fixed_policies import require_harmless
 from lightning_rl.distributions import ReturnDistribution

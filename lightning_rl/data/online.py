@@ -13,7 +13,7 @@ from lightning_rl._lightning.metrics import announce
 from lightning_rl._torchrl.actors import as_policy
 from lightning_rl._torchrl.parts import TorchRLParts
 from lightning_rl._utils import protocols
-from lightning_rl._utils.files import local_folder
+from lightning_rl._utils.files import is_url, local_folder
 from lightning_rl._utils.seeds import Stream, derive_seed
 from lightning_rl._utils.sizes import require_size
 from lightning_rl.checkpoints.specs import plain_or_named
@@ -328,6 +328,8 @@ class OnlineDataModule(ActingDataModule):
             device=device if self._buffer_on_device else "cpu",
             one_hots=OneHots(spaces.observation_shape[0], codes) if codes else None,
         )
+        if self._buffer_on_device and not is_url(root := trainer.default_root_dir):
+            storage.staging = Path(root)
         storage.require_room(spaces.observation_bytes, trainer.num_devices)
         if isinstance(parts.sampler_in_use, PrioritySampler):
             fix = "Set it to None in __init__, and to each sample's error in training_step."

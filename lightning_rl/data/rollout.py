@@ -187,6 +187,8 @@ class LatestRollout:
 
     def _with_targets(self, steps: Steps) -> Targets:
         """A sample is one step, or with memory the whole sequence of one env."""
+        if getattr(self.module, "dtype", None) != torch.float64:  # Apple's GPU has none.
+            steps = steps._replace(reward=steps.reward.astype(np.float32))
         columns, device = (getattr(steps, name) for name in Rollout._fields), self.module.device
         rollout = Rollout._make(c if c is None else torch.from_numpy(c).to(device) for c in columns)
         kept = rollout.observation, rollout.action, self.module.learning_targets(rollout)

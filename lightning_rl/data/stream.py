@@ -11,12 +11,12 @@ from typing import Any, Literal, Protocol, get_args
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 
-from lightning_rl._lightning import defaults, metrics, ranks
+from lightning_rl._lightning import defaults, launchers, metrics, ranks
 from lightning_rl._lightning.internals import is_fitting, record_hyperparameters
 from lightning_rl._lightning.limits import Limits
 from lightning_rl._lightning.metrics import announce, is_logging_update, log_scalars
 from lightning_rl._utils import protocols
-from lightning_rl._utils.seeds import Stream, derive_seed, seed_global_generators
+from lightning_rl._utils.seeds import Stream, derive_seed, seed_device, seed_global_generators
 from lightning_rl._utils.sizes import require_size
 from lightning_rl.checkpoints import specs, storing, upgrade
 from lightning_rl.checkpoints.supervision import Supervisor
@@ -112,8 +112,8 @@ class StreamDataModule(LightningDataModule):
         module = self.trainer.lightning_module
         if isinstance(module, ValueModule):
             module.use_recipe(self.kind)
-        if hasattr(module, "set_spaces"):
-            module.set_spaces(spaces)
+        if set_spaces := getattr(module, "set_spaces", None):
+            set_spaces(spaces)
         return protocols.require(module, Discounts, type(self).__name__).gamma
 
     def rank_seed(self, env_steps: int | None = None) -> int:
@@ -150,6 +150,7 @@ class StreamDataModule(LightningDataModule):
         self.seed = self.trainer.strategy.broadcast(self.seed)
         metrics.log_against_env_steps(self.trainer)
         if stage == "fit":
+            launchers.require_all_ranks(self.trainer)
             defaults.require_fresh_scores(self.trainer)
             defaults.validate_now_and_then(self.trainer)
             self.first_budget = self.total_env_steps
@@ -165,7 +166,7 @@ class StreamDataModule(LightningDataModule):
         """DDP seeds all ranks alike, and an env or a dropout layer may draw from those seeds."""
         if self.trainer.global_rank:
             seed_global_generators(seed := derive_seed(self.rank_seed(), Stream.GLOBAL))
-            torch.cuda.manual_seed(seed)
+            seed_device(self.trainer.strategy.root_device, seed)
 
     def train_dataloader(self) -> Any:
         if self.trainer.current_epoch > 0 and self._batches == 0:

@@ -8,6 +8,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from lightning_rl.envs import wrappers
@@ -32,6 +33,7 @@ class UsersVectorEnv(Envs):
 
     def __init__(self, env: VectorEnv[Any, Any, Any], reading: Reading) -> None:
         self._env: Any = env
+        self._takes_tensors = "NumpyToTorch" in wrappers.names_of(*layers_of(env))
         self.num_envs = env.num_envs
         spaces = env.single_observation_space, env.single_action_space
         self.spaces = Spaces(describe_spaces(*spaces, reading))
@@ -81,7 +83,9 @@ class UsersVectorEnv(Envs):
         given = (
             actions.copy() if self.spaces.num_actions is None else self.spaces.env_actions(actions)
         )
-        seen, reward, terminated, truncated, info = self._env.step(given)
+        seen, reward, terminated, truncated, info = self._env.step(
+            torch.from_numpy(given) if self._takes_tensors else given
+        )
         terminated, truncated = (
             np.array(flags, bool).reshape(-1) for flags in (terminated, truncated)
         )
@@ -116,7 +120,7 @@ class UsersVectorEnv(Envs):
     def _read(self, seen: Any, info: Any) -> tuple[Array, Array | None]:
         rows, masks = self.spaces.rows_of(seen), None
         called = self._env.unwrapped.call(MASK_METHOD) if self._calls_for_masks else None
-        if called or self.spaces.mask_key or MASK_KEY in info:
+        if called or self.spaces.mask_key or isinstance(info, list) or MASK_KEY in info:
             for index, row in enumerate(rows):
                 found = self._found(row, _row(info, index), called and called[index])
                 masks = self._infos.with_mask(masks, index, found)
@@ -170,8 +174,10 @@ def _refuse_wrong_scores(env: VectorEnv[Any, Any, Any]) -> None:
     wrappers.refuse_out_of_reach(names, "inside a vector env")
 
 
-def _row(info: Mapping[str, Any], index: int) -> dict[str, Any]:
+def _row(info: Mapping[str, Any] | list[Any], index: int) -> dict[str, Any]:
     """One env's entries. `_key` says which envs have given `key`."""
+    if isinstance(info, list):  # As `DictInfoToList` gives it
+        return info[index]
     return {
         key: _row(values, index) if isinstance(values, Mapping) else values[index]
         for key, values in info.items()

@@ -144,6 +144,8 @@ class ValueModule(NetworkOwner):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Refuses a checkpoint that does not fit."""
         is_fitting = internals.is_fitting(self)
+        if internals.has_trainer(self):
+            storing.require_whole(self.trainer.ckpt_path)
         section = storing.check_format(checkpoint)
         arguments = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
         self._adopt({k: v for k, v in arguments.items() if is_fitting or k in self._of_the_weights})

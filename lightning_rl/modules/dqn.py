@@ -345,7 +345,7 @@ class DQN(QModule):
                 CompiledUpdate(self, DQN.training_step)
 
 
-def _as_settings(name: str, given: Any, kind: type) -> Any:
+def _as_settings(name: str, given: Any, kind: Any) -> Any:
     """A checkpoint keeps only the settings, and would lose a subclass's own code."""
     if isinstance(given, Mapping):
         given = kind(**given)

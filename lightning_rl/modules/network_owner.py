@@ -76,7 +76,7 @@ class NetworkOwner(LowOverheadModule):
 
     def use_recipe(self, kind: str | None) -> None:
         """Take the arguments that were left open from the recipe for this kind of data."""
-        if kind in self._recipes and kind != self._kind:
+        if kind is not None and kind in self._recipes and kind != self._kind:
             self._kind = kind
             self._settle()
 
@@ -224,4 +224,4 @@ def _plain(name: str, value: object) -> Any:
 
 def _checksum(network: nn.Module) -> list[int]:
     weights = (each.detach() for each in network.parameters() if not each.is_meta)
-    return [zlib.crc32(weight.cpu().float().contiguous().numpy()) for weight in weights]
+    return [zlib.crc32(weight.cpu().float().contiguous().numpy().data) for weight in weights]

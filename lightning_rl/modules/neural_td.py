@@ -162,12 +162,13 @@ class NeuralTD(ValueModule):
     def _displacement(self, weights: Tensor) -> Tensor:
         """W − W(0), a row for each unit of the paper's network and a single row otherwise."""
         rows = len(self.network.signs) if isinstance(self.network, TwoLayerReLU) else 1
-        return weights.reshape(rows, -1) - self.initial_weights.to(weights).view(rows, -1)
+        return weights.reshape(rows, -1) - self.initial_weights.to(weights.device).view(rows, -1)
 
     def _projected(self, weights: Tensor) -> Tensor:
         assert self.projection is not None and self.radius is not None
         displacement = _PROJECTIONS[self.projection](self._displacement(weights), self.radius)
-        return self.initial_weights.to(weights).view_as(weights) + displacement.view_as(weights)
+        start = self.initial_weights.to(weights.device)
+        return start.view_as(weights) + displacement.view_as(weights)
 
     # Learning
 

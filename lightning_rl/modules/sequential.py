@@ -39,6 +39,6 @@ def run_single_sample_updates(
             if project is not None:
                 as_tensor.copy_(project(as_tensor))
             total += weight
-    network.weight.copy_(as_tensor)
-    mean = torch.from_numpy(total.T / len(errors))
+    network.weight.copy_(as_tensor.to(dtype := network.weight.dtype))
+    mean = torch.from_numpy(total.T / len(errors)).to(dtype)
     return mean.to(network.weight), torch.tensor(errors).to(network.weight)

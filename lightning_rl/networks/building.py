@@ -84,7 +84,7 @@ def build_q_network(
     if not (dueling or distribution or scale_observations or scale_rewards or takes_rows):
         return body
     if isinstance(body, Expectation):
-        body, distribution = body.network, body.distribution
+        distribution, body = body.distribution, body.network
     return QNetwork(
         body,
         shape,

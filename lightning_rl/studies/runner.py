@@ -9,14 +9,14 @@ import threading
 import traceback
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
-from filelock import FileLock
 
+from lightning_rl._lightning import launchers
 from lightning_rl._utils import files
 from lightning_rl.callbacks.progress import progress_bar
 from lightning_rl.errors import CheckpointError, ConfigurationError, LightningRLError
@@ -74,28 +74,25 @@ def _parsed(study: Study, points: Sequence[Point], parse: Parse) -> list[Any]:
 def owning(out: Path, shard: int, shards: int) -> Iterator[None]:
     """Refuses to start beside a process that may run the same trials."""
     mine = out if shards == 1 else out / ".shards" / f"{shard}-of-{shards}"
-    lock = files.claim(mine)
-    try:
+    with files.claim(mine):
         with taking_turns(out):
             for part in (out, *out.glob(".shards/*-of-*")):
                 is_sibling = part != out and part.name.endswith(f"-of-{shards}")
                 if part != mine and not is_sibling:
-                    files.claim(part).release()
+                    files.claim(part).close()
         yield
-    finally:
-        lock.release()
 
 
-def taking_turns(out: Path) -> FileLock:
+def taking_turns(out: Path) -> contextlib.ExitStack:
     """Held by one shard at a time."""
-    return FileLock(out / ".turn.lock")
+    return files.locked(out / ".turn.lock")
 
 
 def run_trials(
     trials: Sequence[Trial], command: Command, jobs: int | None, on_cpu: Collection[Point]
 ) -> None:
     """By default one trial runs on each GPU, or on each core if none can use a GPU."""
-    gpus = 0 if all(trial.point in on_cpu for trial in trials) else torch.cuda.device_count()
+    gpus = 0 if all(trial.point in on_cpu for trial in trials) else torch.accelerator.device_count()
     free_slots = list(range(jobs or gpus or _cores()))
     can_fork = not gpus and "forkserver" in multiprocessing.get_all_start_methods()
     context: Any = multiprocessing.get_context("forkserver" if can_fork else "spawn")
@@ -105,6 +102,7 @@ def run_trials(
     waiting = deque(trial for trial in trials if trial.status != "finished")
     running: dict[int, tuple[Any, Trial, int]] = {}
     bar = progress_bar(len(trials) - len(waiting), len(trials), "trials")
+    lifeline, our_end = context.Pipe(duplex=False)
     try:
         while waiting or running:
             while waiting and free_slots:
@@ -112,7 +110,8 @@ def run_trials(
                 takes_gpu = gpus and trial.point not in on_cpu
                 placement = [f"--trainer.devices=[{slot % gpus}]"] if takes_gpu else []
                 _make_folder(trial)
-                process = context.Process(target=_work, args=(trial.alone(), command, placement))
+                work = trial.alone(), command, placement, lifeline
+                process = context.Process(target=_work, args=work)
                 process.start()
                 running[process.sentinel] = process, trial, slot
             for sentinel in wait(list(running)):
@@ -124,8 +123,7 @@ def run_trials(
                 bar.update()
     finally:
         bar.close()
-        for process, *_ in running.values():
-            process.terminate()  # It saves first.
+        our_end.close()  # Each trial then saves and ends.
         for process, *_ in running.values():
             process.join()
 
@@ -156,12 +154,12 @@ def _note_failure(trial: Trial, exit_code: int) -> str:
     return reason
 
 
-def _work(trial: Trial, command: Command, placement: list[str]) -> None:
-    threading.Thread(target=_stop_with_the_study, daemon=True).start()
+def _work(trial: Trial, command: Command, placement: list[str], lifeline: Connection) -> None:
+    threading.Thread(target=_stop_with_the_study, args=(lifeline,), daemon=True).start()
     # Each trial is a job of its own, and not a rank of the job array's task.
-    os.environ.pop("SLURM_NTASKS", None)
+    launchers.act_alone()
     # A trial of a study that was killed may still be saving.
-    with FileLock(trial.folder / ".lock"), trial.log_path.open("ab") as log:
+    with files.locked(trial.folder / ".lock"), trial.log_path.open("ab") as log:
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
@@ -175,7 +173,7 @@ def _work(trial: Trial, command: Command, placement: list[str]) -> None:
             raise SystemExit(1) from None
 
 
-def _stop_with_the_study() -> None:
-    if (study := multiprocessing.parent_process()) is not None:
-        study.join()
-        os.kill(os.getpid(), signal.SIGTERM)
+def _stop_with_the_study(lifeline: Connection) -> None:
+    """The signal is raised here, as on Windows one from outside kills at once."""
+    wait([lifeline])
+    signal.raise_signal(signal.SIGTERM)

@@ -4,18 +4,21 @@ import dataclasses
 import hashlib
 import json
 import logging
+import os
 import re
 import shutil
 import unicodedata
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightning_rl._utils import files
+from lightning_rl._utils.config_files import leaves
 from lightning_rl.errors import CheckpointError, ConfigurationError, NonFiniteError
 from lightning_rl.studies.plan import Point, Scalars, Study
 from lightning_rl.studies.upgrade import from_format_1
@@ -26,6 +29,7 @@ Command = Callable[[list[str]], None]
 
 _RECORD_NAME = "trial.json"
 _MOST_BYTES_IN_A_NAME = 120
+_INPUTS = ("data.source", "data.policy", "initial_weights")
 
 
 @dataclass(frozen=True)
@@ -121,6 +125,7 @@ class Trial:
 
     def _save(self, **fields: Any) -> None:
         record = {"format_version": FORMAT_VERSION, "recipe": _recipe(self.study, self.point)}
+        record["inputs"] = _inputs(self.study, self.point)
         files.write_text(json.dumps(record | fields), self.folder / _RECORD_NAME)
 
 
@@ -201,7 +206,16 @@ def _change(record: dict[str, Any], study: Study, point: Point) -> str | None:
         if [recipe.get(key, ...)] != [saved.get(key, ...)]:
             change = f"{key} was {saved.get(key, 'unset')} and is {recipe.get(key, 'unset')}"
             return "its base config differs" if key == "config" else change
-    return None
+    earlier, now = record.get("inputs", {}), _inputs(study, point)
+    changed = (path for path in now if earlier.get(path, now[path]) != now[path])
+    return next((f"the contents of {path} differ" for path in changed), None)
+
+
+def _inputs(study: Study, point: Point) -> dict[str, str]:
+    """A checksum of each file that a trial learns from or starts from, and that is still there."""
+    named = (v for k, v in leaves([*study.config_contents, point.settings]) if k in _INPUTS)
+    paths = {each: Path(each).expanduser() for each in named if isinstance(each, str) and each}
+    return {name: _checksum(path) for name, path in paths.items() if os.path.exists(path)}
 
 
 def _comparable(recipe: dict[str, Any]) -> dict[str, Any]:
@@ -214,3 +228,15 @@ def _comparable(recipe: dict[str, Any]) -> dict[str, Any]:
     return stored | {
         "config": json.loads(json.dumps(stored.get("config")), object_hook=without_device)
     }
+
+
+def _checksum(path: Path) -> str:
+    parts = sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]
+    stamps = ((part.resolve(), part.stat().st_mtime_ns, part.stat().st_size) for part in parts)
+    return hashlib.sha256(b"".join(_digest(*stamp) for stamp in stamps)).hexdigest()
+
+
+@cache
+def _digest(path: Path, *when_and_size: int) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()

@@ -91,7 +91,7 @@ def test_the_actor_joins_the_entries_that_it_was_trained_on():
 
     model = met(make)
     steps = make().rollout(5, as_actor(model))
-    seen = torch.cat([steps["red"], steps["blue"], steps["step_count"]], 1)
+    seen = {"0": steps["red"], "1": steps["blue"], "2": steps["step_count"]}
     assert torch.equal(steps["action"].argmax(1), model(seen).argmax(1))
 
 

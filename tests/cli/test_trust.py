@@ -225,3 +225,22 @@ def test_a_module_in_the_working_folder_serves_the_runs_below_it(tmp_path_factor
         main(command.split())
         del sys.modules["my_env"]
     assert torch.load("runs/x/last.ckpt")["OnlineDataModule"]["env_steps"] == 48
+
+
+def starts_a_child():
+    """Like PyTorch's compiler, whose workers get this process's path."""
+    variables = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", "import json"], env=variables, check=True)
+    return Counter()
+
+
+@pytest.mark.parametrize("names_a_config", [False, True])
+def test_no_child_process_imports_from_the_runs_folder(names_a_config):
+    for name in ("sitecustomize", "json"):
+        Path(f"{name}.py").write_text("open('ran', 'w')")
+    shutil.copy("config.yaml", elsewhere := Path("..", f"{Path.cwd().name}.yaml"))
+    flags = [f"--config={elsewhere}"] * names_a_config
+    main([*TEST, *flags, f"--data.env={__name__}.starts_a_child"])
+    assert not Path("ran").exists()
+    main([*TEST, *flags, f"--data.env={__name__}.starts_a_child", "--trust"])
+    assert Path("ran").exists()

@@ -26,10 +26,8 @@ def collected(env="CartPole-v1", epsilon=0.0, warmup=0, **options):
     fit(data, EpsilonDecay(epsilon, epsilon), model=model)
     assert isinstance(data.collector, options.get("collector", BaseCollector))
     assert isinstance(data.replay_buffer, ReplayBuffer)
-    stored = data.replay_buffer[:]
-    return [
-        getattr(stored, name) if isinstance(stored, Transition) else stored[name] for name in FIELDS
-    ]
+    stored = model.transitions(data.replay_buffer[:])
+    return [getattr(stored, name) for name in FIELDS]
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", Masked, partial(Counter, ending="truncated")])
@@ -69,7 +67,9 @@ def test_a_torchrl_time_limit_is_not_a_termination():
     assert discount.unique().tolist() == pytest.approx([0.99**3, 0.99**2, 0.99])
 
 
-@pytest.mark.parametrize("collector", [None, Collector, MultiSyncCollector])
+@pytest.mark.parametrize(
+    "collector", [None, Collector, pytest.param(MultiSyncCollector, marks=pytest.mark.slow)]
+)
 def test_the_next_collection_uses_new_weights_and_new_epsilon(collector):
     def change(trainer, model, batch):
         if trainer.global_step == 1:

@@ -2,6 +2,8 @@ import math
 from functools import partial
 from pathlib import Path
 
+import lightning as L
+import polars as pl
 import pytest
 import torch
 
@@ -52,10 +54,8 @@ def test_a_resumed_run_is_the_unbroken_one_and_refuses_another_log():
     def run(folder, **options):
         data = OfflineDataModule("log.csv", total_updates=50, batch_size=8, seed=1)
         torch.manual_seed(0)
-        model = DQN(
-            data.observation_shape, data.num_actions, cql_alpha=1, optimizer=torch.optim.Adam
-        )
-        fit(data, model=model, **options).trainer.save_checkpoint(folder)
+        model = DQN(data.observation_shape, data.num_actions, lr_scheduler=None)
+        fit(data, PenaltyDecay(1), model=model, **options).trainer.save_checkpoint(folder)
         return model.state_dict()
 
     MAINTENANCE.write("log.csv", episodes=20)
@@ -113,8 +113,39 @@ def test_a_column_of_noise_fades_out_and_a_telling_one_stays():
     rows = [f"{n},{x[n]},{noise[n]},{n % 2},{x[n] + chance[n]},1" for n in range(5000)]
     Path("log.csv").write_text("\n".join(["episode,x,noise,action,reward,terminated", *rows]))
     network, sgd = torch.nn.Linear(2, 2), partial(torch.optim.SGD, lr=0.05)
-    model = DQN((2,), 2, network=network, loss="squared", optimizer=sgd)
+    model = DQN((2,), 2, network=network, cql_alpha=0, optimizer=sgd, lr_scheduler=None)
     fit(OfflineDataModule("log.csv", total_updates=200), FeatureSelection(0.2), model=model)
     # The lasso's solution: each action has half the samples, so ½·(1 − w) = 0.2.
     assert network.weight[:, 0].tolist() == pytest.approx([0.6, 0.6], abs=0.06)
     assert not network.weight[:, 1].any()
+
+
+def dirty_log(episodes, seed=0):
+    """With 9999 for the vibration in every 2,000th row."""
+    MAINTENANCE.write("log.csv", episodes=episodes, seed=seed)
+    table = pl.read_csv("log.csv")
+    is_odd = pl.int_range(pl.len()) % 2000 == 1999
+    vibration = pl.when(is_odd).then(9999).otherwise("vibration").alias("vibration")
+    table.with_columns(vibration).write_csv("log.csv")
+    return OfflineDataModule("log.csv")
+
+
+def test_the_summary_names_odd_cells():
+    notes = [note for note in dirty_log(200).log.notes if "odd" in note]
+    assert [note.partition(" They")[0] for note in notes] == [
+        "'vibration' has 1 odd cell(s), such as 9999 in row 2001."
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [301, 302, 303])
+def test_odd_cells_cost_neither_the_gain_nor_the_estimate(seed):
+    L.seed_everything(seed)
+    data, trainer = dirty_log(3000, seed), L.Trainer(enable_progress_bar=False)
+    trainer.fit(DQN(data.observation_shape, data.num_actions), data)
+    model = DQN.load_from_checkpoint(trainer.checkpoint_callback.best_model_path)
+    logged, best = MAINTENANCE.value(MAINTENANCE.habits), MAINTENANCE.best_value()
+    value, estimate = MAINTENANCE.value_of(model), data.estimate(model).value
+    print(f"Gain {(value - logged) / (best - logged):.1%}, error {estimate / value - 1:+.1%}")
+    assert value > logged + 0.95 * (best - logged)
+    assert estimate == pytest.approx(value, rel=0.1)

@@ -102,7 +102,7 @@ def small():
     "parts", [{}, {"act_with": "target"}, {"noisy_std": 0.5, "distribution": Categorical}]
 )
 def test_a_network_assigned_before_a_fit_trains_as_if_it_had_been_given(parts):
-    network, model = small(), lean_dqn((4,), 2, **parts)
+    network, model = small(), lean_dqn((4,), 2, loss="huber", **parts)
     given = lean_dqn(
         (4,), 2, network=copy.deepcopy(network), act_with=parts.get("act_with", "online")
     )

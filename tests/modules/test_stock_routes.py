@@ -79,7 +79,7 @@ def test_the_datamodule_is_rebuilt_from_a_checkpoint():
 def test_a_folder_with_a_tilde_works_and_a_url_is_refused(monkeypatch):
     monkeypatch.setenv("HOME", os.getcwd())
     for budget, ckpt_path in [(80, None), (96, "~/run/last.ckpt")]:
-        fit(cartpole(budget, warmup_env_steps=8), RunCheckpoints("~/run"), ckpt_path=ckpt_path)
+        fit(cartpole(budget), RunCheckpoints("~/run"), ckpt_path=ckpt_path)
     assert (os.listdir(), torch.load("run/last.ckpt")["global_step"]) == (["run"], 11)
     with pytest.raises(ConfigurationError, match="folder is the URL"):
         RunCheckpoints("memory://run")

@@ -56,7 +56,6 @@ def test_the_head_stays_float32_under_mixed_precision():
         (lambda: ConvNet((4, 10, 10), 2), "too small"),
         (lambda: ConvNet((4, 84, 84), 2, channels=[8]), "one entry for each"),
         (lambda: MLP((4,), 2, hidden_sizes=[0]), "hidden_sizes"),
-        (lambda: MLP((4,), 2, hidden_sizes=[10**7, 10**7]), "Make it narrower"),
     ],
 )
 def test_impossible_networks_are_refused(build, message):

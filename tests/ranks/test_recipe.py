@@ -1,7 +1,6 @@
 """A recipe means the same on any number of ranks, and an update waits only for its gradients."""
 
 import os
-import re
 from collections import Counter
 from functools import partial
 
@@ -12,10 +11,9 @@ import pytest
 import torch
 from torch import distributed, nn
 
-from lightning_rl import RunCheckpoints, TargetUpdate, Transition
-from lightning_rl.cli import main
+from lightning_rl import DQN, OnlineDataModule, RunCheckpoints, TargetUpdate, Transition
 from lightning_rl.data import PrioritySampler
-from tests.helpers import ROOT, AfterUpdate, assert_same, fit, lean_data, lean_dqn, make_trainer
+from tests.helpers import AfterUpdate, assert_same, fit, lean_data, lean_dqn, make_trainer
 from tests.jobs import Job
 
 SHORT = ["fit", "-c", "dqn/cartpole", "--data.total_env_steps=1400", "--data.val_episodes=2"]
@@ -45,31 +43,14 @@ def test_totals_keep_the_updates_and_say_what_was_rounded(ranks, totals):
     assert torch.load("run/last.ckpt")["global_step"] == (1400 - 800) // 6
 
 
-def released_program():
-    data = lean_data("CartPole-v1", total_env_steps=1000, warmup_env_steps=200)
-    assert fit(data, **TWO).trainer.global_step == 38
+def three_lines():
+    data = OnlineDataModule("CartPole-v1", total_env_steps=1000, updates_per_collect=1)
+    make_trainer(**TWO).fit(model := DQN(data.observation_shape, data.num_actions), data)
+    return model.trainer.global_step
 
 
-def test_a_program_that_names_no_counts_keeps_them_per_rank_and_hears_what_that_loses():
-    said = Job(2, work=released_program).output()
-    assert said.count("2 ranks make 38 updates where one makes 100, which loses 62.") == 1
-
-
-def test_every_shipped_recipe_and_the_readme_count_in_totals():
-    recipes = [*ROOT.glob("configs/dqn/*.yaml"), *ROOT.glob("configs/td/*.yaml")]
-    for path in [*recipes, ROOT / "README.md"]:
-        assert re.search(r'counts(: |=")total', path.read_text(encoding="utf-8")), path
-
-
-def test_a_resume_keeps_the_counts_of_a_checkpoint_that_names_none():
-    main([*SHORT, "--data.total_env_steps=1700"])
-    saved = torch.load("run/last.ckpt")
-    del saved["OnlineDataModule"]["settings"]["counts"]
-    del saved["datamodule_hyper_parameters"]["counts"]
-    torch.save(saved, "run/last.ckpt")
-    said = Job(2, *SHORT, "--data.total_env_steps=1820").output()
-    assert "num_envs 4, batch_size 256" in said
-    assert torch.load("run/last.ckpt")["global_step"] == 150 + 10
+def test_two_ranks_make_the_updates_of_one_with_nothing_set():
+    assert on_two_ranks(three_lines) == [(1000 - 200) // 8] * 2
 
 
 def normalising(shape, outputs):
@@ -165,3 +146,19 @@ def noisy_rewards():
 def test_envs_that_draw_from_the_global_generators_differ_among_the_ranks():
     first, second = on_two_ranks(noisy_rewards)
     assert set(Counter(first + second).values()) == {1}
+
+
+def whole_buffers():
+    """Ranks whose buffers differ in length, as when one has restored more than the other."""
+    rows = 3 + int(os.environ["RANK"])
+    seen, flags = torch.arange(rows * 4.0).view(rows, 4), torch.zeros(rows, dtype=torch.bool)
+    batch = Transition(seen, flags.long(), torch.ones(rows), seen, flags)
+    make_trainer(max_epochs=1, **TWO).fit(model := DQN((4,), 2), iter([batch]))
+    return weights(model)
+
+
+def test_scales_are_learnt_from_batches_of_unequal_size():
+    first, second = on_two_ranks(whole_buffers)
+    assert_same(first, second)
+    # The rows 0, 4, 8 and 0, 4, 8, 12, and the first once more
+    assert first["network.observation_scales.0.center"][0] == 36 / 8

@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 import sys
+import time
 from pathlib import Path
 
 import lightning as L
@@ -83,13 +84,16 @@ def test_a_run_that_died_before_its_first_save_starts_again_in_its_folder():
     command = [*CARTPOLE, "--run_folder=run", SIGNALS]
     Job(1, *command, variables={"SEND": "0 120 SIGKILL"}).output(-signal.SIGKILL)
     assert "model.gamma" in Job(1, *command, "--model.gamma=0.5").output(2)
+    time.sleep(1)  # TensorBoard orders event files by the second in which each began.
     main(command)
     assert_same(result("run"), result("straight"))
     assert read_scalars("run")["val/return"] == read_scalars("straight")["val/return"]
 
 
 @pytest.mark.parametrize(
-    ("settings", "rank"), [(CARTPOLE, 0), (RAINBOW, 1), (RING, 1)], ids=["dqn", "rainbow", "td"]
+    ("settings", "rank"),
+    [(CARTPOLE, 0), pytest.param(RAINBOW, 1, marks=pytest.mark.slow), (RING, 1)],
+    ids=["dqn", "rainbow", "td"],
 )
 def test_sigterm_to_one_rank_stops_both_and_the_run_ends_bit_identical(settings, rank):
     Job(2, *settings, "--run_folder=straight").output()
@@ -145,9 +149,10 @@ def test_slurms_requeue_signal_saves_and_the_requeued_job_goes_on(folder):
     Path("scontrol").chmod(0o755)
     slurm = {"SLURM_JOB_ID": 7, "SLURM_JOB_NAME": "job", "SLURM_NTASKS": 1, "PATH": Path.cwd()}
     slurm |= dict.fromkeys(("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID"), 0)
+    slurm |= {} if folder else {"SLURM_ARRAY_JOB_ID": 7, "SLURM_ARRAY_TASK_ID": 3}
     command = [*CARTPOLE, *folder, SIGNALS]
     job = Job(1, *command, variables=slurm | {"SEND": "0 30 SIGUSR1"})
-    assert "Asked to requeue 7" in job.output(128 + signal.SIGUSR1)
+    assert f"Asked to requeue {'7' if folder else '7_3'}\n" in job.output(128 + signal.SIGUSR1)
     assert updates("runs/cartpole-0") == 30
     Job(1, *command, variables=slurm | {"SLURM_RESTART_COUNT": 1}).output()
     assert os.listdir("runs") == ["cartpole-0"]

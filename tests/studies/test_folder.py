@@ -10,6 +10,7 @@ import gymnasium as gym
 import pytest
 import torch
 
+from examples.maintenance import MAINTENANCE
 from lightning_rl._utils import files
 from lightning_rl._utils.config_files import find_config, read_config
 from lightning_rl.cli import main
@@ -143,3 +144,15 @@ def test_an_older_trial_is_still_one_of_a_shipped_config_that_gained_keys(capsys
     Path("study.yaml").write_text(json.dumps(file | {"config": "td/ring"}))
     main(ON_RELEASED)
     assert "0,finished,e,7.0\n1,finished,e," in Path("study/results.csv").read_text()
+
+
+def test_more_seeds_on_a_changed_log_are_refused(capsys):
+    MAINTENANCE.write("log.csv", episodes=20)
+    settings = "{data.source: log.csv, data.total_updates: 2, data.held_out: 0}"
+    study = f"config: offline/cql\nsettings: {settings}\nseeds: 1\nmeasure: {{loss: train/loss}}"
+    Path("log.yaml").write_text(study)
+    main(["study", "log.yaml", "--out=out"])
+    MAINTENANCE.write("log.csv", episodes=20, seed=1)
+    with pytest.raises(SystemExit, match="2"):
+        main(["study", "log.yaml", "--out=out", "--seeds=2"])
+    assert "the contents of log.csv differ" in capsys.readouterr().err

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from torch import Tensor
 from lightning_rl._utils.memory import Place
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.types import Array
+
+_BYTES_PER_COPY = 2**24
 
 
 class FrameRing:
@@ -158,19 +161,29 @@ class FrameRing:
             return array
         return self._place.receive(torch.from_numpy(array))
 
-    def state_dict(self) -> dict[str, Any]:
-        """The filled part only, as views: nothing large is copied."""
+    def _on_the_host(self, rows: Any, staging: Path) -> Tensor:
+        """A view, or from a device a copy in a mapped file, so that saving needs little RAM."""
+        if self._is_on_cpu or not len(rows):
+            return torch.as_tensor(rows).cpu()
+        copy = torch.from_numpy(Place(staging).allocate(tuple(rows.shape), self._dtype))
+        count = max(1, _BYTES_PER_COPY // copy[0].nbytes)
+        for start in range(0, len(rows), count):
+            copy[start : start + count] = rows[start : start + count].cpu()
+        return copy
+
+    def state_dict(self, staging: Path) -> dict[str, Any]:
+        """The filled part only. `staging` is a folder with room for a device's frames."""
         filled = min(self._rows_written, self._rows) * self._num_envs
         return {
             "rows_written": self._rows_written,
             "openings_written": self._openings_written,
-            "frames": torch.as_tensor(self._frames[:filled]).cpu(),
+            "frames": self._on_the_host(self._frames[:filled], staging),
             "age": torch.from_numpy(self._age[:filled]),
             "opening": torch.from_numpy(self._opening[:filled]),
             "openings_before_row": torch.from_numpy(
                 self._openings_before_row[: filled // self._num_envs]
             ),
-            "openings": [torch.as_tensor(run).cpu() for run in self._live_openings()],
+            "openings": [self._on_the_host(run, staging) for run in self._live_openings()],
             "room_for_openings": len(self._openings),
             "latest": torch.from_numpy(self._latest),
         }

@@ -68,6 +68,8 @@ class StepStorage(StorageInterface):
         self._device, self._one_hots = torch.device(device), one_hots
         self._place = Place(folder, self._device)
         self._step_bytes = 0
+        self.staging = Path()
+        """The folder through which a device's frames pass as they are saved."""
         self.lay_out: Callable[[Transition], Any] | None = None
         """If set, what `get` makes of a batch."""
         self.restack(frame_stack)
@@ -266,7 +268,7 @@ class StepStorage(StorageInterface):
             "one_hots": self._one_hots and self._one_hots.settings,
             "steps_written": self._steps_written,
             "columns": {k: torch.from_numpy(v[:filled]) for k, v in self.columns.items()},
-            "frames": self.frames.state_dict() if filled else None,
+            "frames": self.frames.state_dict(self.staging) if filled else None,
         }
 
     def load_state_dict(self, state_dict: dict[str, Any], *, adopt: bool = False) -> None:

@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from lightning_rl.errors import ConfigurationError
+from lightning_rl.networks.scales import typical_size
 from lightning_rl.offline.env_terms import terms_of
 from lightning_rl.offline.log import Log, pieces
 from lightning_rl.offline.tables import cells, columns
@@ -31,6 +33,7 @@ _GIVES_AWAY = 0.95
 """The share of the reward's variance that a column explains, if it gives the reward away."""
 _ROWS_SEARCHED_FOR_LEAKS = 100_000
 _ROWS_PER_GROUP = 20
+_ODD = 100  # Times the typical distance from the median
 
 
 class _Rows(NamedTuple):
@@ -107,6 +110,7 @@ def read_table(path: Path, options: TableOptions, like: Spaces | None) -> Log:
     strays = columns.stray_masks(sheet, terms.actions).items()
     features.left_out.update((name, why) for name, why in strays if name not in features.names)
     log.notes = list(_notes(log, roles, features, terms, len(decisions) - len(used), bool(after)))
+    log.notes += _odd_cells(sheet, terms, before)
     leaking = [
         name
         for (name, labels), values in zip(terms.columns.items(), before, strict=True)
@@ -214,6 +218,17 @@ def _notes(
         yield f"The {MASK_PREFIX} columns say which actions were allowed."
     if unused:
         yield f"{unused:,} last rows only show where their episode stopped, as no row follows."
+
+
+def _odd_cells(sheet: Sheet, terms: TableTerms, values: Sequence[Array]) -> Iterator[str]:
+    for (name, labels), column in zip(terms.columns.items(), values, strict=True):
+        distances = torch.tensor(column).sub(np.median(column)).abs()
+        odd = np.flatnonzero(distances > _ODD * typical_size(distances))
+        if labels is None and len(odd):
+            yield (
+                f"{name!r} has {len(odd):,} odd cell(s), such as {column[odd[0]]:g} in row "
+                f"{sheet.row(int(odd[0]))}. They are kept, and do not set the column's scale."
+            )
 
 
 def _warnings(log: Log, leaking: Sequence[str], terms: TableTerms) -> Iterator[str]:
