@@ -160,9 +160,7 @@ def learning_from_a_log(machine: Machine) -> tuple[bool, str]:
     value, logged = MAINTENANCE.value_of(model), MAINTENANCE.value(MAINTENANCE.habits)
     gain = (value - logged) / (MAINTENANCE.best_value() - logged)
     error = OfflineDataModule("log.csv").estimate(model, updates=500).value / value - 1
-    figure = (
-        f"On {machine.ranks} rank(s), {gain:.0%} of the gain, estimated within {abs(error):.0%}"
-    )
+    figure = f"On {machine.ranks} rank(s), {gain:.0%} of the gain, estimated {error:+.0%} off"
     return gain > 0.8 and abs(error) < 0.2, figure
 
 

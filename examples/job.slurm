@@ -4,5 +4,4 @@
 #SBATCH --signal=USR1@300 --requeue --open-mode=append
 
 srun --kill-on-bad-exit lightning-rl fit --run_folder runs/atari \
-    --config dqn/atari --config trainer/ddp \
-    --trainer.num_nodes "$SLURM_NNODES" --trainer.devices "$SLURM_NTASKS_PER_NODE" "$@"
+    --config dqn/atari --config trainer/ddp "$@"

@@ -74,6 +74,9 @@ class Far(torch.Tensor):
 
 
 def run(operation, args, kwargs):
+    if operation.overloadpacket is aten.to:  # It arrives whole only in inference mode.
+        with Operations():
+            return operation.decompose(*args, **kwargs)
     tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
     far = {id(each.inner): each for each in tensors if isinstance(each, Far)}
     wanted = kwargs.get("device")
