@@ -4,6 +4,7 @@ import os
 import subprocess
 from typing import Any
 
+import psutil
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
@@ -18,6 +19,8 @@ def launched() -> tuple[int, int]:
     if "LOCAL_WORLD_SIZE" in told:
         ranks = int(told.get("WORLD_SIZE", 1))
         return ranks, -(-ranks // int(told["LOCAL_WORLD_SIZE"]))
+    if "SLURM_PTY_PORT" in told and psutil.Process().terminal():  # The shell of `srun --pty`
+        return 1, 1
     # A batch script and salloc's shell hear of the job's tasks too, but are one process.
     is_a_task = "SLURM_PROCID" in told and told.get("ENVIRONMENT") != "BATCH"
     ranks = int(told.get("SLURM_STEP_NUM_TASKS") or (is_a_task and told.get("SLURM_NTASKS")) or 1)

@@ -16,7 +16,7 @@ from lightning_rl.errors import CheckpointError, ConfigurationError
 PathLike = str | os.PathLike[str]
 # A `Path` has only one slash left, and a single letter is a Windows drive.
 _URL = re.compile(r"(\w+::)*(?!file:)[a-z][a-z0-9+]+:/", re.IGNORECASE)
-_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+_UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 def is_url(path: PathLike) -> bool:
@@ -63,7 +63,7 @@ def locked(path: Path, *, waits: bool = True) -> contextlib.ExitStack:
     try:
         held.enter_context(lock.acquire(blocking=waits))
     except OSError as error:
-        if error.errno not in _NO_LOCKS:
+        if error.errno not in _UNSUPPORTED:
             raise
     return held
 
@@ -122,10 +122,13 @@ def write_whole(write: Callable[[IO[bytes]], object], path: Path) -> None:
 
 
 def _sync_folder(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # Windows and some network file systems cannot.
+    if os.name == "posix":
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, *_UNSUPPORTED):
+                raise
         finally:
             os.close(descriptor)
 

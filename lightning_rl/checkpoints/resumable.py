@@ -47,7 +47,8 @@ class ResumableRun(Supervisor):
 
     def load(self, checkpoint: dict[str, Any]) -> None:
         trainer, data = self._trainer, self._data
-        storing.require_whole(trainer.ckpt_path)  # The module may not be one of ours.
+        if not hasattr(trainer.lightning_module, "use_recipe"):  # Our modules check it themselves.
+            storing.require_whole(trainer.ckpt_path)
         self._resumed_at, notes = checkpoint["global_step"], checkpoint.get(storing.SECTION, {})
         self._notes = {name: notes.get(name) for name in ("in_validation", "stopped", "is_cut")}
         self._validated_at = notes.get("validated_at", self._resumed_at)

@@ -169,7 +169,7 @@ def _scales(weights: State) -> None:
     for name in [name for name in weights if name.endswith(".has_spread")]:
         if (scale := name.removesuffix("has_spread")).endswith(".reward_scale."):
             del weights[f"{scale}center"], weights[f"{scale}has_center"]
-            weights[f"{scale}far_off"] = torch.zeros_like(weights[f"{scale}spread"])
+            weights[f"{scale}recent"] = weights[f"{scale}spread"].new_zeros(64)
         elif ".observation_scales." in scale:
             gain, _ = 1 / weights.pop(f"{scale}spread"), weights.pop(name)
             new = {"gain": gain, "sightings": torch.zeros_like(gain), "knee": gain.new_tensor(1e38)}

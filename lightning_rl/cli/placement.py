@@ -35,7 +35,7 @@ def settle(settings: Namespace, line: CommandLine) -> None:
     if ranks > 1 and line.command != "predict":
         launchers.join_the_tasks(per_node := -(-ranks // nodes))
         trainer.num_nodes = nodes
-        if not isinstance(trainer.devices, list):  # A list picks the GPUs.
+        if not _picks_gpus(trainer.devices):
             trainer.devices = per_node
     if settings.threads is not None:
         torch.set_num_threads(require_size("threads", settings.threads))
@@ -45,6 +45,11 @@ def settle(settings: Namespace, line: CommandLine) -> None:
             require_size(f"trainer.{name}", int(count), "devices")
 
 
+def _picks_gpus(devices: object) -> bool:
+    """As [0, 2] and -1 do."""
+    return not (str(devices).isdecimal() or devices == "auto")
+
+
 def choose_accelerator(trainer: Namespace, line: CommandLine, observation_shape: Any) -> None:
     """The default network is quicker on the CPU, unless it sees large images."""
     is_open = line.value("trainer.accelerator") is None and line.value("model.network") is None
@@ -52,9 +57,7 @@ def choose_accelerator(trainer: Namespace, line: CommandLine, observation_shape:
         trainer.accelerator = "cpu"
     if trainer.accelerator != "cpu":
         return
-    devices = str(trainer.devices)
-    picks_gpus = not (devices.isdecimal() or devices == "auto")  # Such as [0, 2] or -1
-    if picks_gpus:
+    if _picks_gpus(devices := str(trainer.devices)):
         trainer.accelerator = "auto"
     elif devices not in ("1", "auto") and is_first_process() and torch.cuda.device_count():
         print("These ranks run on the CPU. For the GPUs, add --trainer.accelerator gpu.")

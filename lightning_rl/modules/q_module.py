@@ -129,8 +129,18 @@ class QModule(ValueModule):
 
     # Learning
 
+    @property
+    def _has_own_targets(self) -> bool:
+        rules = (getattr(self, name) for name in ("targets", "loss"))
+        is_overridden = any(not rule.__module__.startswith("lightning_rl.") for rule in rules)
+        return is_overridden or callable(getattr(self, "target_rule", None))
+
     def _learn_scales(self, observations: Any, rewards: Tensor, twin: Any = None) -> None:
         gather = partial(gather_rows, self.trainer)
+        scale = getattr(self.network, "reward_scale", None)
+        if scale and self._has_own_targets and not (scale.has_spread or rewards.any()):
+            # They may hold a bonus, which Q could not reach in the unit of no reward.
+            rewards = torch.ones_like(rewards)
         if learn_scales(self.network, observations, rewards, twin=twin, gather=gather):
             for optimizer in self.trainer.optimizers:
                 if isinstance(optimizer, torch.optim.Adam):  # Its moments are in the old unit.

@@ -24,10 +24,6 @@ def scales_in(network: nn.Module) -> list[nn.Module]:
     return [part for part in network.modules() if isinstance(part, ObservationScale | RewardScale)]
 
 
-def on_the_cpu(batches: Sequence[Tensor]) -> list[Tensor]:
-    return [batch.cpu() for batch in batches]
-
-
 @torch.no_grad()
 def learn_scales(
     network: nn.Module,
@@ -35,7 +31,7 @@ def learn_scales(
     rewards: Tensor,
     *,
     twin: nn.Module | None = None,
-    gather: Gather = on_the_cpu,
+    gather: Gather = list,
     waits: bool = True,
 ) -> bool:
     """Show the scales a batch. Returns whether the unit of reward has changed.
@@ -54,8 +50,9 @@ def learn_scales(
     if isinstance(scale := getattr(network, "reward_scale", None), RewardScale):
         factor = scale.learn(*gather([rewards]))
         has_changed = factor != 1 and _change_unit(network, scale, factor, observations, twin_of)
-    for copy, own in zip(scales_in(twin or nn.Identity()), scales_in(network), strict=False):
-        copy.load_state_dict(own.state_dict())
+    if twin is not None:
+        for copy, own in zip(scales_in(twin), scales_in(network), strict=False):
+            copy.load_state_dict(own.state_dict())
     return has_changed
 
 
@@ -83,8 +80,8 @@ def _ways_to_mute(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Each weight that may read these numbers, alone or after other leaves, with its factors."""
     for weight, start in itertools.product(network.parameters(), dict.fromkeys((first_column, 0))):
-        if weight.ndim > 1 and start + max(numbers) < weight.shape[1]:
-            factors = torch.ones(weight.shape[1], *[1] * (weight.ndim - 2))
+        if weight.ndim == 2 and start + max(numbers) < weight.shape[1]:
+            factors = torch.ones(weight.shape[1])
             factors[start + torch.tensor(numbers)] = 0
             yield weight, factors.to(weight)
 
@@ -95,7 +92,7 @@ def _change_unit(
     """Where no layer can make up for it, the unit only grows, lest a return lie out of range."""
     before = _outputs(network, probe)
     layers = [part for part in network.modules() if isinstance(part, nn.Linear)]
-    last = [weight for layer in layers[-1:] for weight in layer.parameters()]
+    last = list(layers[-1].parameters()) if layers else []
     scale.spread.mul_(factor)
     if _makes_up(network, probe, before, last, 1 / factor, twin_of) or factor > 1:
         return True

@@ -11,9 +11,9 @@ _KNEE = 4.0
 _MOST_KNEES = 1e12
 # In multiples of a typical distance. Rare rewards matter more than rare observations.
 _FENCE, _FENCE_OF_REWARDS = 10, 30
-_RARE = 0.05
+_RARE, _FEW = 0.05, 4
 _SIGHTINGS_OF_A_RARE_VALUE = 8
-_FAR_OFF, _BATCHES_FAR_OFF = 8, 4
+_FAR_OFF, _BATCHES_FAR_OFF, _BATCHES_KEPT = 8, 4, 64
 _UNIT_OF_NO_REWARD = 2.0**-40
 
 
@@ -33,7 +33,8 @@ class ObservationScale(nn.Module):
 
     Beyond `knee`, z grows only logarithmically: an error code does little harm, and a number that
     outgrows its early range keeps its order. So each is scaled once, by the first batch in which it
-    varies. Until then its gain is 0. A number that is only ever 0 or 1 is left as it is.
+    varies. Until then its gain is 0, or in a grid that of its neighbours. A number that is only
+    ever 0 or 1 is left as it is.
     """
 
     def __init__(self, shape: Sequence[int]) -> None:
@@ -60,7 +61,7 @@ class ObservationScale(nn.Module):
     def learn(self, batch: Tensor, *, waits: bool = True) -> list[int]:
         """Returns the numbers whose gain was 0 and no longer is. `batch` is on the CPU.
 
-        One rare value may be an error code. If it `waits`, later batches get a chance to tell.
+        A rare value may be an error code. If a vector `waits`, later batches can tell.
         """
         values = batch.movedim(-3, 1) if self.center.ndim == 3 else batch
         values = values.reshape(len(batch), self.center.numel(), -1)
@@ -70,7 +71,7 @@ class ObservationScale(nn.Module):
             is_one_hot = _is_one_hot(values)
             center = values[0, :, 0].to(center).masked_fill(is_one_hot, 0)
             gain.fill_(is_one_hot)
-        woken = []
+        woken, waits = [], waits and self.center.ndim == 1
         varies = (values != center[:, None]).any(2).any(0) & (gain == 0)
         for number in varies.nonzero().flatten().tolist():
             seen = values[:, number].double()
@@ -81,6 +82,9 @@ class ObservationScale(nn.Module):
             if (found := self._center_and_spread(seen, is_due=is_due)) is not None:
                 center[number], gain[number] = found[0], 1 / max(found[1], 1e-30)
                 woken.append(number)
+        if not waits:
+            is_alike = self.center.ndim > 1 and gain.any()
+            gain[gain == 0] = gain[gain > 0].median() if is_alike else 1
         for part, new in zip(parts, (center, gain, sightings), strict=True):
             part.copy_(new.view(part.shape))
         self.has_center.fill_(True)
@@ -92,7 +96,8 @@ class ObservationScale(nn.Module):
         if ((usual == 0) | (usual == 1)).all():
             return 0, 1
         typical, differs = float(typical_size((seen - median).abs())), seen != median
-        if len(seen[differs].unique()) == 1 and differs.any(1).double().mean() < _RARE:
+        is_rare = differs.any(1).sum() < max(_RARE * len(seen), min(_FEW, len(seen) / _FEW))
+        if is_rare and len(seen[differs].unique()) < _FEW:
             return (float(median), min(typical, 1)) if is_due else None
         squares = (usual - usual.mean()).square()
         spread = (squares.max() if self._is_picture else squares.mean()).sqrt()
@@ -107,37 +112,40 @@ def _is_one_hot(values: Tensor) -> Tensor:
 
 
 class RewardScale(nn.Module):
-    """The unit of a network's outputs: the rewards' root mean square, with outliers counted less.
+    """The unit of a network's outputs: the root mean square of a batch's rewards.
 
-    It follows only a size that is far off in several batches running, and by a power of two, which
-    a layer can make up for exactly. While all rewards are 0 it is next to nothing, as Q then is.
+    An outlier has little say in the first batch. Later, the unit follows only a size that recurs,
+    and by a power of two, which a layer can make up for exactly. While all rewards are 0 it is next
+    to nothing, as Q then is.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.spread = nn.Buffer(torch.tensor(1.0))
         self.has_spread = nn.Buffer(torch.tensor(False))
-        self.far_off = nn.Buffer(torch.tensor(0.0))
-        """For how many batches the rewards have been far larger, or if negative far smaller."""
+        self.recent = nn.Buffer(torch.zeros(_BATCHES_KEPT))
+        """The sizes of the latest batches that had any reward."""
 
     def learn(self, rewards: Tensor) -> float:
         """Returns the factor by which the unit is now to change. `rewards` are on the CPU."""
-        sizes, unit = rewards.double().abs(), float(self.spread)
-        size = float(
-            sizes.clamp(max=_FENCE_OF_REWARDS * typical_size(sizes)).square().mean().sqrt()
-        )
-        has_spread, is_paid = bool(self.has_spread), 0 < size < math.inf
+        sizes, unit, has_spread = rewards.double().abs(), float(self.spread), bool(self.has_spread)
+        if not has_spread:
+            sizes = sizes.clamp(max=_FENCE_OF_REWARDS * typical_size(sizes))
+        size = float(sizes.square().mean().sqrt())
+        is_paid = 0 < size < math.inf
         self.has_spread.fill_(has_spread or is_paid)
         if not has_spread and unit == 1:  # The network has learnt nothing yet.
             self.spread.fill_(size if is_paid else _UNIT_OF_NO_REWARD)
             return 1
         if not is_paid:
             return 1
-        side = (size > unit * _FAR_OFF) - (size < unit / _FAR_OFF)
-        streak = max(0, side * float(self.far_off)) + abs(side)
-        is_due = not has_spread or streak >= _BATCHES_FAR_OFF
-        self.far_off.fill_(0 if is_due else side * streak)
-        return 2.0 ** round(math.log2(size / unit)) if is_due else 1
+        if has_spread:
+            recent = [size, *self.recent.tolist()[:-1]]
+            self.recent.copy_(torch.tensor(recent))
+            size = sorted(recent)[-_BATCHES_FAR_OFF]
+            if not (size > unit * _FAR_OFF or 0 < min(recent) <= max(recent) < unit / _FAR_OFF):
+                return 1
+        return 2.0 ** round(math.log2(size / unit))
 
 
 def reward_unit(network: nn.Module) -> Tensor | float:

@@ -125,7 +125,8 @@ class Trial:
 
     def _save(self, **fields: Any) -> None:
         record = {"format_version": FORMAT_VERSION, "recipe": _recipe(self.study, self.point)}
-        record["inputs"] = _inputs(self.study, self.point)
+        earlier = self._record().get("inputs") if self._has_begun else None
+        record["inputs"] = earlier or _inputs(self.study, self.point)
         files.write_text(json.dumps(record | fields), self.folder / _RECORD_NAME)
 
 
@@ -214,8 +215,10 @@ def _change(record: dict[str, Any], study: Study, point: Point) -> str | None:
 def _inputs(study: Study, point: Point) -> dict[str, str]:
     """A checksum of each file that a trial learns from or starts from, and that is still there."""
     named = (v for k, v in leaves([*study.config_contents, point.settings]) if k in _INPUTS)
-    paths = {each: Path(each).expanduser() for each in named if isinstance(each, str) and each}
-    return {name: _checksum(path) for name, path in paths.items() if os.path.exists(path)}
+    datasets = Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets"))
+    names = [each for each in named if isinstance(each, str) and each]
+    paths = ((name, (home / name).expanduser()) for name in names for home in (datasets, Path()))
+    return {name: _checksum(path) for name, path in paths if os.path.exists(path)}
 
 
 def _comparable(recipe: dict[str, Any]) -> dict[str, Any]:

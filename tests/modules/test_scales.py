@@ -49,22 +49,35 @@ def test_each_channel_of_a_picture_is_scaled_by_its_range():
     assert seen(ObservationScale((2, 2, 2)), picture) == ([17.5, 0], pytest.approx([1 / 52.5, 1]))
 
 
-def test_an_error_code_in_a_constant_does_not_become_its_scale():
-    scale, rows = ObservationScale((1,)), [[0]] * 99 + [[9999]]
+def test_a_grid_is_scaled_at_once_and_its_constant_cells_like_the_others():
+    scale = ObservationScale((1, 2))
+    assert seen(scale, [[[10, 7]], [[40, 7]]]) == ([20, 7], pytest.approx([1 / 15] * 2))
+    assert scale.is_settled
+
+
+@pytest.mark.parametrize("rows", [[0] * 99 + [9999], [0] * 254 + [9999, -9999], [0] * 15 + [9999]])
+def test_an_error_code_in_a_constant_does_not_become_its_scale(rows):
+    scale, rows = ObservationScale((1,)), [[each] for each in rows]
     assert [seen(scale, rows)[1] for _ in range(8)] == [[0]] * 7 + [[1]]
 
 
 def test_a_unit_of_reward_follows_a_lasting_change_and_no_outlier():
     scale = RewardScale()
 
-    def factors(rewards):
-        return [scale.learn(torch.tensor(rewards)) for _ in range(4)]
+    def units(rewards, batches):
+        for _ in range(batches):
+            yield scale.spread.mul_(scale.learn(torch.tensor(rewards))).item()
 
-    assert factors([2.0] * 100) == [1] * 4
-    assert scale.spread == 2
-    assert factors([2.0] * 99 + [1e5]) == [1] * 4
-    assert factors([2000.0] * 100) == [1, 1, 1, 1024]
-    assert factors([0.002] * 100) == [1, 1, 1, 1 / 1024]
+    assert [*units([2.0] * 100, 4), *units([2.0] * 99 + [1e5], 1)] == [2] * 5
+    assert [*units([2.0] * 100, 64), *units([2000.0] * 100, 4)] == [2] * 67 + [2048]
+    assert [*units([2.0] * 100, 64)] == [2048] * 63 + [2]
+
+
+def test_a_rare_goal_sets_the_unit_and_not_a_small_cost_of_each_step():
+    scale, costs = RewardScale(), [-0.001] * 100
+    for number in range(50):
+        scale.spread.mul_(scale.learn(torch.tensor(costs if number % 10 else [*costs[1:], 100])))
+    assert 5 < scale.spread < 20  # The root mean square of a batch with a goal is 10.
 
 
 class Signs(gym.Env):
@@ -127,6 +140,15 @@ def test_odd_numbers_cost_no_accuracy(twist):
     assert accuracy(**twist) > 0.98
 
 
+def test_a_bonus_in_the_targets_is_learnt_where_the_env_pays_nothing():
+    def with_bonus(batch, discount, online, frozen):
+        return batch.reward + 0.1
+
+    data = OnlineDataModule(partial(Signs, pay=(0, 0)), total_env_steps=2000, updates_per_collect=4)
+    make_trainer().fit(model := DQN((3,), 2, target_rule=with_bonus), data)
+    assert model(torch.zeros(1, 3))[0].tolist() == pytest.approx([0.1, 0.1], abs=0.03)
+
+
 def own_network(shape, outputs):
     return nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, outputs))
 
@@ -143,7 +165,8 @@ def own_network(shape, outputs):
         (PQN, SignsInADict, (1, 1000), {"memory_size": 8}),
     ],
 )
-def test_no_change_of_scale_alters_an_output(module, env, pay, options):
+def test_no_change_of_scale_alters_an_output(module, env, pay, options, monkeypatch):
+    monkeypatch.setattr("lightning_rl.networks.scales._BATCHES_KEPT", 4)
     env, budget = partial(env, after=40, pay=pay, cue=(0, 50)), {"total_env_steps": 1280}
     if module is DQN:
         counts = {"updates_per_collect": 1, "batch_size": 32, "buffer_size": 64}

@@ -70,6 +70,13 @@ def test_only_started_processes_count(variables, expected, monkeypatch):
     assert launchers.launched() == expected
 
 
+def test_the_shell_of_an_interactive_job_is_one_process(monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
+    monkeypatch.setenv("SLURM_PTY_PORT", "1234")
+    monkeypatch.setattr("psutil.Process.terminal", lambda _: "/dev/pts/0")
+    assert launchers.launched() == (1, 1)
+
+
 def test_a_program_that_would_run_twice_is_refused(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
