@@ -133,10 +133,11 @@ def test_three_lines_solve_cartpole_in_other_units():
 
 
 def test_a_gamble_is_valued_by_its_mean_and_declined():
-    model = fit(data := brief(Gamble, 6000), limit_val_batches=0)
+    # In batches of 128, the noise of the last updates alone would be 0.4.
+    model = fit(data := brief(Gamble, 6000, batch_size=1024), limit_val_batches=0)
     steps = data.replay_buffer[:]
     mean = steps.reward[steps.action == 1].mean().item()
-    assert mean == pytest.approx(-4.05, abs=1.5)  # The standard error of these draws is 0.55.
+    assert mean == pytest.approx(-4.05, abs=1.5)  # The standard error of these draws is 0.85.
     assert q_of(model, 0) == pytest.approx([0, mean], abs=0.5)
     assert model.act(0) == 0
 
