@@ -159,6 +159,9 @@ def test_a_mask_from_a_method_is_obeyed_and_then_required():
 def test_a_mask_in_a_dict_is_obeyed_with_nothing_more():
     model = fit(brief(MaskedInDict))
     assert model.act({"state": 0, "action_mask": np.array([0, 1, 0], np.int8)}) == 1
+    for action in range(3):
+        seen = {"state": 0, "action_mask": np.eye(3, dtype=np.int8)[action]}
+        assert model.act(seen, action_mask=[1, 1, 1]) == action
 
 
 @pytest.mark.parametrize("env", [ColourAndFlag, "MiniGrid-Empty-5x5-v0"])

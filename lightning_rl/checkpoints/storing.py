@@ -24,7 +24,10 @@ FORMAT_VERSION = upgrade.FORMAT_VERSION
 SECTION = "lightning_rl"
 """The key under which a checkpoint holds its format version, module name and spaces."""
 
-_FIX = "Copy it again, or use another checkpoint of the run."
+_FIX = (
+    "Copy it again. Failing that, resume without a damaged best.ckpt by deleting it, or start a "
+    "new run from a whole one with --initial_weights."
+)
 _ENTRIES = {"state_dict": dict, "pytorch-lightning_version": str, "global_step": int}
 _OPTIONAL_ENTRIES = {
     **dict.fromkeys(("hyper_parameters", "datamodule_hyper_parameters", "loops"), dict),

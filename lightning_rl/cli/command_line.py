@@ -149,6 +149,11 @@ class CommandLine:
                 f"{saved} is cut short, or no run wrote it. Copy it again, or to use it as it is, "
                 f"name it: --config {saved}"
             )
+        if not saved.is_file() and not any(each.key[:5] == "data." for each in self.settings):
+            raise CheckpointError(
+                f"{saved} is missing, so the run's settings are not known. Copy the run's folder "
+                "whole, or give them as flags or as --config."
+            )
         return saved if saved.is_file() else None
 
     @property

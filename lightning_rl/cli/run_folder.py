@@ -48,8 +48,8 @@ class RunFolder:
             self.given = files.local_folder(folder, "run_folder")
             if (config := self.given / CONFIG_NAME).exists() and not is_saved(read_config(config)):
                 raise ConfigurationError(
-                    f"The run would replace {config}, which no run has written. Rename that file, "
-                    "or choose another --run_folder."
+                    f"The run would replace {config}, which no run wrote, or which is cut short. "
+                    "Rename that file, or choose another --run_folder."
                 )
         elif "SLURM_RESTART_COUNT" in os.environ:
             notes = files.local_path(root, "trainer.default_root_dir").glob(f"*/{_JOB_NAME}")

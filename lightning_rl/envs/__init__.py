@@ -7,7 +7,7 @@ from lightning_rl.envs.atari import AtariOptions
 from lightning_rl.envs.exact.processes import FiniteProcess, Process, RandomWalk, Ring, Sphere
 from lightning_rl.envs.exact.solvable import Chain, Teacher
 from lightning_rl.envs.exact.tabular import TabularMDP
-from lightning_rl.envs.reading import describe_spaces
+from lightning_rl.envs.reading import Reading, describe_spaces
 
 __all__ = [
     "AtariOptions",
@@ -15,6 +15,7 @@ __all__ = [
     "FiniteProcess",
     "Process",
     "RandomWalk",
+    "Reading",
     "Ring",
     "Sphere",
     "TabularMDP",

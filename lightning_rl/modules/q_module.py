@@ -109,10 +109,10 @@ class QModule(ValueModule):
             given = map(spaces.table.mask_of, observations)
         if given is None and self.needs_mask:
             raise ConfigurationError(NEEDS_MASK)
-        if given is None and spaces.mask_key is None:
+        observed = spaces.mask_key and [row[spaces.mask_key] for row in observations]
+        if not (sources := [each for each in (given, observed) if each is not None]):
             return None
-        rows = (row[spaces.mask_key] for row in observations) if given is None else given
-        masks = np.array([spaces.mask(row, "action_mask") for row in rows], bool)
+        masks = np.all([[spaces.mask(row, "action_mask") for row in each] for each in sources], 0)
         if not masks.any(axis=1).all():
             raise ConfigurationError("The action_mask allows no action. Leave one legal.")
         return masks

@@ -64,8 +64,9 @@ class Leaf:
                 box = box.reshape(self._box_shape)
             return np.moveaxis(box, -1, -3) if self.channels_last else box
         except (ValueError, TypeError, KeyError, IndexError) as error:
+            fault = f"it has no {error}" if isinstance(error, KeyError) else error
             raise ConfigurationError(
-                f"An observation does not fit the observation space {self}: {error}. Make the "
+                f"An observation does not fit the observation space {self}: {fault}. Make the "
                 "env's observation_space describe what it returns. Give `act` one such "
                 "observation at a time."
             ) from error

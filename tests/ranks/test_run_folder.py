@@ -75,7 +75,7 @@ def test_a_users_own_config_in_the_folder_is_kept(capsys):
     Path("config.yaml").write_text("gravity: 3.7")
     with pytest.raises(SystemExit, match="2"):
         main([*CARTPOLE, "--run_folder=."])
-    assert "no run has written" in capsys.readouterr().err
+    assert "no run wrote" in capsys.readouterr().err
     assert Path("config.yaml").read_text() == "gravity: 3.7"
 
 
