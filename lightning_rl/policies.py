@@ -53,6 +53,8 @@ class EpsilonGreedy:
         self.noisy = noisy
         self.network = network
         self.epsilon = epsilon
+        self.latest_greedy: Array | None = None
+        """What `greedy` last returned."""
         self._q_values = ArrayInference()
         self._uniform = Uniform(num_actions)
 
@@ -80,7 +82,9 @@ class EpsilonGreedy:
 
     def greedy(self, observations: Array, action_mask: Array | None = None) -> Array:
         q = self._q_values(self.network, observations)
-        return (q if action_mask is None else np.where(action_mask, q, -np.inf)).argmax(axis=1)
+        legal = q if action_mask is None else np.where(action_mask, q, -np.inf)
+        self.latest_greedy = best = legal.argmax(axis=1)
+        return best
 
     def probabilities(self, observations: Array) -> Array:
         greedy = self.greedy(observations)[:, None] == np.arange(self._uniform.num_actions)

@@ -47,6 +47,17 @@ def all_parts(network: nn.Module) -> list[nn.Module]:
     return parts
 
 
+def first_parameter(network: Any) -> nn.Parameter | None:
+    """Of those that hold floats. `parameters()` takes longer to start than a small layer to run."""
+    for weight in network._parameters.values():
+        if weight is not None and weight.is_floating_point():
+            return weight
+    for child in network._modules.values():
+        if child is not None and (weight := first_parameter(child)) is not None:
+            return weight
+    return None
+
+
 def parts_in_training(network: nn.Module) -> list[nn.Module]:
     return [part for part in all_parts(network) if part.training]
 

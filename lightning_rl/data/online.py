@@ -33,6 +33,8 @@ from lightning_rl.envs.atari import AtariOptions
 from lightning_rl.envs.reading import Reading
 from lightning_rl.envs.source import EnvSource, Wrapper
 from lightning_rl.errors import ConfigurationError, NotYetError
+from lightning_rl.policies import EpsilonGreedy
+from lightning_rl.steps import Steps
 from lightning_rl.types import Agent, Auto, Policy, State, Transition
 
 # One `sample` call serves several updates, but no more than stays in the processor's cache.
@@ -217,12 +219,24 @@ class OnlineDataModule(ActingDataModule):
         replay.update_priorities(getattr(self.trainer.lightning_module, "latest_priorities", None))
         for policy, rows in self._collections_due():
             steps = self._collect(policy, rows)
-            if self.cut_at_exploration and self.n_step > 1:
-                greedy = self._greedy_policy if policy is self._policy else None
-                steps = steps.with_exploration(greedy, replay.storage.latest("next_action_mask"))
             replay.add(steps.for_learning(clip_rewards=self.clip_rewards))
         progress = self.env_steps / self.total_env_steps
         return replay.sample(self.pace.updates_left_in_round + 1, progress)
+
+    def _collect(self, policy: Policy, rows: int) -> Steps:
+        """With the steps that explored marked, if returns are cut at those."""
+        if not self.cut_at_exploration or self.n_step == 1:
+            return super()._collect(policy, rows)
+        greedy: Any = self._greedy_policy if policy is self._policy else None
+        acting: Any = policy
+        is_plain = rows == 1 and type(policy) is type(greedy) is EpsilonGreedy
+        if is_plain := is_plain and acting.network is greedy.network and not acting.noisy:
+            acting.latest_greedy = None
+        steps = super()._collect(policy, rows)
+        # A single step's greedy actions were found while acting, which saves a forward pass.
+        if is_plain and type(self._collector) is LeanCollector and acting.latest_greedy is not None:
+            return steps._replace(explored=steps.action != acting.latest_greedy)
+        return steps.with_exploration(greedy, self._store.storage.latest("next_action_mask"))
 
     def _scalars(self) -> dict[str, float]:
         buffer = self._store.buffer

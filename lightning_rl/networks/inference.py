@@ -1,6 +1,5 @@
 """Running a network to act or to form a target, as opposed to training it."""
 
-import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rl._lightning.numpy_layers import NumPyLayers
-from lightning_rl._lightning.torch_internals import parts_in_training, set_training
+from lightning_rl._lightning.torch_internals import first_parameter, parts_in_training, set_training
 from lightning_rl.networks.encoders import MLP
 from lightning_rl.networks.layers import FullPrecisionLinear
 from lightning_rl.types import Array
@@ -31,8 +30,9 @@ def run_network(network: nn.Module, observations: Any, dtype: torch.dtype, *more
 
 def first_weight(network: nn.Module) -> Tensor:
     """A tensor that tells the network's device and dtype."""
-    weights = itertools.chain(network.parameters(), network.buffers())
-    return next((weight for weight in weights if weight.is_floating_point()), torch.empty(0))
+    if (weight := first_parameter(network)) is not None:
+        return weight
+    return next((each for each in network.buffers() if each.is_floating_point()), torch.empty(0))
 
 
 def infer(network: nn.Module, observations: Tensor, dtype: torch.dtype | None = None) -> Tensor:
