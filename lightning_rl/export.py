@@ -1,6 +1,7 @@
 """A trained module as a file that runs without this package."""
 
 import io
+import json
 import logging
 import warnings
 from copy import deepcopy
@@ -18,6 +19,7 @@ from lightning_rl.modules import DQN, PQN, NeuralTD
 from lightning_rl.networks.inference import first_weight, run_network
 from lightning_rl.networks.recurrent import Recurrent
 from lightning_rl.spaces import Leaf, Spaces
+from lightning_rl.spaces.table_terms import encode_numbers
 
 __all__ = ["export"]
 
@@ -57,21 +59,31 @@ def export(
     batch = torch.export.Dim("batch")
     shapes = (tuple({0: batch} for _ in inputs),)
     program = torch.export.export(deployed, tuple(inputs.values()), dynamic_shapes=shapes)
+    notes = {}
+    if table := deployed.spaces.table:
+        columns = {name: each.labels for name, each in table.columns.items() if each}
+        notes["labels"] = json.dumps({"actions": table.actions.labels, "columns": columns})
     if path.suffix == ".onnx":
-        content = _as_onnx(program, list(inputs), outputs)
+        content = _as_onnx(program, list(inputs), outputs, notes)
     else:
-        torch.export.save(program, buffer := io.BytesIO())
+        torch.export.save(program, buffer := io.BytesIO(), extra_files=notes)
         content = buffer.getvalue()
     files.write_whole(lambda file: file.write(content), path)
     return list(inputs)
 
 
-def _as_onnx(program: torch.export.ExportedProgram, inputs: list[str], outputs: list[str]) -> bytes:
+def _as_onnx(
+    program: torch.export.ExportedProgram,
+    inputs: list[str],
+    outputs: list[str],
+    notes: dict[str, str],
+) -> bytes:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It misses torchvision.
     names: Any = {"input_names": inputs, "output_names": outputs}
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         converted = torch.onnx.export(program, verbose=False, **names)
     assert converted is not None
+    converted.model.metadata_props.update(notes)
     return converted.model_proto.SerializeToString()
 
 
@@ -138,6 +150,8 @@ def _example(leaf: Leaf, mask_key: str | None) -> tuple[str, Tensor]:
 
 
 def _encode(leaf: Leaf, batch: Tensor) -> Tensor:
+    if leaf.facts:
+        return encode_numbers(batch, leaf.facts)
     if leaf.channels_last:
         return batch.movedim(-1, -3)
     batch = batch if leaf.env_shape else batch[:, None]

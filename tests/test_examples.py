@@ -14,6 +14,7 @@ from examples import (
 FOUR_TIMES_A_RANDOM_POLICY = 90
 
 
+@pytest.mark.slow
 def test_custom_env():
     model = custom_env.main()
     for floor, call in itertools.permutations(range(5), 2):
@@ -36,6 +37,7 @@ def test_evaluate_policy():
     assert falling < 5 < 12 < upright < 20  # At γ = .95, never failing is worth 20.
 
 
+@pytest.mark.slow
 def test_torchrl_dqn_loss():
     assert torchrl_dqn_loss.main() > FOUR_TIMES_A_RANDOM_POLICY
 

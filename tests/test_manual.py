@@ -147,8 +147,10 @@ def first_run(tmp_path_factory):
 
 
 def as_case(page):
-    """These repeat the commands of other pages, on Atari studies that take a minute to start."""
-    marks = [pytest.mark.slow] * (page.stem in ("scores", "claims"))
+    """The pages that start Atari games or studies take a minute each."""
+    marks = [pytest.mark.slow] * (
+        page.stem in ("scores", "claims", "atari", "rainbow", "papers", "studies")
+    )
     return pytest.param(page, id=page.stem, marks=marks)
 
 

@@ -216,6 +216,7 @@ class Bandit(Counter):
     ],
     ids=["c51", "qr"],
 )
+@pytest.mark.slow
 def test_a_bandits_rewards_are_recovered(distribution, expected):
     data = lean_data(
         partial(Bandit, actions=1), total_env_steps=4000, batch_size=256, env_steps_per_collect=10

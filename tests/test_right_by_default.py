@@ -197,6 +197,7 @@ def test_a_default_categorical_holds_any_sum_of_rewards():
     assert q_of(model, 0) == pytest.approx([20, 20], abs=1)
 
 
+@pytest.mark.slow
 def test_neural_td_explains_the_values_of_cartpole():
     data = brief(policy="uniform", total_env_steps=8000, val_episodes=10)
     model = fit(data, model=NeuralTD(data.observation_shape), val_check_interval=1.0)
@@ -337,7 +338,7 @@ def test_a_changed_network_is_kept_whatever_the_data():
     network = model.network
     model.use_recipe("log")
     assert model.network is network
-    assert model.cql_alpha == 1
+    assert (model.cql_alpha, model.hparams.folds) == (1, 0)
 
 
 # Refused, or stopped

@@ -102,7 +102,12 @@ def whole_life(case):
     assert_same(model.cpu().state_dict(), resumed.state_dict())
 
 
-@pytest.mark.parametrize("case", CASES)
+VARIANTS = "tree", "rainbow", "iqn", "memory", "projected td"
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[pytest.mark.slow] * (case in VARIANTS)) for case in CASES]
+)
 def test_a_module_trains_resumes_validates_and_exports(case):
     Job(1, whole_life, case, work=with_the_device).output()
 

@@ -94,6 +94,7 @@ def test_the_table_names_the_settings_that_each_keyword_changes():
         assert changed[named[name]] != usual[named[name]], name
 
 
+@pytest.mark.slow
 def test_zoo_cartpole_moves_the_target_once_a_round():
     short = {"total_timesteps": 1700, "exploration_fraction": 0.8}
     theirs, ours = run_both(RECIPES["CartPole-v1"] | SMALL | short)
@@ -102,6 +103,7 @@ def test_zoo_cartpole_moves_the_target_once_a_round():
 
 
 @pytest.mark.parametrize(("env", "budget"), [("Acrobot-v1", 800), ("MountainCar-v0", 2900)])
+@pytest.mark.slow
 def test_zoo_recipes_with_a_long_interval_move_the_target_as_often(env, budget):
     short = {"total_timesteps": budget, "exploration_fraction": 0.8}
     theirs, ours = run_both(RECIPES[env] | SMALL | short)

@@ -196,6 +196,8 @@ class RunCheckpoints(FoundByName):
         if earlier and (earlier["monitor"], earlier["mode"]) != (monitor, mode):
             announce(trainer, f"\nFrom here on, best.ckpt is chosen by the {mode} of {monitor}.")
             earlier = None
+        if not self._monitor and monitor in getattr(trainer.lightning_module, "only_shown", ()):
+            earlier = None
         sign = 1 if mode == "max" else -1
         if math.isnan(score) or (earlier and sign * score < sign * earlier["score"]):
             return None

@@ -4,9 +4,11 @@ Checkpoints before version 0.2 have the format version 1, and their side files 1
 that such a file lacks or leaves open had the default of its day, which is written in here.
 """
 
+import contextlib
 import re
 from collections import OrderedDict
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,6 +26,7 @@ _DQN = {
     "scale_rewards": False,
     "cql_alpha": 0.0,
     "augmentation": None,
+    "folds": 0,
 }
 _ONLINE: State = {
     "transform": None,
@@ -53,7 +56,7 @@ def checkpoint(content: State, section: State) -> None:
     """`section` is the checkpoint's own."""
     if section["format_version"] >= FORMAT_VERSION:
         return
-    section.update(format_version=FORMAT_VERSION, needs_mask=False)
+    section.update(format_version=FORMAT_VERSION, needs_mask=False, seen_episodes=None)
     if best := section.get("best"):
         best.setdefault("mode", "min" if best["monitor"].endswith(("error", "loss")) else "max")
     section["is_cut"] = section.pop("has_gap", False) or section.get("is_cut", False)
@@ -68,6 +71,8 @@ def checkpoint(content: State, section: State) -> None:
         _scales(content["state_dict"])
     if settings := content.get("datamodule_hyper_parameters"):
         _data_settings(settings)
+        if "source" in settings:  # Only its name tells the log that it learnt from.
+            section["seen_episodes"] = {"source": re.split(r"[/\\]", settings["source"])[-1]}
 
 
 def data_state(state: State) -> None:
@@ -82,6 +87,8 @@ def data_state(state: State) -> None:
 def _data_settings(settings: State) -> None:
     settings.update(_with_public_parts(settings))
     settings["counts"] = settings.get("counts") or "per_rank"
+    if settings.get("table"):
+        settings["table"].setdefault("propensity", "")
     if settings.get("atari"):
         settings["atari"].setdefault("serve_after_steps", None)
     if "n_step" in settings:
@@ -92,8 +99,8 @@ def _data_settings(settings: State) -> None:
         settings["action_masks"] = "any"
 
 
-def config(settings: State) -> State:
-    """A `config.yaml` that a run saved, in which each argument of its day is spelt out."""
+def config(settings: State, folder: Path) -> State:
+    """A `config.yaml` that a run saved in `folder`, with each argument of its day spelt out."""
     settings = _with_public_parts(settings)
     model, data = ((settings.get(key) or {}).get("init_args", {}) for key in ("model", "data"))
     trainer = settings.setdefault("trainer", {})
@@ -106,6 +113,8 @@ def config(settings: State) -> State:
     has_epsilon = ("target_rule" in model or "q_lambda" in model) and not model.get("noisy_std")
     callbacks = str(trainer.get("callbacks"))
     if "source" in data:
+        table = data["table"] = {"propensity": "", "categories": []} | (data.get("table") or {})
+        table["features"] = table.get("features") or _columns(folder / "last.ckpt")
         if not settings.get("penalty_decay") and "PenaltyDecay" not in callbacks:
             settings["penalty_decay"] = {"end_factor": 1.0}
         if "FeatureSelection" not in callbacks:
@@ -121,6 +130,15 @@ def config(settings: State) -> State:
     if saving.get("mode") == "max" and saving.get("monitor") in (None, "val/error"):
         del saving["mode"]
     return {"format_version": FORMAT_VERSION, **settings}
+
+
+def _columns(path: Path) -> list[str] | None:
+    """Those that a run chose by the rules of its day. A damaged file is refused elsewhere."""
+    with contextlib.suppress(Exception):
+        spaces = torch.load(path, "cpu", weights_only=True)["lightning_rl"]["spaces"]
+        if spaces["observation"].get("is_row"):
+            return [name for name, _ in spaces["table"]["columns"]]
+    return None
 
 
 def _with_public_parts(value: Any) -> Any:

@@ -39,7 +39,7 @@ def read_settings(path: Path) -> dict[str, Any]:
     """A config file, in today's format."""
     settings = read_config(path)
     if is_saved(settings) and "format_version" not in settings:
-        settings = upgrade.config(settings)
+        settings = upgrade.config(settings, path.parent)
     if (version := settings.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise ConfigurationError(
             f"{path} has format_version {version!r}, and this release reads {FORMAT_VERSION}. "

@@ -15,7 +15,7 @@ from lightning_rl._utils.files import output_path
 from lightning_rl.errors import ConfigurationError, LightningRLError
 from lightning_rl.modules import NeuralTD
 from lightning_rl.offline.commands import predict_table
-from lightning_rl.offline.sources import TABLE_SUFFIXES
+from lightning_rl.offline.sources import TABLE_SUFFIXES, is_table
 from lightning_rl.spaces import Description, Spaces
 from lightning_rl.types import Array
 
@@ -27,7 +27,7 @@ def write_predictions(trainer: Trainer, model: Any, settings: Namespace) -> None
     source = files.local_path(settings.observations, "--observations")
     output, overwrite = settings.output, settings.overwrite
     has_columns = model.spaces is not None and not isinstance(model, NeuralTD)
-    if has_columns and source.suffix.lower() in TABLE_SUFFIXES:
+    if has_columns and (is_table(source) or source.suffix.lower() in TABLE_SUFFIXES):
         model.to(trainer.strategy.root_device).eval()
         predict_table(model, source, output, decimal=settings.decimal, overwrite=overwrite)
     else:

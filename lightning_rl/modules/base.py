@@ -21,7 +21,7 @@ from lightning_rl.modules.watch import Watch
 from lightning_rl.networks.q_network import tell_tree
 from lightning_rl.spaces import Spaces
 from lightning_rl.spaces.inputs import require_finite_rows
-from lightning_rl.types import Array, Transition
+from lightning_rl.types import Array, State, Transition
 
 _MANY_WEIGHTS = 1_000_000
 
@@ -38,6 +38,8 @@ class ValueModule(NetworkOwner):
         self.observation_shape = _plain_shape(observation_shape)
         self.needs_mask = False
         """Whether it has learnt under action masks that are not part of the observation."""
+        self.seen_episodes: State | None = None
+        """Checksums of a log's episodes that it has learnt from, so that none judges it."""
         self._spaces: Spaces | None = None
         self._watch = Watch(if_diverged)
         # The metadata of `state_dict` is all that `ddp_spawn` sends back.
@@ -137,6 +139,7 @@ class ValueModule(NetworkOwner):
             "module": f"{type(self).__module__}.{type(self).__qualname__}",
             "spaces": self.spaces and self.spaces.description,
             "needs_mask": self.needs_mask,
+            "seen_episodes": self.seen_episodes,
             "unlogged_losses": self.unlogged_losses,
         }
 
@@ -167,6 +170,7 @@ class ValueModule(NetworkOwner):
         if self.strict_loading:
             storing.require_fitting_weights(self, checkpoint)
         self.needs_mask |= section["needs_mask"]
+        self.seen_episodes = section["seen_episodes"]
         if (description := section["spaces"]) is not None:
             self._require_same_terms(saved_spaces := Spaces(description))
             self.spaces = self.spaces or saved_spaces
@@ -176,9 +180,11 @@ class ValueModule(NetworkOwner):
     def _note_data(self, state: object, prefix: str, metadata: dict[str, Any]) -> None:
         description = self.spaces and self.spaces.description
         metadata.update(spaces=description, kind=self._kind, needs_mask=self.needs_mask)
+        metadata["seen_episodes"] = self.seen_episodes
 
     def _adopt_data(self, state: object, prefix: str, metadata: dict[str, Any], *_: Any) -> None:
         self.needs_mask |= metadata.get("needs_mask", False)
+        self.seen_episodes = metadata.get("seen_episodes") or self.seen_episodes
         if self.spaces is None and metadata.get("spaces"):
             self.use_recipe(metadata.get("kind"))
             self.spaces = Spaces(metadata["spaces"])

@@ -23,15 +23,19 @@ from lightning_rl.callbacks.conservative import FeatureSelection, PenaltyDecay
 from lightning_rl.callbacks.target_update import TargetUpdate, require_target_update
 from lightning_rl.distributions import ReturnDistribution
 from lightning_rl.errors import ConfigurationError, require_between, require_choice
+from lightning_rl.modules.fold_losses import members_loss
 from lightning_rl.modules.q_module import EPSILON_WITHOUT_SCHEDULE, QModule
 from lightning_rl.modules.recipes import RECIPES, Recipe
 from lightning_rl.networks.building import (
     build_q_network,
     distribution_from,
+    is_dense,
+    module_from,
     parts_unfit_for,
     require_outputs,
 )
 from lightning_rl.networks.conv import ConvNet
+from lightning_rl.networks.folds import Folds
 from lightning_rl.networks.inference import evaluating, run_network
 from lightning_rl.networks.noisy import Noise
 from lightning_rl.networks.q_network import tell_tree
@@ -42,6 +46,10 @@ from lightning_rl.q_learning import Augmentation, Munchausen
 from lightning_rl.types import Auto, Episodes, HeldOut, Transition, Update
 
 _LOSSES = {"squared": F.squared_loss, "huber": F.huber_loss}
+_WITH_FOLDS = {
+    **dict.fromkeys(("noisy_std", "distribution", "munchausen", "augmentation")),
+    **{"dueling": False, "cql_alpha": 0.0, "target_rule": "double"},
+}
 _LARGE_IMAGE = 36
 _UPDATES_BETWEEN_SCALINGS = 16
 _UPDATES_BETWEEN_GATHERS = 64
@@ -66,7 +74,7 @@ class DQN(QModule):
         loss: `squared`, which learns the mean return; `huber`, which discounts rare outcomes; or a
             function like `lightning_rl.functional.huber_loss`. A distribution has its own.
         optimizer: Builds the optimiser from the parameters. By default Adam, with a learning rate
-            of 1e-3, or 5e-4 on a log.
+            of 1e-3; on a log 2e-3, or 5e-4 without folds.
         lr_scheduler: Builds a scheduler from the optimiser. It is stepped after each update. By
             default the learning rate falls in a straight line, and with `None` it is constant.
         act_with: Whose greedy action the behaviour policy takes: the `online` network's, or the
@@ -83,18 +91,22 @@ class DQN(QModule):
         scale_rewards: Whether to learn the size of the rewards, and train in that unit. Q-values
             stay in the env's units; a distribution's range and the loss are in the learnt one.
         cql_alpha: The weight of conservative Q-learning's penalty, which lowers the values of
-            actions that the data does not hold; 1 on a log, and else 0.
+            actions that the data does not hold; 1 on a log without folds, and else 0.
         augmentation: The random shift and brightness of the images in each update, if any.
+        folds: On a log, into how many folds its episodes are split, with dense networks for each
+            that the fold can judge. It is 5, or 0 for a single network: on pictures, in an env, and
+            with any argument that only a single network can follow.
     """
 
     target_network: nn.Module
     target_rule: str | F.TargetRule
     td_loss: F.Loss
     _has_unit = False
+    _scaled_at: tuple[int, int] | None = None
     _recipes, _copy_name = RECIPES["DQN"], "target_network"
     _of_the_weights = (
         *("network", "gamma", "dueling", "noisy_std", "distribution"),
-        *("scale_observations", "scale_rewards"),
+        *("scale_observations", "scale_rewards", "folds"),
     )
 
     def __init__(
@@ -118,6 +130,7 @@ class DQN(QModule):
         scale_rewards: bool | Auto = "auto",
         cql_alpha: float | Auto = "auto",
         augmentation: Auto | Augmentation | None = "auto",
+        folds: int | Auto = "auto",
     ) -> None:
         arguments = arguments_of(locals())
         fix = "Lower the learning rate, or move the target less often (TargetUpdate)."
@@ -141,7 +154,7 @@ class DQN(QModule):
     def training_step(self, batch: Transition, batch_idx: int) -> Tensor:
         batch = self.transitions(batch)
         self._note_rewards_and_masks(batch)
-        if self._scales_are_due():
+        if self._scales_are_due(batch_idx):
             self._learn_scales(batch.observation, batch.reward, self.target_network)
         if augment := self.augmentation:
             before, after = augment(batch.observation), augment(batch.next_observation)
@@ -157,6 +170,8 @@ class DQN(QModule):
 
     def loss(self, batch: Transition) -> Update:
         """The TD loss of a batch against the frozen network, in the learnt unit of reward."""
+        if isinstance(self.network, Folds):
+            return members_loss(self.network, self.target_network, batch, self.gamma, self.td_loss)
         action, unit = batch.action.reshape(-1).long(), reward_unit(self.network)
         target = self.targets(batch)
         outputs = self._outputs(self.network, batch.observation)
@@ -218,12 +233,16 @@ class DQN(QModule):
             return outputs
         return self.distribution.mean(outputs) * reward_unit(self.network)
 
-    def _scales_are_due(self) -> bool:
+    def _scales_are_due(self, batch_idx: int) -> bool:
         """Now and then; but no reward may be learnt from before there is a unit for it."""
         trainer, scale = self.trainer, getattr(self.network, "reward_scale", None)
         period = _UPDATES_BETWEEN_SCALINGS if trainer.world_size == 1 else _UPDATES_BETWEEN_GATHERS
         self._has_unit = self._has_unit or scale is None or bool(scale.has_spread)
-        return self._has_scales and (trainer.global_step % period == 0 or not self._has_unit)
+        is_due = self._has_scales and (trainer.global_step % period == 0 or not self._has_unit)
+        # A batch comes a second time if compiling its update fails.
+        if is_due := is_due and self._scaled_at != (place := (trainer.global_step, batch_idx)):
+            self._scaled_at = place
+        return is_due
 
     def scale_penalty(self, factor: float) -> None:
         """Weigh the penalty by this share of `cql_alpha` from now on."""
@@ -251,6 +270,13 @@ class DQN(QModule):
 
     def _giving_way(self, recipe: Recipe, given: Mapping[str, Any]) -> Recipe:
         recipe = dict(recipe)
+        if given.get("folds"):
+            recipe |= {
+                name: RECIPES["DQN"]["log"][name]
+                for name in ("network", *_WITH_FOLDS.keys() & recipe)
+            }
+        elif recipe["folds"] and ("folds" in given or self._against_folds(given)):
+            recipe = dict(RECIPES["DQN"]["log_without_folds"])
         if "network" in given:
             if self._open.intersection(self._of_the_weights):
                 shapes = self.observation_shape, self.num_actions
@@ -268,8 +294,32 @@ class DQN(QModule):
             recipe["scale_rewards"] &= distribution_from(given["distribution"]).suits_any_unit
         return recipe
 
+    def _against_folds(self, given: Mapping[str, Any]) -> str | None:
+        """The first of these arguments that only a single network can follow."""
+        clashing = [name for name, fit in _WITH_FOLDS.items() if given.get(name, fit) != fit]
+        if "network" in given and not is_dense(given["network"]):
+            clashing.append("a network other than a factory of an MLP or of Encoders")
+        if self.compile_update:
+            clashing.append("compile_update")
+        if self._has_own_targets:
+            clashing.append("a rule of your own")
+        return next(iter(clashing), None)
+
     def _build_network(self, settings: SimpleNamespace) -> None:
         self.gamma = require_between("gamma", settings.gamma, 0, 1)
+        if settings.folds:
+            if part := self._against_folds(vars(settings)):
+                raise ConfigurationError(f"folds cannot be had with {part}. Remove one of them.")
+            self.network = Folds(
+                lambda inputs, outputs: module_from(
+                    "network", settings.network, (inputs,), outputs
+                ),
+                self.observation_shape,
+                self.num_actions,
+                int(require_between("folds", settings.folds, 3, 100)),
+                scale_observations=settings.scale_observations,
+            )
+            return
         if (distribution := settings.distribution) is not None:
             distribution = distribution_from(distribution).for_discount(self.gamma)
         self.network = build_q_network(
@@ -286,6 +336,11 @@ class DQN(QModule):
     @property
     def distribution(self) -> ReturnDistribution | None:
         return self._distribution[0]
+
+    @property
+    def only_shown(self) -> tuple[str, ...]:
+        """Scores that must not pick `best.ckpt`: no fold may choose what it is to judge."""
+        return ("val/estimate",) * isinstance(self.network, Folds)
 
     def _on_new_network(self) -> None:
         network, actions = self.network, self.num_actions
@@ -330,7 +385,8 @@ class DQN(QModule):
     def _recipe_callbacks(self, data: object) -> dict[type, Callback]:
         wanted = super()._recipe_callbacks(data)
         wanted[TargetUpdate] = TargetUpdate(**self.recipe["target_update"])
-        if getattr(data, "kind", None) == "log":
+        if of_a_log := getattr(data, "supplied_callbacks", None):
+            wanted |= of_a_log()
             wanted[PenaltyDecay] = PenaltyDecay()
             if not isinstance(self._settings["network"], nn.Module):
                 wanted[FeatureSelection] = FeatureSelection()
@@ -339,6 +395,7 @@ class DQN(QModule):
     def setup(self, stage: str) -> None:
         super().setup(stage)
         if stage == "fit":
+            self._scaled_at = None
             self._has_unit = False  # Remembered, as reading it makes a GPU wait.
             require_target_update(self.trainer)
             if self.compile_update:

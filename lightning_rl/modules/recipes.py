@@ -23,6 +23,7 @@ _DQN: Recipe = {
     "scale_observations": True,
     "scale_rewards": True,
     "cql_alpha": 0.0,
+    "folds": 0,
     "optimizer": _part("torch.optim.Adam", lr=1e-3),
     "lr_scheduler": _part("lightning_rl.schedules.LinearDecay"),
     "target_update": {"every_n_updates": 50},
@@ -53,7 +54,7 @@ _DQN_ON_ATARI: Recipe = {
     "target_update": {"every_n_updates": 100},
     "epsilon": {"end": 0.01, "budget_share": 0.2, "curve": "geometric"},
 }
-_DQN_ON_A_LOG: Recipe = {
+_CQL: Recipe = {
     **_DQN,
     "dueling": False,
     "cql_alpha": 1.0,
@@ -61,6 +62,13 @@ _DQN_ON_A_LOG: Recipe = {
     "optimizer": _part("torch.optim.Adam", lr=5e-4),
     "target_update": {"every_n_updates": 25},
     "epsilon": None,
+}
+_DQN_ON_A_LOG: Recipe = {
+    **_CQL,
+    "network": _part("lightning_rl.networks.MLP", hidden_sizes=(64, 64), layer_norm=False),
+    "cql_alpha": 0.0,
+    "folds": 5,
+    "optimizer": _part("torch.optim.Adam", lr=2e-3),
 }
 _PQN: Recipe = {
     "network": _part("lightning_rl.networks.Encoders"),
@@ -78,11 +86,11 @@ _TD_ON_RAW_OBSERVATIONS: Recipe = {
 }
 
 RECIPES: dict[str, dict[str, Recipe]] = {
-    "DQN": {"env": _DQN, "atari": _DQN_ON_ATARI, "log": _DQN_ON_A_LOG},
-    "PQN": dict.fromkeys(("env", "atari", "log"), _PQN),
+    "DQN": {"env": _DQN, "atari": _DQN_ON_ATARI, "log": _DQN_ON_A_LOG, "log_without_folds": _CQL},
+    "PQN": dict.fromkeys(("env", "atari"), _PQN),
     "NeuralTD": {
         "process": _TD_AS_IN_THE_PAPER,
-        **dict.fromkeys(("env", "atari", "log"), _TD_ON_RAW_OBSERVATIONS),
+        **dict.fromkeys(("env", "atari", "log", "log_without_folds"), _TD_ON_RAW_OBSERVATIONS),
     },
 }
 """By the module's name, and then by the `kind` of the datamodule."""

@@ -11,6 +11,7 @@ from lightning_rl.checkpoints import specs
 from lightning_rl.distributions import ImplicitQuantiles, ReturnDistribution
 from lightning_rl.errors import ConfigurationError, LightningRLError, require_positive
 from lightning_rl.networks.conv import ConvNet
+from lightning_rl.networks.encoders import MLP, Encoders
 from lightning_rl.networks.heads import Dueling, Expectation, QuantileFunction
 from lightning_rl.networks.impala import Impala
 from lightning_rl.networks.inference import first_weight, infer
@@ -105,6 +106,16 @@ def distribution_from(given: Any) -> ReturnDistribution:
             f"distribution must be a ReturnDistribution, but is {type(built).__name__}."
         )
     return built
+
+
+def is_dense(network: Any) -> bool:
+    """Whether it is a factory of our own dense layers, which `Folds` can run side by side."""
+    try:
+        with torch.random.fork_rng(devices=[]):
+            built = module_from("network", network, (1,), 1)
+    except Exception:  # A factory of the user's may need its real shape.
+        return False
+    return built is not network and type(built) in (MLP, Encoders)
 
 
 def parts_unfit_for(network: Any, shape: Shape, num_actions: int) -> dict[str, Any]:

@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 import itertools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from json import dumps
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import gymnasium as gym
+import numpy as np
 import torch
 
 from lightning_rl._utils import files
@@ -25,22 +26,26 @@ from lightning_rl.errors import (
     warn,
 )
 from lightning_rl.modules import DQN, PQN
-from lightning_rl.offline.estimates import UPDATES, Estimate, estimate_on
-from lightning_rl.offline.log_networks import LARGE_OBSERVATION_BYTES
+from lightning_rl.offline import sources
+from lightning_rl.offline.estimates import (
+    NOT_COVERED,
+    UPDATES,
+    Appraisal,
+    Estimate,
+    appraise,
+    appraise_actions,
+)
+from lightning_rl.offline.findings import Interval
+from lightning_rl.offline.log import Log
 from lightning_rl.offline.recording import record_episodes
-from lightning_rl.offline.sources import MINARI_ID, TABLE_SUFFIXES, read_log
+from lightning_rl.offline.sources import MINARI_ID, TABLE_SUFFIXES, Frame, name_of, read_log
 from lightning_rl.offline.tables.options import TableOptions
 from lightning_rl.play import saved_env, saved_policy
+from lightning_rl.spaces.table_terms import Labels, listed
 from lightning_rl.steps import Steps
 from lightning_rl.types import Array
 
 __all__ = ["estimate", "predict_table", "record"]
-
-_NOT_COVERED = (
-    "The interval covers the chance in which episodes were logged. It does not cover what the "
-    "deciders knew and the log does not show, a world that has changed since, an error of the "
-    "fitted network, or the optimism of judging a policy on the log that it learnt from."
-)
 
 
 def record(
@@ -120,74 +125,123 @@ def record(
 
 
 def estimate(
-    ckpt_path: str,
-    source: str,
+    ckpt_path: str | None = None,
+    source: str | Frame | None = None,
     *,
+    action: str | None = None,
+    proposed: str | None = None,
+    gamma: float | None = None,
     table: TableOptions | None = None,
     updates: int = UPDATES,
     seed: int = 0,
     json: bool = False,
     trust: bool = False,
 ) -> Estimate:
-    """Judge from a log what a checkpoint's policy is worth, by fitted Q evaluation.
+    """Judge from a log what a policy is worth, and what it gains over the logged decisions.
 
     Args:
         ckpt_path: A policy's checkpoint, such as best.ckpt.
         source: A table, a Minari dataset's id or folder, or a run's folder.
+        action: In place of a checkpoint, the action that is always taken.
+        proposed: In place of a checkpoint, the table's column of the actions to judge.
+        gamma: The discount per step, where there is no checkpoint. By default 0.99.
         table: How to read a table, such as --table.reward profit.
-        updates: Updates of each network that is fitted.
+        updates: The most updates of any networks that are fitted.
         seed: Seeds those networks.
         json: Print one JSON object, and send all else to the standard error.
         trust: Allow imports from the checkpoint's own folder.
     """
     require_count("--updates", updates)
     require_count("--seed", seed, minimum=0)
+    if source is None or [ckpt_path, action, proposed].count(None) != 2:
+        raise ConfigurationError("Give --source, and one of --ckpt_path, --action and --proposed.")
+    if ckpt_path is not None and gamma is not None:
+        raise ConfigurationError("A checkpoint brings its own discount. Remove --gamma.")
+    gamma, table = (
+        require_between("--gamma", 0.99 if gamma is None else gamma, 0, 1),
+        table or TableOptions(),
+    )
     with (
         contextlib.redirect_stdout(sys.stderr if json else sys.stdout),
-        saved_policy(ckpt_path, trust=trust) as (model, data),
+        contextlib.ExitStack() as stack,
     ):
-        # The model knows its columns, but not how its table's episodes were meant.
-        table, saved = table or TableOptions(), data.get("table") or {}
-        table = dataclasses.replace(
-            table,
-            step="" if table.step is None and saved.get("step") == "" else table.step,
-            stops_terminate=table.stops_terminate or saved.get("stops_terminate", False),
-        )
-        log = read_log(source, table, model.spaces)
-        print(log.summary(source), flush=True)
-        threads = torch.get_num_threads()
-        if log.spaces.observation_bytes <= LARGE_OBSERVATION_BYTES:
-            torch.set_num_threads(1)  # More only slow a small network down.
-        try:
-            found = estimate_on(log, model, seed, updates)
-        finally:
-            torch.set_num_threads(threads)
-        print(_report(found, model.gamma, is_cut=bool(log.is_cut.any())), flush=True)
-    for warning in found.warnings:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)  # More only slow a small network down.
+        if ckpt_path is None:
+            log = read_log(source, table, proposed=proposed)
+            print(log.summary(name_of(source)), flush=True)
+            found = appraise_actions(log, _given_actions(log, action), gamma, seed, updates)
+        else:
+            model, data = stack.enter_context(saved_policy(ckpt_path, trust=trust))
+            log = read_log(source, _as_in_training(table, data.get("table") or {}), model.spaces)
+            print(log.summary(name_of(source)), flush=True)
+            found, gamma = appraise(log, model, seed, updates), model.gamma
+        print(_in_words(found, log, gamma), flush=True)
+    for warning in (result := found.estimate(log)).warnings:
         warn(warning)
     if json:
-        print(dumps(found._asdict()))
-    return found
+        print(dumps(result._asdict()))
+    return result
 
 
-def _report(found: Estimate, gamma: float, *, is_cut: bool) -> str:
-    interval = f"{found.low:,.5g} to {found.high:,.5g}"
-    worth = f"{found.value:,.5g}, with a 95% interval from {interval}"
-    if not found.reliable:
-        worth = f"unknown; this log's guess of {interval} is not to be relied on"
+def _as_in_training(table: TableOptions, saved: Mapping[str, Any]) -> TableOptions:
+    """The model knows its columns, but not how its table's episodes and propensities were meant."""
+    unnamed = [role for role in ("episode", "step", "propensity") if getattr(table, role) is None]
+    return dataclasses.replace(
+        table,
+        **{role: "" for role in unnamed if saved.get(role) == ""},  # type: ignore[arg-type]
+        stops_terminate=table.stops_terminate or saved.get("stops_terminate", False),
+    )
+
+
+def _given_actions(log: Log, action: str | None) -> Array:
+    if action is not None:
+        labels = Labels("action", log.labels)
+        if (index := labels.find(action)) is None:
+            raise ConfigurationError(f"The log has no action {action!r}, but {listed(log.labels)}.")
+        return np.full((2, len(log)), index)
+    if log.proposed is None:
+        raise ConfigurationError("--proposed names a column, so --source must be a table.")
+    return log.proposed
+
+
+def _in_words(found: Appraisal, log: Log, gamma: float) -> str:
+    def worth(interval: Interval, doubts: Sequence[str] = ()) -> str:
+        ends = f"{interval.low:,.5g} to {interval.high:,.5g}"
+        return (
+            f"unknown; this log's guess of {ends} is not to be relied on"
+            if doubts
+            else f"{interval.mean:,.5g} ({ends})"
+        )
+
+    policy = found.policy
+    rows = {
+        "under the policy": worth(policy.value, found.doubts),
+        "as it was logged": worth(policy.logged),
+    }
+    rows |= {
+        f"always {name}": worth(each.value)
+        for name, each in found.constants.items()
+        if not each.doubts()
+    }
+    discounted = f", discounted by {gamma:g} a step" * log.looks_ahead
     lines = [
-        f"\nThe mean return from the log's first states, discounted by {gamma:g} a step:",
-        f"  under the policy:    {worth}",
-        f"  as it was logged:    {found.logged_value:,.5g}",
-        *(["Both count what would have followed where an episode merely stops."] if is_cut else []),
-        _NOT_COVERED,
+        f"\nThe mean return from the log's first states{discounted}, with 95% intervals:",
+        *(f"  {name + ':':<20} {text}" for name, text in rows.items()),
+        f"\n{found.verdict}",
+        found.method,
+        *["All count what would have followed where an episode merely stops."]
+        * bool(log.is_cut.any()),
+        f"The fitted estimate is {policy.fitted:,.5g}, and the doubly robust one "
+        f"{worth(policy.doubly_robust)}.",
+        NOT_COVERED,
     ]
     return "\n".join(lines)
 
 
 def predict_table(
     model: DQN | PQN,
-    source: files.PathLike,
+    source: files.PathLike | Frame,
     output: files.PathLike | None = None,
     *,
     decimal: Literal["point", "comma"] | None = None,
@@ -197,12 +251,12 @@ def predict_table(
 
     Args:
         model: A trained policy, in evaluation mode.
-        source: A CSV or Parquet file with the columns that the model observes.
+        source: A file or a data frame with the columns that the model observes.
         output: A .csv or .parquet file. By default predictions.csv.
         decimal: The decimal mark, for a file that does not show which it is.
         overwrite: Replace the output if it exists.
     """
-    require_extra("offline", "polars", "Reading a table")
+    table = sources.as_table(source)
     from lightning_rl.offline.tables.writing import predict_table
 
     path = output_path(output, default="predictions.csv", overwrite=overwrite)
@@ -216,7 +270,6 @@ def predict_table(
         tensors = (torch.from_numpy(batch).to(model.device) for batch in batches)
         return torch.cat([model.predict_step(each)["q_values"] for each in tensors]).cpu().numpy()
 
-    source = files.local_path(source, "--observations")
-    rows = predict_table(source, path, model.spaces, q_values, decimal)
+    rows = predict_table(table, path, model.spaces, q_values, decimal)
     print(f"Wrote the best action and the Q-values beside {rows:,} rows to {path}")
     return path

@@ -4,9 +4,11 @@ import dataclasses
 import os
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, Self
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
+from lightning.pytorch import Callback
 
 from lightning_rl._lightning.metrics import announce
 from lightning_rl._torchrl.actors import as_policy
@@ -26,16 +28,36 @@ from lightning_rl.errors import (
     require_count,
     warn,
 )
-from lightning_rl.offline.estimates import UPDATES, Estimate, estimate_on
+from lightning_rl.networks.encoders import convolutions_for
+from lightning_rl.networks.folds import Folds
+from lightning_rl.offline import seen
+from lightning_rl.offline.critic import fit_critic
+from lightning_rl.offline.cross_fitting import CrossFitting
+from lightning_rl.offline.estimates import UPDATES, Estimate, actions_of, appraise, following
+from lightning_rl.offline.findings import Limits, cautious_value, findings
 from lightning_rl.offline.judge import Judge
-from lightning_rl.offline.sources import read_log, require_alike
+from lightning_rl.offline.report import Report
+from lightning_rl.offline.sources import Frame, name_of, read_log, require_alike
+from lightning_rl.offline.split import Split
 from lightning_rl.offline.tables.options import TableOptions
 from lightning_rl.spaces import Spaces
-from lightning_rl.types import Agent, Episodes, HeldOut
+from lightning_rl.types import Agent, Array, Auto, Episodes, HeldOut
 
 _BATCHES_PER_DRAW = 32
+_FEWEST_UPDATES, _MOST_UPDATES, _STEPS_PER_UPDATE = 2000, 6000, 100
 _MOST_HELD_OUT_STEPS = 200_000
+_HELD_OUT, _FEWEST_EPISODES = 0.2, 10
+_STEPS_IN_A_VALIDATION = 15_000
 _SPLIT, _BATCHES = range(2)
+
+
+class _Roles(NamedTuple):
+    steps: Array
+    """Those that are learnt from."""
+    choosing: Array
+    """The episodes that pick `best.ckpt`."""
+    untouched: Array
+    """The episodes that are left for an estimate."""
 
 
 class OfflineDataModule(StreamDataModule):
@@ -44,12 +66,14 @@ class OfflineDataModule(StreamDataModule):
     It takes no env steps, so its clock, and the axis of all that is logged, counts updates.
 
     Args:
-        source: A CSV or Parquet file, a Minari dataset's id or folder, or the folder of a run.
+        source: A table or data frame, a Minari dataset's id or folder, or a run's folder.
         table: How to read a table whose columns do not have the usual names.
-        total_updates: The budget.
+        total_updates: The budget; 6,000, or with folds from 2,000 up to that, by the log's
+            length. A network with folds also stops once it learns no more.
         batch_size: Steps in each update, over all ranks.
-        held_out: The share of the episodes that only a validation sees, if there is no env.
-        estimate_updates: Updates of the network that values the policy in each validation.
+        held_out: The share of the episodes that a single network does not learn from, if there is
+            no env. Any other share than a fifth also gives up the folds of the default recipe.
+        estimate_updates: Updates of the networks by which validations value a single network.
         env: If given, a Gymnasium id or a callable, whose scores then validate and test.
         env_kwargs: Keywords for that env.
         wrappers: Its wrappers, as for `OnlineDataModule`.
@@ -60,18 +84,17 @@ class OfflineDataModule(StreamDataModule):
         seed: Seeds the batches and the choice of episodes. By default PyTorch's global seed.
     """
 
-    kind = "log"
     clock_unit = "updates"
     _fixed_on_resume = ("held_out", "env")
 
     def __init__(
         self,
-        source: str | os.PathLike[str],
+        source: str | os.PathLike[str] | Frame,
         *,
         table: TableOptions | None = None,
-        total_updates: int = 6_000,
+        total_updates: int | Auto = "auto",
         batch_size: int = 256,
-        held_out: float = 0.2,
+        held_out: float = _HELD_OUT,
         estimate_updates: int = 300,
         env: str | Callable[..., Any] | None = None,
         env_kwargs: dict[str, Any] | None = None,
@@ -82,9 +105,9 @@ class OfflineDataModule(StreamDataModule):
         max_eval_episode_steps: int = 27_000,
         seed: int | None = None,
     ) -> None:
-        super().__init__(
-            require_size("total_updates", total_updates, "total_env_steps"), seed, "total"
-        )
+        self._derived = ("total_updates",) if total_updates == "auto" else ()
+        budget = _MOST_UPDATES if total_updates == "auto" else total_updates
+        super().__init__(require_size("total_updates", budget, "total_env_steps"), seed, "total")
         table = TableOptions.of(table) if isinstance(table, Mapping) else table or TableOptions()
         self.batch_size = require_size("batch_size", batch_size)
         self.held_out = require_between("held_out", held_out, 0, 1, ends="[)")
@@ -102,7 +125,7 @@ class OfflineDataModule(StreamDataModule):
         self.observation_shape: Any = self.spaces.network_shape
         self.num_actions: int = self.spaces.require_discrete_actions()
         self._record_hyperparameters(
-            source=os.fspath(source),
+            source=name_of(source),
             table=dataclasses.asdict(table),
             batch_size=self.batch_size,
             held_out=self.held_out,
@@ -111,28 +134,83 @@ class OfflineDataModule(StreamDataModule):
         )
 
     def estimate(self, model: Any, *, updates: int = UPDATES) -> Estimate:
-        """What the greedy policy of `model` is worth, judged on the whole log."""
+        """What the greedy policy of `model` is worth, by episodes that had no part in making it."""
         is_alike = model.spaces and model.spaces.description == self.spaces.description
         like = model.spaces or Spaces.of_floats(model.observation_shape, model.num_actions)
         log = self.log if is_alike or not model.spaces else read_log(self.source, self._table, like)
         require_alike(log, like, self.source)
-        return estimate_on(log, model, self.seed, require_count("updates", updates))
+        return appraise(log, model, self.seed, require_count("updates", updates)).estimate(log)
 
     # Setting up
 
+    @property
+    def kind(self) -> str:  # type: ignore[override]
+        shape = self.observation_shape
+        has_pictures = any(
+            map(convolutions_for, shape.values() if isinstance(shape, dict) else [shape])
+        )
+        suits_folds = self.held_out == _HELD_OUT and self.log.episodes >= _FEWEST_EPISODES
+        return "log" if suits_folds and not has_pictures else "log_without_folds"
+
+    def supplied_callbacks(self) -> dict[type, Callback]:
+        """For a `DQN` to add to the Trainer."""
+        return {CrossFitting: CrossFitting(), Report: Report()}
+
     def setup(self, stage: str) -> None:
         self.log.storage.gamma = self._meet_module(self.spaces.description)
+        if self._derived:
+            fewer = min(max(len(self.log) // _STEPS_PER_UPDATE, _FEWEST_UPDATES), _MOST_UPDATES)
+            self.total_env_steps = fewer if self._folds else _MOST_UPDATES
+            self._record_hyperparameters()
         super().setup(stage)
-        if stage != "fit":
-            self._split()
+        self._start_run()
         if not self._is_summarised and self.trainer.is_global_zero:
-            announce(self.trainer, self.log.summary(self.source))
+            announce(self.trainer, self.log.summary(name_of(self.source)))
             for warning in self.log.warnings:
                 warn(warning)
         self._is_summarised = True
 
-    def _split(self) -> None:
-        log, rng = self.log, np.random.default_rng(derive_seed(self.seed, Stream.SAMPLES, _SPLIT))
+    def _start_run(self) -> None:
+        self._drawn: deque[Any] = deque()
+        for name in ("split", "_roles", "_critic"):  # They wait for a checkpoint to be loaded.
+            vars(self).pop(name, None)
+
+    @property
+    def _folds(self) -> Folds | None:
+        network = getattr(self.trainer.lightning_module, "network", None)
+        return network if isinstance(network, Folds) else None
+
+    def _rng(self, *place: int) -> np.random.Generator:
+        return np.random.default_rng(derive_seed(self.seed, Stream.SAMPLES, *place))
+
+    def _met_before(self) -> Array:
+        record = getattr(self.trainer.lightning_module, "seen_episodes", None)
+        folds = seen.folds_in(record, self.log)
+        return np.full(self.log.episodes, seen.NEW) if folds is None else folds
+
+    @cached_property
+    def split(self) -> Split:
+        """For a network with folds. An episode that it has met before stays in its fold."""
+        network = self._folds
+        assert network is not None
+        if self.held_out != _HELD_OUT:
+            raise ConfigurationError(
+                "With model.folds each fold is held out in turn. Leave data.held_out as it is, or "
+                "set model.folds to 0."
+            )
+        drawn, met = Split.drawn(self.log, network.count, self._rng(_SPLIT)), self._met_before()
+        folds = np.where(met < 0, drawn.folds, met)
+        if len(np.unique(folds)) < network.count:
+            raise ConfigurationError(
+                f"The log's {self.log.episodes} episode(s) are too few for {network.count} folds. "
+                "Split a long record into more episodes, or lower model.folds."
+            )
+        return Split(self.log, folds, network.count)
+
+    @cached_property
+    def _roles(self) -> "_Roles":
+        """For a single network."""
+        log = self.log
         share = min(self.held_out, _MOST_HELD_OUT_STEPS / len(log))
         count = max(2, round(share * log.episodes)) if share and not self._evaluator else 0
         if count >= log.episodes:
@@ -140,15 +218,19 @@ class OfflineDataModule(StreamDataModule):
                 f"The log has {log.episodes} episode(s), too few to hold some out. Split a long "
                 "record into more episodes, or set data.held_out to 0 and use last.ckpt."
             )
-        held, kept = map(np.sort, np.split(rng.permutation(log.episodes), [count]))
-        self.training_steps = log.steps_of(kept)
-        self._judge = None
-        if count:
-            self._judge = Judge(log, held, log.storage.gamma, self.seed, self.estimate_updates)
+        cuts = [max(min(count, 2), count // 2), count]
+        choosing, untouched, learnt = np.split(self._rng(_SPLIT).permutation(log.episodes), cuts)
+        return _Roles(log.steps_of(np.sort(learnt)), choosing, untouched)
 
-    def _start_run(self) -> None:
-        self._split()
-        self._drawn: deque[Any] = deque()
+    def train_dataloader(self) -> Any:
+        if self._folds:
+            folds = self.split.folds
+        else:
+            folds = np.full(self.log.episodes, seen.USED)
+            folds[self._roles.untouched] = 0
+            folds[self._met_before() == seen.USED] = seen.USED
+        self.trainer.lightning_module.seen_episodes = seen.record_of(self.log, folds)  # type: ignore[assignment]
+        return super().train_dataloader()
 
     def _close(self) -> None:
         if self._evaluator is not None:
@@ -158,7 +240,8 @@ class OfflineDataModule(StreamDataModule):
 
     @property
     def _share(self) -> int:
-        return -(-self.batch_size // self.trainer.world_size)
+        folds = self._folds.count if self._folds else 1
+        return folds * -(-self.batch_size // (folds * self.trainer.world_size))
 
     def _counts_on_a_rank(self) -> dict[str, int]:
         return {"batch_size": self._share}
@@ -172,9 +255,12 @@ class OfflineDataModule(StreamDataModule):
             is_large = self._share * self.spaces.observation_bytes > 100_000
             batches = 1 if is_large else _BATCHES_PER_DRAW
             draw, used = divmod(self.env_steps, batches)
-            place = _BATCHES, self.trainer.global_rank, draw
-            rng = np.random.default_rng(derive_seed(self.seed, Stream.SAMPLES, *place))
-            batch: Any = self.log.batch(rng.choice(self.training_steps, batches * self._share))
+            rng = self._rng(_BATCHES, self.trainer.global_rank, draw)
+            if self._folds:
+                steps = self.split.draw(rng, batches, self._share)
+            else:
+                steps = rng.choice(self._roles.steps, batches * self._share)
+            batch: Any = self.log.batch(steps)
             parts = [[None] * batches if c is None else c.split(self._share) for c in batch]
             self._drawn.extend(list(map(batch._make, zip(*parts, strict=True)))[used:])
         self.env_steps += 1
@@ -183,7 +269,7 @@ class OfflineDataModule(StreamDataModule):
     # Evaluating
 
     def val_dataloader(self) -> Any:
-        return super().val_dataloader() if self._evaluator or self._judge else []
+        return super().val_dataloader() if self._evaluator or self.held_out else []
 
     test_dataloader = val_dataloader
 
@@ -196,9 +282,22 @@ class OfflineDataModule(StreamDataModule):
         greedy = as_policy(module.greedy_policy, self.spaces, explores=False)
         if self._evaluator is not None:
             return self._evaluator.play(self.trainer, greedy, self.seed)
-        assert self._judge is not None
-        found = self._judge(greedy)
-        return HeldOut(self._judge.cautious_value(found), found.margin, found.risk)
+        if network := self._folds:
+            own = [Judge.own_choice]
+            (found,) = findings(
+                self.split, network, module.gamma, own, most_steps=_STEPS_IN_A_VALIDATION
+            )
+            return HeldOut(found.value.mean, found.value.margin, found.risk)
+        log, choosing = self.log, self._roles.choosing
+        policy = following(actions_of(greedy, log))
+        among = np.isin(np.arange(log.episodes), choosing)
+        (found,) = findings(*self._critic, module.gamma, [policy], among=among)
+        value = cautious_value(found, Limits.of(log, module.gamma))
+        return HeldOut(value, found.value.margin, found.risk)
+
+    @cached_property
+    def _critic(self) -> tuple[Split, Folds]:
+        return fit_critic(self.log, self.log.storage.gamma, self.seed, self.estimate_updates)
 
     # Resuming
 
@@ -213,7 +312,7 @@ class OfflineDataModule(StreamDataModule):
     def _restart_streams(self, saved: Mapping[str, Any]) -> None:
         if saved["fingerprint"] != self.log.fingerprint:
             raise CheckpointError(
-                f"{self.source} no longer holds the steps that the saved run learnt from. Put "
-                "those back, or start a new run from the saved weights with --initial_weights."
+                f"{name_of(self.source)} no longer holds the steps that the saved run learnt from. "
+                "Put those back, or start a new run from the saved weights with --initial_weights."
             )
         self._start_run()

@@ -1,159 +1,228 @@
-"""Valuing a policy on some of a log's episodes."""
+"""What one member of `Folds` can say of any policy, on episodes that it did not learn from.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cached_property, partial
+An episode's score is V(s₀) + Σ wₜ·δₜ, with V a guess of the policy's values and δ its TD errors.
+The mean score is right if either V or the weights w are. With ρ = π(a|s)/μ(a|s), the doubly robust
+score weighs by γᵗ·ρ₀⋯ρₜ (Jiang and Li 2016). Such products explode, so the fitted score weighs by
+ρₜ times how much more the policy visits sₜ than the log does (Kallus and Uehara 2020). That ratio
+and a correction of V are linear in the member's features, and solve the equations of least-squares
+TD (Bradtke and Barto 1996) on the episodes that the member learnt from.
+"""
+
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy import stats
 
-from lightning_rl._utils.seeds import Stream, chance_of_its_own, derive_seed
-from lightning_rl.errors import ConfigurationError
-from lightning_rl.offline.backups import Backups
-from lightning_rl.offline.least_squares import Question, solve
+from lightning_rl.functional import action_value, greedy_action
+from lightning_rl.networks.folds import Folds, Opinion, untried_last
 from lightning_rl.offline.log import Log, pieces
-from lightning_rl.offline.log_networks import LogNetwork, fit_habits, fit_values
-from lightning_rl.types import Array, Policy
+from lightning_rl.types import Array
 
-_SELDOM, _SELDOM_OF_UNIFORM = 0.02, 0.1
-_MOST_STEPS_IN_A_BACKUP = 16
-_NEGLIGIBLE = 0.02
-ENOUGH_EPISODES = 30
+_SELDOM, _SELDOM_OF_UNIFORM = 0.01, 0.1
+_UNLIKELY, _BY_CHANCE = 0.15, 3
+_STEPS_PER_FEATURE = 20
+_RIDGES, _MOST_NEGATIVE = [0, *np.geomspace(1e-3, 1e3, 13)], 0.1
+_LARGEST_FEATURE = 5
+_LARGEST_LOG_WEIGHT = 30
 
 
-class Judgement(NamedTuple):
-    value: float
-    margin: float
-    """Half the width of the 95% interval."""
-    risk: float
+class States(NamedTuple):
+    """The states before or after the log's steps `rows`, as one member sees them."""
+
+    rows: Array
+    is_after: bool
+    opinion: Opinion
+    mask: torch.Tensor | None
+
+
+Choice = Callable[[States], Array]
+"""A policy's action in each state."""
+
+
+class Scores(NamedTuple):
+    """An entry for each episode."""
+
+    fitted: Array
+    doubly_robust: Array
+    risk: Array
     """How many times, discounted, the policy takes an action that the log seldom took there."""
-    deciding_episodes: float
-    """How many episodes of equal weight would give an estimate as steady."""
-    rival: float | None = None
-    """The value by backups of another length, if that is further off than chance explains."""
-    departure: float = 0.0
-    """The share of the logged states in which the policy does not do what is usual there."""
+    share: Array
+    """The sum of its steps' weights."""
+    guess: Array
+    """V(s₀)."""
+    departures: Array
+    """The share of its steps at which the policy does not do what the log mostly does."""
+    powers: Array
+    """Σw², Σw³, Σδ² and Σδ³."""
+    overlap: Array
+    """For each step, how often the log takes the policy's action in such a state."""
+
+
+class _Steps(NamedTuple):
+    """Whole episodes, laid end to end."""
+
+    firsts: Array
+    lengths: Array
+    before: States
+    after: States
+    action: Array
+    reward: Array
+    discount: Array
+    propensity: Array
 
 
 class Judge:
-    """Fitted Q evaluation on `episodes`, with `updates` for each network that it fits."""
+    """Member `member` of `network`, with some of the episodes `learnt` that it learnt from."""
 
-    def __init__(self, log: Log, episodes: Array, gamma: float, seed: int, updates: int) -> None:
-        if len(episodes) < 2:
-            raise ConfigurationError("An estimate needs at least two episodes. Use a longer log.")
-        if gamma == 1 and log.is_cut.all():
-            raise ConfigurationError(
-                "With gamma=1 the values are not finite, as no episode terminates. Lower gamma."
-            )
-        self._log, self._gamma, self._seed, self._updates = log, gamma, seed, updates
-        self._episodes, self._rows = episodes, log.steps_of(episodes)
-        self._firsts, self._lengths = log.bounds[episodes], np.diff(log.bounds)[episodes]
-        returns = log.returns_to_go(gamma)
-        self._seen_value, seen = returns[self._firsts].mean(), returns[self._rows]
-        whole = seen + _usual_tails(log, gamma)[self._rows]
-        self.worst, self.best = float(np.min([seen, whole])), float(np.max([seen, whole]))
-        self._unit = float(np.sqrt(np.mean(whole**2))) or 1.0
-        rewards = np.array([log.column("reward").min(), log.column("reward").max()], float)
-        ends = [*rewards, *(rewards / max(1 - gamma, np.finfo(np.float32).tiny))]
-        self.possible = float(min(ends)), float(max(ends))
-        """The range of all returns that the log's rewards could add up to."""
+    def __init__(self, log: Log, network: Folds, member: int, gamma: float, learnt: Array) -> None:
+        self._log, self._network, self._gamma = log, network, gamma
+        self._members = slice(member, member + 1)
+        self.learnt = self.steps(learnt)
+        features = self.learnt.before.opinion.features.double()
+        self._center = features.mean(0)
+        centred = features - self._center
+        variances, directions = torch.linalg.eigh(centred.T @ centred / len(features))
+        varies = variances > 1e-6 * variances.max().clamp(min=1e-6)
+        self._whitening = (directions[:, varies] / variances[varies].sqrt()).flip(1)
 
-    def __call__(self, greedy: Policy) -> Judgement:
-        log, rows = self._log, self._rows
-        first, first_is_rare, _ = self._choices(greedy, self._firsts, is_after=False)
-        chosen, is_rare, is_usual = self._choices(greedy, rows, is_after=True)
-        backups = partial(Backups.of, log, rows, log.column("action")[rows], chosen, self._gamma)
-        long = backups(_MOST_STEPS_IN_A_BACKUP)
-        network = self._fitted(long, log.spaces.require_discrete_actions())
-        question = Question(self._firsts, first, np.ones(len(first)), is_after=False)
-        # One step makes the most of a log if the features tell all states apart. If they do not,
-        # its errors pile up over the horizon, and longer backups are the steadier.
-        found = (self._solved(network, each, question, is_rare) for each in (backups(1), long))
-        steadier, other = sorted(found, key=lambda judgement: judgement.margin)
-        chance = steadier.margin + other.margin + _NEGLIGIBLE * self._unit
-        return steadier._replace(
-            value=float(np.clip(steadier.value, *self.possible)),
-            rival=other.value if abs(other.value - steadier.value) > chance else None,
-            risk=steadier.risk + float(first_is_rare.mean()),
-            departure=1 - float(is_usual.mean()),
+    def steps(self, episodes: Array) -> _Steps:
+        log, lengths = self._log, np.diff(self._log.bounds)[episodes]
+        before = self._states(rows := log.steps_of(episodes), is_after=False)
+        after = self._states(rows, is_after=True) if log.looks_ahead else before
+        action, reward = log.column("action")[rows], log.column("reward")[rows].astype(float)
+        if log.propensities is None:
+            propensity = _pick(before.opinion.propensities, action).clip(self._seldom)
+        else:
+            propensity = log.propensities[rows]
+        discount = self._gamma * ~log.column("terminated")[rows]
+        firsts = lengths.cumsum() - lengths
+        return _Steps(firsts, lengths, before, after, action, reward, discount, propensity)
+
+    @property
+    def _seldom(self) -> float:
+        return min(_SELDOM, _SELDOM_OF_UNIFORM / self._network.num_actions)
+
+    @torch.no_grad()
+    def _states(self, rows: Array, *, is_after: bool) -> States:
+        parts, device = [], self._network.unit.device
+        for piece in pieces(len(rows), self._log.spaces):
+            seen = self._log.storage.observations(rows[piece], rows[piece])[is_after]
+            with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+                opinion = self._network.opinion(seen.to(device), self._members)
+            parts.append([each[0].cpu() for each in opinion])
+        opinion = Opinion(*map(torch.cat, zip(*parts, strict=True)))
+        mask = self._log.masks(rows, is_after=is_after)
+        return States(rows, is_after, opinion, None if mask is None else torch.from_numpy(mask))
+
+    def candidate(self, index: int) -> Choice:
+        """One of the member's own `CANDIDATES`."""
+
+        def choice(states: States) -> Array:
+            network, opinion = self._network, states.opinion
+            there = Opinion(*(each[None].to(network.unit.device) for each in opinion))
+            q = network.candidates(there, self._members)[index, 0].cpu()
+            q = untried_last(q, opinion.propensities, float(network.unit))
+            return greedy_action(q, states.mask).numpy()
+
+        return choice
+
+    def own_choice(self) -> Choice:
+        return self.candidate(int(self._network.choice[self._members]))
+
+    def scores(self, choice: Choice | None, steps: _Steps) -> Scores:
+        """Those of a policy, or with `None` of whatever made the log."""
+        ratio, value, next_value, chosen, next_chosen = self._terms(choice, steps)
+        weight, total = ratio, lambda each: np.add.reduceat(each, steps.firsts)
+        if self._log.looks_ahead:
+            basis, correction, visits = self._solved(choice)
+            before, after = basis(steps.before, value), basis(steps.after, next_value)
+            value, next_value = value + before @ correction, next_value + after @ correction
+            weight = ratio * (before @ visits)
+        error = steps.reward + steps.discount * next_value - value
+        products = _running_products(ratio, steps.firsts, steps.lengths)
+        products *= self._gamma ** (np.arange(len(ratio)) - np.repeat(steps.firsts, steps.lengths))
+        propensities = steps.before.opinion.propensities
+        overlap, later = (
+            _pick(propensities, chosen),
+            _pick(steps.after.opinion.propensities, next_chosen),
+        )
+        seldom = self._seldom_for(choice)
+        ventures = total(weight * steps.discount * (later < seldom))
+        return Scores(
+            fitted=value[steps.firsts] + total(weight * error),
+            doubly_robust=value[steps.firsts] + total(products * error),
+            risk=(overlap[steps.firsts] < seldom) + ventures,
+            share=total(weight),
+            guess=value[steps.firsts],
+            departures=total(1.0 * (chosen != propensities.argmax(1).numpy())) / steps.lengths,
+            powers=np.column_stack([total(each**n) for each in (weight, error) for n in (2, 3)]),
+            overlap=overlap,
         )
 
-    def cautious_value(self, found: Judgement) -> float:
-        """What checkpoints are ranked by."""
-        # As if each venture beyond the log ended like the worst in it.
-        ventures = min(found.risk, 1) * max(found.value - self.worst, 0)
-        # Where a few episodes decide, an apparent gain is no reason to leave the log's habits.
-        doubt = found.margin * found.departure * ENOUGH_EPISODES / max(found.deciding_episodes, 10)
-        return found.value - ventures - doubt - found.margin**2 / self._unit
+    def _seldom_for(self, choice: Choice | None) -> float:
+        """A network is slow to learn that an action is never taken, so its word is checked against
+        the count of the steps at which it deems the policy's action unlikely."""
+        if choice is None:
+            return 0.0
+        chosen = choice(self.learnt.before)
+        expected = _pick(self.learnt.before.opinion.propensities, chosen)
+        is_unlikely = expected < _UNLIKELY
+        found = (chosen == self.learnt.action)[is_unlikely].sum()
+        excess = expected[is_unlikely].sum() / (found + _BY_CHANCE)
+        return float(np.clip(self._seldom * excess, self._seldom, _UNLIKELY))
 
-    def logged_value(self) -> float:
-        """With what would have followed each episode that merely stops, as a policy's value has."""
-        if not (is_cut := self._log.is_cut[self._episodes]).any():
-            return float(self._seen_value)
-        same = np.zeros_like(self._rows)  # One action: to do as the log does.
-        backups = Backups.of(
-            self._log, self._rows, same, same, self._gamma, _MOST_STEPS_IN_A_BACKUP
-        )
-        lasts, weights = self._firsts + self._lengths - 1, self._gamma**self._lengths * is_cut
-        question = Question(lasts, np.zeros_like(lasts), weights, is_after=True)
-        tails = solve(self._fitted(backups, 1), backups, question).answers
-        return float(np.clip(self._seen_value + tails.mean(), *self.possible))
+    def _terms(self, choice: Choice | None, steps: _Steps) -> tuple[Array, ...]:
+        """ρ, the member's guess of the values before and after each step, and the choices there."""
+        both = steps.before, steps.after
+        if choice is None:
+            values = (each.opinion.logged_value[:, 0].double().numpy() for each in both)
+            return np.ones(len(steps.action)), *values, steps.action, steps.action
+        if not self._log.looks_ahead:
+            value = _pick(steps.before.opinion.logged_q, chosen := choice(steps.before))
+            return (chosen == steps.action) / steps.propensity, value, value, chosen, chosen
+        choices = [choice(each) for each in both]
+        values = (_pick(s.opinion.best_q, a) for s, a in zip(both, choices, strict=True))
+        return (choices[0] == steps.action) / steps.propensity, *values, *choices
 
-    def _fitted(self, backups: Backups, actions: int) -> LogNetwork:
-        with self._learning():
-            fit_values(
-                network := LogNetwork(self._log, actions, self._unit), backups, self._updates
-            )
-        return network
+    def _solved(self, choice: Choice | None) -> tuple[Callable[..., Array], Array, Array]:
+        """The features, and their weights for the correction of V and for the ratio of visits."""
+        steps = self.learnt
+        ratio, value, next_value, *_ = self._terms(choice, steps)
+        # Few steps that agree with the policy bear only a few features.
+        effective = ratio.sum() ** 2 / max(ratio @ ratio, 1e-9)
+        whitening = self._whitening[:, : int(effective / _STEPS_PER_FEATURE)]
+        center, unit = value.mean(), max(value.std(), 1e-3 * float(self._network.unit))
 
-    def _solved(
-        self, network: LogNetwork, backups: Backups, question: Question, is_rare: Array
-    ) -> Judgement:
-        """The interval comes from how far each episode, taken whole, moves the estimate."""
-        answers, weight, error = solve(network, backups, question)
-        count, starts = len(answers), self._lengths.cumsum() - self._lengths
-        influence = np.add.reduceat(weight * error, starts) + (answers - answers.mean()) / count
-        margin = stats.t.ppf(0.975, count - 1) * influence.std(ddof=1) * np.sqrt(count)
-        risk = weight @ (backups.discount * is_rare[np.searchsorted(self._rows, backups.last)])
-        shares = np.add.reduceat(weight, starts)
-        deciding = shares.sum() ** 2 / max(shares @ shares, np.finfo(float).tiny)
-        return Judgement(*map(float, (answers.mean(), margin, max(risk, 0), deciding)))
+        def basis(states: States, values: Array) -> Array:
+            features = ((states.opinion.features.double() - self._center) @ whitening).numpy()
+            features = features.clip(-_LARGEST_FEATURE, _LARGEST_FEATURE)
+            return np.column_stack([np.ones(len(values)), (values - center) / unit, features])
 
-    def _choices(self, greedy: Policy, rows: Array, *, is_after: bool) -> tuple[Array, ...]:
-        """The policy's action in each state, and whether it is rare and whether usual there."""
-        log, rng, parts = self._log, np.random.default_rng(self._seed), []
-        seldom = min(_SELDOM, _SELDOM_OF_UNIFORM / log.spaces.require_discrete_actions())
-        for piece in pieces(len(rows), log.spaces):
-            batch = log.transitions(rows[piece])
-            seen = batch.next_observation if is_after else batch.observation
-            mask = None if log.action_masks is None else log.action_masks[rows[piece]]
-            if is_after and batch.next_action_mask is not None:
-                mask = batch.next_action_mask.numpy()
-            action, habits = greedy(seen.numpy(), rng, mask), self._habits(seen).softmax(-1).numpy()
-            chance = habits[np.arange(len(seen)), action]
-            parts.append((action, chance < seldom, chance == habits.max(1)))
-        return tuple(map(np.concatenate, zip(*parts, strict=True)))
-
-    @cached_property
-    def _habits(self) -> LogNetwork:
-        with self._learning():
-            return fit_habits(self._log, self._updates)
-
-    @contextmanager
-    def _learning(self) -> Iterator[None]:
-        """A validation runs without gradients, and must leave the training's chance alone."""
-        seed = derive_seed(self._seed, Stream.VALIDATION)
-        with chance_of_its_own(seed), torch.inference_mode(False), torch.enable_grad():
-            yield
+        before, after = basis(steps.before, value), basis(steps.after, next_value)
+        weighted = (before * ratio[:, None]).T
+        system = weighted @ (before - steps.discount[:, None] * after)
+        residual = weighted @ (steps.reward + steps.discount * next_value - value)
+        starts, held = before[steps.firsts].sum(0), np.diag([1e-9, *[1] * (len(system) - 1)])
+        # Off policy the equations can be near singular. That shows in ratios below 0, and a ridge
+        # then draws the solution towards the member's guess and an even ratio.
+        for ridge in (1 + len(ratio) * share for share in _RIDGES):
+            visits = np.linalg.solve((system + ridge * held).T, starts)
+            weight = ratio * (before @ visits)
+            if -weight.clip(max=0).sum() <= _MOST_NEGATIVE * weight.sum():
+                break
+        return basis, np.linalg.solve(system + ridge * held, residual), visits
 
 
-def _usual_tails(log: Log, gamma: float) -> Array:
-    """For each step, a rough guess of what its return lacks because its episode merely stops."""
-    horizon = 1 / (1 - gamma * (1 - log.column("terminated").mean()))
-    lengths = np.diff(log.bounds)
-    steps_left = np.repeat(log.bounds[1:], lengths) - np.arange(len(log))
-    return (
-        np.repeat(log.is_cut, lengths) * gamma**steps_left * log.column("reward").mean() * horizon
-    )
+def _pick(values: torch.Tensor, action: Array) -> Array:
+    return action_value(values, torch.from_numpy(action).long()).double().numpy()
+
+
+def _running_products(factors: Array, firsts: Array, lengths: Array) -> Array:
+    """Those within each episode, up to and with each step."""
+
+    def running(terms: Array) -> Array:
+        return (sums := terms.cumsum()) - np.repeat((sums - terms)[firsts], lengths)
+
+    logs = running(np.log(factors, out=np.zeros_like(factors), where=factors > 0))
+    return np.exp(logs.clip(max=_LARGEST_LOG_WEIGHT)) * (running((factors == 0) * 1) == 0)

@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -36,6 +36,12 @@ class Log:
     """The index of each episode's first step, and then the number of steps."""
     action_masks: Array | None = None
     """What was legal before each step."""
+    propensities: Array | None = None
+    """The probability with which each step's action was taken, if the log says."""
+    proposed: Array | None = None
+    """The actions that a column proposes before and after each step, shaped `(2, steps)`."""
+    name: str = ""
+    """That of its file or folder."""
     notes: list[str] = field(default_factory=list)
     """How the source was understood."""
     warnings: list[str] = field(default_factory=list)
@@ -67,9 +73,29 @@ class Log:
         return self.storage.columns[name][: len(self)]
 
     @property
+    def labels(self) -> list[Any]:
+        """Each action as the user knows it."""
+        if self.spaces.table:
+            return self.spaces.table.actions.labels
+        actions = self.spaces.env_actions(np.arange(self.spaces.require_discrete_actions()))
+        return [each.item() if each.ndim == 0 else str(each.tolist()) for each in actions]
+
+    @property
     def is_cut(self) -> Array:
         """For each episode, whether it merely stops."""
         return ~self.column("terminated")[self.bounds[1:] - 1]
+
+    @cached_property
+    def looks_ahead(self) -> bool:
+        """False for one-off decisions."""
+        return not self.column("terminated").all()
+
+    def masks(self, index: Array, *, is_after: bool) -> Array | None:
+        """What was legal before or after these steps."""
+        if not is_after:
+            return None if self.action_masks is None else self.action_masks[index]
+        masks = self.storage.columns.get("next_action_mask")
+        return None if masks is None else masks[index]
 
     def steps_of(self, episodes: Array) -> Array:
         lengths = np.diff(self.bounds)[episodes]
@@ -81,6 +107,14 @@ class Log:
         sums = np.append(lfilter([1], [1, -gamma], self.column("reward")[::-1])[::-1], 0)
         stops = np.repeat(self.bounds[1:], np.diff(self.bounds))
         return sums[:-1] - gamma ** (stops - np.arange(len(self))) * sums[stops]
+
+    def whole_returns(self, gamma: float) -> Array:
+        """`returns_to_go`, with a rough guess of what each lacks if its episode merely stops."""
+        horizon = 1 / max(1 - gamma * (1 - self.column("terminated").mean()), 1 / len(self))
+        lengths = np.diff(self.bounds)
+        steps_left = np.repeat(self.bounds[1:], lengths) - np.arange(len(self))
+        tails = gamma**steps_left * self.column("reward").mean(dtype=float) * horizon
+        return self.returns_to_go(gamma) + np.repeat(self.is_cut, lengths) * tails
 
     def transitions(self, index: Array) -> Transition:
         return self.storage.transitions(index)

@@ -62,6 +62,11 @@ def _steps(dataset: minari.MinariDataset, like: Spaces, masks: list[Any]) -> Ite
         if not (count := len(episode)):
             continue
         rows = like.rows_of(episode.observations)
+        if len(rows) != count + 1:
+            raise ValueError(
+                f"episode {episode.id} has {len(rows)} observations for {count} steps, and needs "
+                "one more: that which its last step led to."
+            )
         seen = np.stack([like.encode(row) for row in rows])
         if not (np.isfinite(seen).all() and np.isfinite(episode.rewards).all()):
             raise NonFiniteError(f"Episode {episode.id} holds NaN or an infinite value. Mend it.")
@@ -75,7 +80,14 @@ def _steps(dataset: minari.MinariDataset, like: Spaces, masks: list[Any]) -> Ite
         terminated, truncated = np.array([episode.terminations, episode.truncations], bool)
         truncated[-1] |= not terminated[-1]
         action = np.array([indices[tuple(each)] for each in taken])
-        fields = seen[:-1], action, seen[1:], episode.rewards, terminated, truncated
+        fields = (
+            seen[:-1],
+            action,
+            seen[1:],
+            np.asarray(episode.rewards, float),
+            terminated,
+            truncated,
+        )
         steps = Steps(*(field[:, None] for field in fields))
         yield steps if legal is None else steps._replace(next_action_mask=legal[1:, None])
 

@@ -13,7 +13,7 @@ import torch
 from lightning_rl._utils.sizes import LIMITS
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.spaces.inputs import JointActions, as_mask
-from lightning_rl.spaces.table_terms import TableTerms
+from lightning_rl.spaces.table_terms import TableTerms, width_of
 from lightning_rl.spaces.trees import Tree
 from lightning_rl.types import Array
 
@@ -34,6 +34,9 @@ class Leaf:
         """The values that each discrete entry can take. A Box has no such entries."""
         self._box_shape = box = self.env_shape or (1,)
         box = (*box[:-3], box[-1], *box[-3:-1]) if self.channels_last else box
+        self.facts = description.get("facts")
+        """For a table's column of numbers, what `encode_numbers` needs."""
+        box = (width_of(self.facts),) if self.facts else box
         self.shape: tuple[int, ...] = (sum(sizes),) if self.choices else box
         """Once encoded."""
         self.size = math.prod(self.shape)

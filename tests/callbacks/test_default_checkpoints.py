@@ -83,7 +83,7 @@ def test_a_resume_goes_on_in_its_own_folder_unless_that_is_in_use():
     assert torch.load("moved/last.ckpt")["global_step"] == 7
     before, lock = contents("moved"), files.claim(Path("moved"))
     branch = run(budget=112, ckpt_path="moved/last.ckpt", logger=False)
-    lock.release()
+    lock.close()
     assert (best_of(branch), branch.global_step) == (Path("runs/run-0/best.ckpt"), 9)
     assert contents("moved") == before
 

@@ -108,6 +108,7 @@ def test_killed_runs_resume_to_the_same_result():
     assert "4 of 4" in run_python("-m", "tests.kill_and_resume", 4, 1).stdout
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_and_a_second_exits_at_once(monkeypatch):
     monkeypatch.setenv("SIGNAL_AT", "3")
     monkeypatch.setenv("SIGNALS", "SIGINT")

@@ -73,6 +73,7 @@ def test_sigterm_ends_a_hung_step_and_the_resume_is_exact(step, updates, monkeyp
 @pytest.mark.parametrize(
     ("ranks", "step", "updates"), [(1, 130, 3), pytest.param(2, 75, 6, marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_sigterm_ends_an_env_that_hangs_in_compiled_code(ranks, step, updates):
     flags = [*STALLING, "--data.warmup_env_steps=100", "--checkpoints.every_n_updates=3"]
     job = Job(ranks, "fit", *flags, variables={"STALL_AT": step, "STALL_IN_C": 1})
@@ -169,6 +170,7 @@ def test_nan_weights_are_never_saved():
     assert torch.load("run/last.ckpt")["global_step"] == 6
 
 
+@pytest.mark.slow
 def test_a_folder_has_one_owner_and_its_lock_dies_with_it(capsys):
     main(["fit", *CARTPOLE])
     before = sorted(Path(LAST).parent.rglob("*"))
@@ -204,6 +206,7 @@ class FillsTheDisk(L.Callback):
             resource.setrlimit(resource.RLIMIT_FSIZE, (10, 10))
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_under_tensorboard_gets_one_message():
     flags = [f"--trainer.callbacks+={__name__}.FillsTheDisk", "--trainer.log_every_n_steps=1"]
     flags.append("--checkpoints.every_n_updates=4")

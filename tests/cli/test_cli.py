@@ -22,6 +22,7 @@ def weights(folder):
 
 @pytest.mark.filterwarnings("ignore:Evaluation stopped an episode")
 @pytest.mark.parametrize("name", [name for name in shipped_configs() if name.startswith("dqn/")])
+@pytest.mark.slow
 def test_every_shipped_dqn_config_runs(name):
     small = {"total_env_steps": 160, "warmup_env_steps": 96, "buffer_size": 1000}
     small |= {"max_eval_episode_steps": 5, "val_episodes": 1, "updates_per_collect": 1}
@@ -45,6 +46,7 @@ def test_every_shipped_dqn_config_runs(name):
     assert DQN.load_from_checkpoint(run / "best.ckpt").spaces is not None
 
 
+@pytest.mark.slow
 def test_a_run_is_quiet_and_says_where_its_files_are():
     result = run_python(ROOT / "train.py", "fit", *BRIEF)
     assert result.stderr == ""

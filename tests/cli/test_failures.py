@@ -130,7 +130,7 @@ def test_predict_names_a_bad_row_and_a_file_of_another_kind(run, message):
     np.save("rows.npy", rows)
     assert "Row 280 of rows.npy" in message(*PREDICT)
     np.savetxt("rows.csv", rows, delimiter=",")
-    assert "rows.csv has no header" in message(*PREDICT, "--observations=rows.csv")
+    assert "rows.csv, row 281" in message(*PREDICT, "--observations=rows.csv")
     np.savetxt("rows.dat", rows, delimiter=",")
     said = message(*PREDICT, "--observations=rows.dat")
     assert "numpy.loadtxt" in said

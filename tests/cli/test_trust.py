@@ -155,6 +155,7 @@ def test_the_user_can_vouch_for_a_module(capsys):
     assert "Mean score: 3" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_module_named_like_an_optional_package_is_not_imported():
     for name in ("ray", "_winapi", "cupy", "omegaconf", "wandb", "jax", "habana_frameworks"):
         Path(f"{name}.py").write_text("open('ran', 'w')")
@@ -202,6 +203,7 @@ def test_a_run_below_the_working_folder_is_no_package():
     assert not Path("ran").exists()
 
 
+@pytest.mark.slow
 def test_the_working_folder_is_importable_unless_it_is_an_untrusted_run(trained):
     def is_found(stored, **options):
         with trust.users_modules(stored, **options):

@@ -36,6 +36,7 @@ def test_the_stock_collector_delivers_the_same_transitions(env):
     assert_same(collected(collector=Collector, **options), collected(**options))
 
 
+@pytest.mark.slow
 def test_workers_deliver_the_same_transitions():
     assert_same(collected(collector=MultiSyncCollector), collected())
 

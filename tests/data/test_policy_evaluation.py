@@ -43,6 +43,7 @@ def test_frozenlake_start_value_under_the_optimal_policy():
     assert predicted("frozenlake", [0]) == pytest.approx([0.5420], abs=0.02)
 
 
+@pytest.mark.slow
 def test_random_walk_values():
     features = np.column_stack([np.eye(7)[1:6] * 3**0.5 / 2, [0.5] * 5])
     assert predicted("random_walk", features) == pytest.approx(np.arange(1, 6) / 6, abs=0.02)
@@ -57,6 +58,7 @@ def test_the_exact_configs_log_error_drift_and_a_figure(config):
     assert EventAccumulator(f"runs/{config}-0").Reload().Tags()["images"] == ["val/values"]
 
 
+@pytest.mark.slow
 def test_the_cartpole_config_evaluates_a_checkpoint():
     main(
         [

@@ -23,6 +23,7 @@ for env_id in ("ALE/Pong-v5", "PongNoFrameskip-v4"):
 """
 
 
+@pytest.mark.slow
 def test_ten_steps_are_forty_frames_in_a_fresh_process():
     assert run_python("-c", COUNT_FRAMES).stdout.split() == ["40", "40"]
 
@@ -83,6 +84,7 @@ def test_sticky_actions_follow_the_id_unless_chosen():
     assert not np.array_equal(v5, v4)
 
 
+@pytest.mark.slow
 def test_a_missing_extra_is_named():
     script = """
 import sys

@@ -40,6 +40,7 @@ def stopped_and_resumed(env, **options):
     return trained(env, RunCheckpoints("run"), ckpt_path="run/last.ckpt", **options)
 
 
+@pytest.mark.slow
 def test_workers_give_the_results_of_one_process_and_resume_exactly(capsys):
     expected = trained("Taxi-v4", num_envs=3)
     assert_same(trained("Taxi-v4", num_envs=3, env_workers=3), expected)

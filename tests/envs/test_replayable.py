@@ -16,7 +16,9 @@ def play(envs, steps, seed):
     ]
 
 
-@pytest.mark.parametrize("env", ["CartPole-v1", "FrozenLake-v1", "ALE/Breakout-v5"])
+@pytest.mark.parametrize(
+    "env", ["CartPole-v1", "FrozenLake-v1", pytest.param("ALE/Breakout-v5", marks=pytest.mark.slow)]
+)
 def test_restored_envs_go_on_exactly_from_a_short_log(env, monkeypatch):
     monkeypatch.setattr(replayable, "_STEPS_BETWEEN_RESEEDS", 50)
     original, restored = (replayable.ReplayableEnvs(EnvSource(env).make(3), 7) for _ in range(2))

@@ -205,6 +205,7 @@ def test_a_mask_in_the_observation_binds_act_predict_and_export():
     main(["predict", "--ckpt_path=run/last.ckpt", "--observations=seen.npz"])
     assert np.load("predictions.npz")["actions"].tolist() == [0, 1, 2, 3, 4]
     names = export(model, "policy.pt2")
+    batch["action_mask"] = batch["action_mask"].astype(bool)
     inputs = (torch.tensor(batch[name.partition(".")[2]]) for name in names)
     assert torch.export.load("policy.pt2").module()(*inputs)[0].tolist() == [0, 1, 2, 3, 4]
 

@@ -56,6 +56,7 @@ def test_an_old_gym_env_is_told_the_mend():
         stored(OldGym)
 
 
+@pytest.mark.slow
 def test_blackjack_trains_on_tuples_and_acts_on_them():
     data = OnlineDataModule(
         "Blackjack-v1",

@@ -11,7 +11,6 @@ def trained(tmp_path_factory):
     """A folder with the example's log, and a short run on it."""
     folder = tmp_path_factory.mktemp("maintenance")
     MAINTENANCE.write(folder / "log.csv", episodes=1000)
-    counts = ["--data.total_updates=1000", "--trainer.val_check_interval=1.0"]
-    counts += ["--penalty_decay.end_factor=0.4", "--model.cql_alpha=0.5"]
-    main([*BRIEF, *counts, f"--data.source={folder}/log.csv", f"--run_folder={folder}/run"])
+    counts = ["--data.total_updates=400", "--trainer.val_check_interval=1.0", "--seed_everything=0"]
+    main(["fit", *counts, f"--data.source={folder}/log.csv", f"--run_folder={folder}/run"])
     return folder

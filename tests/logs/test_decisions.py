@@ -37,13 +37,6 @@ def test_predictions_stand_beside_each_row_in_its_dialect_and_in_the_logs_units(
     assert 0.5 < float(free["q_boost"].replace(",", ".")) / MAINTENANCE.best_value() < 1.5
 
 
-def test_an_unseen_category_is_refused_with_its_row(trained, capsys):
-    with pytest.raises(SystemExit):
-        predict(trained / "run", "load,vibration\nlight,1\nmedium,2\n")
-    assert "row 3, column 'load': The model has not seen 'medium'" in capsys.readouterr().err
-    assert not Path("predictions.csv").exists()
-
-
 @pytest.mark.parametrize(("labels", "cell"), [(("=1+1", "+x"), "'=1+1"), ((19.5, 29), "19.5")])
 def test_a_label_comes_back_as_it_was_and_is_no_formula(labels, cell):
     rows = [f"{n},{n % 3},{labels[n % 2]},{1 - n % 2},1" for n in range(60)]

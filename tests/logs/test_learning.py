@@ -50,16 +50,17 @@ def test_no_batch_holds_a_step_of_a_held_out_episode():
     assert len(torch.cat(watch.seen).unique()) == 7
 
 
-def test_a_resumed_run_is_the_unbroken_one_and_refuses_another_log():
+@pytest.mark.parametrize("folds", [0, 5])
+def test_a_resumed_run_is_the_unbroken_one_and_refuses_another_log(folds):
     def run(folder, **options):
         data = OfflineDataModule("log.csv", total_updates=50, batch_size=8, seed=1)
         torch.manual_seed(0)
-        model = DQN(data.observation_shape, data.num_actions, lr_scheduler=None)
+        model = DQN(data.observation_shape, data.num_actions, lr_scheduler=None, folds=folds)
         fit(data, PenaltyDecay(1), model=model, **options).trainer.save_checkpoint(folder)
-        return model.state_dict()
+        return model.network.state_dict()
 
     MAINTENANCE.write("log.csv", episodes=20)
-    run("part.ckpt", max_steps=37)
+    run("part.ckpt", max_steps=38)
     assert_same(run("whole.ckpt"), run("rest.ckpt", ckpt_path="part.ckpt"))
     MAINTENANCE.write("log.csv", episodes=20, seed=1)
     with pytest.raises(CheckpointError, match="no longer holds the steps"):
@@ -67,9 +68,10 @@ def test_a_resumed_run_is_the_unbroken_one_and_refuses_another_log():
 
 
 @pytest.mark.slow
-def test_two_ranks_train_validate_and_resume_as_one_unbroken_run():
+@pytest.mark.parametrize("start", [BRIEF, ["fit", "--seed_everything=0"]], ids=["single", "folds"])
+def test_two_ranks_train_validate_and_resume_as_one_unbroken_run(start):
     MAINTENANCE.write("log.csv", episodes=30)
-    flags = [*BRIEF, "--data.source=log.csv", "--data.total_updates=60", "--data.batch_size=16"]
+    flags = [*start, "--data.source=log.csv", "--data.total_updates=60", "--data.batch_size=16"]
     flags += ["--trainer.val_check_interval=0.5", "--checkpoints.every_n_updates=5"]
     Job(2, *flags, "--run_folder=whole").output()
     job = Job(2, *flags, "--run_folder=broken").wait_for("broken/last.ckpt")

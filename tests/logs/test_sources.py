@@ -1,3 +1,5 @@
+import warnings
+
 import gymnasium as gym
 import minari
 import numpy as np
@@ -58,6 +60,47 @@ def test_a_dataset_that_minari_wrote_is_read_by_its_id_or_its_folder():
     minari.create_dataset_from_buffers("pole/random-v0", episodes, env=env)
     for source in ("pole/random-v0", "datasets/pole/random-v0"):
         assert_holds(everything(source), episodes)
+
+
+def saved_dataset(space, *episodes):
+    """Each episode is its observations and its rewards."""
+    buffers = [
+        EpisodeBuffer(
+            observations=seen,
+            actions=[0] * len(rewards),
+            rewards=rewards,
+            terminations=[False] * (len(rewards) - 1) + [True],
+            truncations=[False] * len(rewards),
+        )
+        for seen, rewards in episodes
+    ]
+    spaces = {"observation_space": space, "action_space": gym.spaces.Discrete(2)}
+    with warnings.catch_warnings(action="ignore"):
+        minari.create_dataset_from_buffers("mine-v0", buffers, **spaces)
+    return "mine-v0"
+
+
+def test_whole_rewards_in_the_first_episode_do_not_round_the_later_ones():
+    name = saved_dataset(gym.spaces.Discrete(3), ([0, 1], [0]), ([0, 1, 2], [0.0, 0.955]))
+    assert everything(name).reward.tolist() == pytest.approx([0, 0, 0.955])
+
+
+def test_an_episode_without_its_last_observation_is_named():
+    name = saved_dataset(gym.spaces.Discrete(3), ([0, 1], [0.0]), ([0, 1], [0.0, 1.0]))
+    with pytest.raises(ConfigurationError, match="episode 1 has 2 observations for 2 steps"):
+        OfflineDataModule(name)
+
+
+@pytest.mark.parametrize("env", ["Blackjack-v1", "benchmarks.problems.ColourAndFlag"])
+def test_a_model_from_a_dataset_of_tuples_or_dicts_plays_and_records(env, capsys):
+    main(["record", saved_run(env), "--output=log-v0", "--episodes=4", "--epsilon=1"])
+    brief = ["--data.total_updates=2", "--data.held_out=0", "--data.batch_size=4"]
+    main(["fit", "--data.source=log-v0", *brief, "--run_folder=learnt"])
+    flags = ["--ckpt_path=learnt/last.ckpt", f"--env={env}", "--episodes=2"]
+    main(["play", *flags])
+    main(["record", *flags, "--output=again-v0"])
+    assert "Mean score" in capsys.readouterr().out
+    assert minari.load_dataset("again-v0").total_episodes == 2
 
 
 def test_minari_reads_what_is_recorded_and_the_tables_hold_the_same():

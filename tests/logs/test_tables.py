@@ -176,14 +176,12 @@ def test_legal_columns_are_the_masks_before_and_after_each_step():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("17.5", "", "row 6, column 'heat': the value is missing"),
         ("17.5", "hot", "row 6, column 'heat': 'hot' is not a finite number"),
         ("cool,2", "cool,inf", "row 3, column 'reward'"),
         ("cool,2", ",2", "row 3, column 'action': the value is missing"),
         ("wait,3", "Wait,3", "row 6, column 'action': 'Wait' is written 'wait' elsewhere"),
         ("wait,3", "wait.,3", "row 6, column 'action': 'wait.' is written 'wait' elsewhere"),
         ("wait,3", "#N/A,3", "row 6, column 'action': '#N/A' looks like a missing value"),
-        ("17.5,Köln", "17.5,NA", "row 6, column 'site'.*table.categories"),
         ("2,1,17", "2,0,17", "row 6, column 'step': row 5 of the same episode"),
         ("cool,2,0", "cool,2,1", "row 3, column 'terminated': the episode ends here"),
         ("cool,2,0", "cool,2,maybe", "row 3, column 'terminated': 'maybe' is neither"),
@@ -212,7 +210,7 @@ def test_the_summary_says_what_was_read_and_left_out():
 
 
 @pytest.mark.parametrize("leak", ["cents", "total", "to_come", None])
-def test_a_column_that_gives_away_the_reward_is_named(leak):
+def test_a_column_that_gives_away_the_reward_is_never_a_feature(leak):
     rng = np.random.default_rng(0)
     reward = rng.normal(size=(20, 10))
     leaks = {"cents": 100 * reward, "total": reward.cumsum(1)}
@@ -221,8 +219,11 @@ def test_a_column_that_gives_away_the_reward_is_named(leak):
     columns |= {"so_far": (reward.cumsum(1) - reward).ravel(), "reward": reward.ravel()}
     columns |= {leak: leaks[leak].ravel()} if leak else {}
     pl.DataFrame(columns).write_csv("log.csv")
-    named = [re.search("'(.*)'", each)[1] for each in OfflineDataModule("log.csv").log.warnings]
-    assert named == ([leak] if leak else [])
+    if leak in ("cents", "to_come"):
+        with pytest.raises(ConfigurationError, match=f"'{leak}' gives away the reward"):
+            OfflineDataModule("log.csv")
+    for options in [{}] if leak in (None, "total") else [{"ignore": leak}, {"features": "so_far"}]:
+        assert list(OfflineDataModule("log.csv", table=options).spaces.table.columns) == ["so_far"]
 
 
 def test_another_column_tells_that_a_point_sets_off_thousands():
@@ -231,10 +232,10 @@ def test_another_column_tells_that_a_point_sets_off_thousands():
 
 
 def test_columns_that_only_look_like_they_have_a_role():
-    header = "episode,T,sex,legal_fees,legal_c,next_T,action,reward"
-    data = load(f"{header}\n1,9.5,F,300,1,0,a,0\n1,2.5,N,20,1,0,b,0\n")
+    header = "episode,T,sex,legal_fees,next_T,action,reward"
+    data = load(f"{header}\n1,9.5,F,300,0,a,0\n1,2.5,N,20,0,b,0\n")
     assert steps(data) == [((9.5, "F", 300), "a", 0, (2.5, "N", 20))]
-    assert re.findall("'(\\w+)' is left out", data.log.summary("")) == ["next_T", "legal_c"]
+    assert re.findall("'(\\w+)' is left out", data.log.summary("")) == ["next_T"]
     assert data.spaces.table.columns["sex"].find("no") is None
 
 
@@ -258,10 +259,9 @@ def test_an_end_flag_under_another_name_is_asked_about():
         ("2023-01-13 08:30", "2022-12-31 18:30"),
     ],
 )
-def test_months_order_the_rows_once_they_are_named(months):
+def test_months_that_run_backwards_order_the_rows(months):
     text = f"episode,month,x,action,reward\n1,{months[0]},2,a,0\n1,{months[1]},1,b,5\n"
-    assert "'month' run backwards" in load(text).log.warnings[0]
-    assert steps(load(text, step="month")) == [((1,), "b", 5, (2,))]
+    assert steps(load(text)) == steps(load(text, step="month")) == [((1,), "b", 5, (2,))]
 
 
 def test_two_currencies_are_refused():

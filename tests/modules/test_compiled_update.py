@@ -81,11 +81,8 @@ def traced_only(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda code, options, **rest: real(code, **rest))
 
 
-@pytest.mark.parametrize(
-    "parts",
-    [pytest.param(RAINBOW, id="combined")]
-    + [pytest.param(parts, id=name, marks=pytest.mark.slow) for name, parts in PARTS.items()],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("parts", [RAINBOW, *PARTS.values()], ids=["combined", *PARTS])
 def test_a_hundred_compiled_updates_are_one_graph_and_give_the_plain_weights(parts, capsys):
     counters = torch._dynamo.utils.counters
     counters.clear()

@@ -42,6 +42,7 @@ print(json.dumps([model(torch.ones(1, 4)).tolist() for model in models]))
 """
 
 
+@pytest.mark.slow
 def test_an_importable_network_loads_in_a_fresh_process_by_either_route():
     Path("mine.py").write_text(
         "from torch import nn\n"

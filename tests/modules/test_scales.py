@@ -136,6 +136,7 @@ def accuracy(**twist):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_odd_numbers_cost_no_accuracy(twist):
     assert accuracy(**twist) > 0.98
 

@@ -136,6 +136,7 @@ def each_update():
     return watch.seen
 
 
+@pytest.mark.slow
 def test_two_ranks_update_as_one_does_on_both_halves_of_the_batch():
     first, second = on_two_ranks(each_update)
     halves = zip(first, second, strict=True)
@@ -154,7 +155,7 @@ class KillsOnce(L.Callback):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("memory_size", [0, 8])
 def test_a_killed_run_resumes_to_the_same_weights(ranks, memory_size):
     fit = ["fit", "-c", "pqn/cartpole", f"--model.memory_size={memory_size}", "--data.num_envs=4"]

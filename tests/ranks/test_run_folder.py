@@ -45,6 +45,7 @@ def updates(run):
     return torch.load(f"{run}/last.ckpt")["global_step"]
 
 
+@pytest.mark.slow
 def test_a_finished_run_says_so_and_other_settings_are_refused_by_name(capsys):
     main([*CARTPOLE, "--run_folder=run"])
     before = Path("run/last.ckpt").read_bytes()
@@ -79,6 +80,7 @@ def test_a_users_own_config_in_the_folder_is_kept(capsys):
     assert Path("config.yaml").read_text() == "gravity: 3.7"
 
 
+@pytest.mark.slow
 def test_a_run_that_died_before_its_first_save_starts_again_in_its_folder():
     main([*CARTPOLE, "--run_folder=straight"])
     command = [*CARTPOLE, "--run_folder=run", SIGNALS]
@@ -92,7 +94,11 @@ def test_a_run_that_died_before_its_first_save_starts_again_in_its_folder():
 
 @pytest.mark.parametrize(
     ("settings", "rank"),
-    [(CARTPOLE, 0), pytest.param(RAINBOW, 1, marks=pytest.mark.slow), (RING, 1)],
+    [
+        (CARTPOLE, 0),
+        pytest.param(RAINBOW, 1, marks=pytest.mark.slow),
+        pytest.param(RING, 1, marks=pytest.mark.slow),
+    ],
     ids=["dqn", "rainbow", "td"],
 )
 def test_sigterm_to_one_rank_stops_both_and_the_run_ends_bit_identical(settings, rank):
@@ -105,6 +111,7 @@ def test_sigterm_to_one_rank_stops_both_and_the_run_ends_bit_identical(settings,
     assert_same(result("run"), result("straight"))
 
 
+@pytest.mark.slow
 def test_nodes_with_folders_of_their_own_go_on_after_one_is_killed():
     command = [*CARTPOLE, "--run_folder=run", "--checkpoints.every_n_updates=40", SIGNALS]
     Job(2, *command).output()
@@ -118,6 +125,7 @@ def test_nodes_with_folders_of_their_own_go_on_after_one_is_killed():
 
 
 @pytest.mark.parametrize("folders", [None, ["a", "b"]], ids=["one node", "two nodes"])
+@pytest.mark.slow
 def test_ranks_that_start_apart_share_one_fresh_seed(folders):
     command = [each for each in CARTPOLE if each != SEED]
     said = Job(2, *command, "--run_folder=run", folders=folders).output()
@@ -130,6 +138,7 @@ def breaks_on_rank_1():
     return BreaksAt(450 if os.environ.get("BREAKS") == os.environ["RANK"] else -1, "raise")
 
 
+@pytest.mark.slow
 def test_a_rank_whose_env_fails_ends_the_job_and_the_periodic_checkpoint_resumes_exactly():
     command = [*CARTPOLE, f"--data.env={__name__}.breaks_on_rank_1", "--seed_everything=0"]
     Job(2, *command, "--run_folder=straight").output()

@@ -94,12 +94,12 @@ def test_only_shards_of_one_split_share_a_folder(capsys):
     lock = files.claim(Path("study"))
     for shard in ("0/1", "0/2"):
         assert "Another process" in refusal(capsys, [*ON_RELEASED, f"--shard={shard}"])
-    lock.release()
+    lock.close()
     lock = files.claim(Path("study/.shards/1-of-2"))
     for shard in ("0/1", "1/2", "0/3"):
         assert "Another process" in refusal(capsys, [*ON_RELEASED, f"--shard={shard}"])
     main([*ON_RELEASED, "--shard=0/2"])
-    lock.release()
+    lock.close()
 
 
 @pytest.mark.usefixtures("released")

@@ -66,6 +66,7 @@ STATISTICS = {
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("name", STATISTICS)
+@pytest.mark.slow
 def test_an_interval_holds_the_truth_or_is_not_given(name, shape):
     rng, (estimate, truth) = np.random.default_rng(0), STATISTICS[name]
     for seeds in (2, 3, 5, 10):

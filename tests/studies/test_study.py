@@ -78,6 +78,7 @@ def test_a_killed_study_and_a_sharded_one_end_with_the_same_tables():
     assert float(rows()[0]["value"]) == pytest.approx(sum(losses) / len(losses))
 
 
+@pytest.mark.slow
 def test_a_failed_trial_is_counted_and_a_changed_study_is_noticed(capsys):
     small = {"seeds": 1, "grid": {"model.gamma": [0.5, 2]}, "measure": {"score": "val/return"}}
     assert "1 of 2 trials failed" in refusal(capsys, **small)
@@ -139,6 +140,7 @@ def test_a_bad_flag_is_refused_before_any_trial(flag, message, capsys):
     assert [path.name for path in Path().iterdir()] == ["study.yaml"]
 
 
+@pytest.mark.slow
 def test_a_mended_typo_runs_and_the_base_may_be_a_saved_config(capsys):
     Path("config.yaml").write_text(shipped_configs()["dqn/cartpole"].read_text())
     small = {"config": "config.yaml", "seeds": 1, "grid": {}}
@@ -172,6 +174,7 @@ def test_a_diverged_trial_counts_against_its_variant(capsys):
     assert "| 5 of 5 | diverged | 3 | 1 |" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_every_shipped_study_names_real_settings():
     studies = [read_study(name) for name in STUDIES]
     parse_fit_arguments([each.arguments(each.points[-1]) for each in studies])

@@ -117,7 +117,7 @@ class Replay:
             self.buffer.sampler.load_state_dict(copy.deepcopy(mine["sampler"]))  # Not mapped
             self._generator.set_state(mine["generator"].clone())
             self._drawn = deque(
-                Transition._make(c if c is None else c.clone() for c in batch)
+                Transition(*(c if c is None else c.clone() for c in batch))  # type: ignore[arg-type]
                 for batch in mine["drawn"]
             )
 

@@ -22,7 +22,8 @@ _MARKS = ("point", "comma")
 _DATE = (
     r"(?i)^(\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{4}-\d\d$|\d{1,2}:\d\d"
     r"|((0?[1-9]|1[0-2])[/-]|(0[1-9]|1[0-2])\.)(19|20)\d\d$"
-    r"|(\d{1,2}[- ])?(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[- ]\d)"
+    r"|(\d{1,2}[- ])?(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?"
+    r"|sep(t|tember)?|oct(ober)?|(nov|dec)(ember)?)[- ]\d)"
 )
 _LARGEST_NUMBER = float(np.finfo(np.float32).max)
 
@@ -32,10 +33,12 @@ def kind_of(sheet: Sheet, name: str) -> Kind:
     if (dtype := sheet.frame[name].dtype).is_temporal():
         return "date"
     if dtype.is_numeric():
-        return "number"
+        return "empty" if sheet.is_blank(name).all() else "number"
     if not len(text := sheet.sample().text(name).drop_nulls()):
         text = sheet.text(name).drop_nulls()
     if not len(text):
+        return "empty"
+    if text.str.to_lowercase().is_in(_GAP_WORDS).all() and is_missing(sheet, name).all():
         return "empty"
     text = text.filter(~text.str.to_lowercase().is_in(_NO_NUMBER))
     shares = {
@@ -49,13 +52,21 @@ def kind_of(sheet: Sheet, name: str) -> Kind:
     return "date" if is_most["date"] else "number" if is_most["number"] else "text"
 
 
+def is_missing(sheet: Sheet, name: str, *, among_numbers: bool = False) -> Array:
+    """Blank, or a program's word for that. "None" may be a category, but is no number."""
+    if sheet.frame[name].dtype != pl.String:
+        return sheet.is_blank(name)
+    words = sheet.text(name).str.to_lowercase()
+    return words.is_in(_NO_NUMBER if among_numbers else _GAP_WORDS).fill_null(True).to_numpy()
+
+
 def numbers(sheet: Sheet, name: str, fix: str = "Write it as a plain number.") -> Array:
     cells = sheet.raw(name)
     if cells.dtype.is_numeric() or cells.dtype == pl.Boolean:
         values = cells.cast(pl.Float64).to_numpy()
     else:
         values = _parsed(cells.cast(pl.String), decimal_mark(sheet, name)).to_numpy()
-        _require_one_currency(sheet, name)
+        _require_one_unit(sheet, name, values)
     if not (is_sound := np.abs(values) <= _LARGEST_NUMBER).all():
         cell = sheet.text(name)[index := int(is_sound.argmin())]
         is_missing = cell is None or cell.lower() in _NO_NUMBER
@@ -64,7 +75,12 @@ def numbers(sheet: Sheet, name: str, fix: str = "Write it as a plain number.") -
     return values
 
 
-def _require_one_currency(sheet: Sheet, name: str) -> None:
+def _require_one_unit(sheet: Sheet, name: str, values: Array) -> None:
+    has_sign = sheet.text(name).str.ends_with("%").fill_null(False).to_numpy()
+    if has_sign.any() and (is_plain := ~has_sign & (np.abs(values) > 0)).any():
+        odd = has_sign if has_sign.sum() <= is_plain.sum() else is_plain
+        problem = "percentages stand among plain numbers. Write them all in one way."
+        sheet.refuse(name, int(odd.argmax()), problem)
     if sheet.sample().text(name).str.contains(_CURRENCY).any():
         signs = sheet.text(name).str.extract(_CURRENCY, 0)
         first = signs.drop_nulls()[0]
@@ -120,8 +136,11 @@ def _parsed(cells: pl.Series, mark: str) -> pl.Series:
 
 def flags(sheet: Sheet, name: str) -> Array:
     text = sheet.text(name)
-    words = text.str.to_lowercase().str.replace(r"^([01])[.,]0*$", "$1")
+    words = text.str.to_lowercase()
     values = words.replace_strict(FLAG_WORDS, default=None, return_dtype=pl.Float64)
+    amounts = words.str.replace(",", ".").cast(pl.Float64, strict=False)
+    is_flag = ((amounts == 0) | (amounts == 1)).fill_null(False)
+    values = amounts.zip_with(is_flag, values)
     if values.has_nulls():
         cell = text[index := values.is_null().arg_true()[0]]
         problem = f"{cell!r} is neither true nor false. Write TRUE, yes or 1, or FALSE, no or 0."
@@ -152,11 +171,11 @@ def labelled(sheet: Sheet, name: str) -> tuple[Array, list[Label]]:
         is_whole = (values % 1 == 0).all() and (values.abs() < 2**53).all()
         if not values.has_nulls():
             if not is_whole:
-                _require_one_spelling(sheet, name, indices, texts, values.to_list())
+                require_one_spelling(sheet, name, indices, texts, values.to_list())
             labels = [int(value) if is_whole else value for value in values]
     else:
         keys = [folded(text).rstrip(".") for text in texts]
-        _require_one_spelling(sheet, name, indices, texts, keys)
+        require_one_spelling(sheet, name, indices, texts, keys)
     ordered = sorted(
         set(labels), key=lambda label: str(label).casefold() if isinstance(label, str) else label
     )
@@ -172,7 +191,7 @@ def require_no_stand_ins(sheet: Sheet, name: str, fix: str) -> None:
         sheet.refuse(name, index, f"{text[index]!r} looks like a missing value. Fill it in, {fix}.")
 
 
-def _require_one_spelling(
+def require_one_spelling(
     sheet: Sheet, name: str, indices: Array, texts: list[str], keys: Sequence[Label]
 ) -> None:
     seen: dict[Label, str] = {}
@@ -182,10 +201,11 @@ def _require_one_spelling(
             sheet.refuse(name, int((indices == code).argmax()), problem + "rename one.")
 
 
-def known_codes(sheet: Sheet, name: str, known: Labels) -> Array:
-    """Each cell's index among a model's labels."""
+def known_codes(sheet: Sheet, name: str, known: Labels, new: int | None = None) -> Array:
+    """Each cell's index among a model's labels, or else `new`, if that is given."""
     indices, labels = labelled(sheet, name)
     found = [known.find(label) for label in labels]
+    found = [new if index is None else index for index in found]
     if None in found:
         code = found.index(None)
         sheet.refuse(name, int((indices == code).argmax()), known.complaint(labels[code]))

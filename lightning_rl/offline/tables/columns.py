@@ -1,19 +1,21 @@
 """Which column of a table plays which part, and what its features are."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import polars as pl
 
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.offline.tables import cells
+from lightning_rl.offline.tables.episodes import END_ROLES
+from lightning_rl.offline.tables.formats import bare_key
 from lightning_rl.offline.tables.options import TableOptions
-from lightning_rl.offline.tables.sheet import Sheet, bare_key
+from lightning_rl.offline.tables.sheet import Sheet
 from lightning_rl.spaces.table_terms import (
-    FLAG_WORDS,
+    MASK_LIST,
     MASK_PREFIX,
-    Label,
     Labels,
     TableTerms,
     are_flags,
@@ -27,31 +29,37 @@ _USUAL_NAMES = {
     "trajectory trajectory_id traj traj_id",
     "action": "action actions act decision",
     "reward": "reward rewards rew",
+    "propensity": "propensity propensities propensity_score pscore action_prob action_probability",
     "terminated": "terminated terminal terminals termination terminations is_terminal",
-    "truncated": "truncated truncation truncations timeout timeouts is_truncated",
+    "truncated": "truncated truncation truncations timeout timeouts is_truncated "
+    "timelimit.truncated info.timelimit.truncated",
     "done": "done dones is_done",
     "step": "step timestep step_id step_number step_no step_index t time timestamp datetime date",
 }
 USUAL_NAMES = {role: names.split() for role, names in _USUAL_NAMES.items()}
 NEXT_PREFIX = "next_"
-_REQUIRED = ("episode", "action", "reward")
-_IDENTIFIER = re.compile(r"(?i:(^|[\W_])(id|uuid|guid)|^(index|idx|row|unnamed: \d+))$|[a-z]I[dD]$")
+_REQUIRED = ("action", "reward")
+_IDENTIFIER = re.compile(r"(?i:(^|[\W_])(id|uuid|guid))$|[a-z]I[dD]$")
+_ROW_NUMBER = re.compile(r"(?i)index|idx|row|unnamed: [\d.]+|level_\d+|__index_level_\d+__")
+_EARLIER = re.compile(r"(?i)(^|[\W_])(prev|previous|last|lag|lagged|prior)($|[\W_\d])")
+_ROWS_COMPARED = 2000
 _DATED = re.compile(r"(?i)(^|(?<!\bto)(?<!_to)[\W_])(date|datetime|timestamp)$")
 _MOST_CATEGORIES = 1000
 # With fewer rows or episodes, values may all differ by chance.
 _ENOUGH_TO_TELL = 30
-_FIX = "Fix it, or list the column in table.categories or table.ignore."
 
 
 class Features(NamedTuple):
     names: list[str]
     left_out: dict[str, str]
     """Why, for each column."""
+    following: list[str]
+    """The columns of the next observation, if the table has one for each feature."""
 
 
 def find_roles(sheet: Sheet, options: TableOptions, earlier: Mapping[str, str]) -> dict[str, str]:
     """`earlier` are the roles in the table that a model learnt from."""
-    named = {role: getattr(options, role, None) for role in USUAL_NAMES}
+    named = {role: options.column_of(role) for role in USUAL_NAMES}
     roles = {
         role: sheet.require(name, f"table.{role} names") for role, name in named.items() if name
     }
@@ -69,52 +77,106 @@ def find_roles(sheet: Sheet, options: TableOptions, earlier: Mapping[str, str]) 
             f"{listed(sheet.names)}. Rename them, or name them with the table options, as in "
             f"{' '.join(f'--data.table.{role} NAME' for role in lacking)}."
         )
+    if options.episode is None and roles.keys().isdisjoint(("episode", *END_ROLES)):
+        _require_no_sign_of_episodes(sheet, roles)
     return roles
 
 
-def next_column(sheet: Sheet, name: str) -> str | None:
-    return sheet.find(NEXT_PREFIX + name) or sheet.find(f"{name}_next")
+def _require_no_sign_of_episodes(sheet: Sheet, roles: Mapping[str, str]) -> None:
+    step = roles.get("step", "")
+    names = (name for name in sheet.names if name not in roles.values())
+    for name in [*filter(_IDENTIFIER.search, names), *[step] * ("step" in key_of(step))]:
+        if sheet.raw(name).n_unique() <= len(sheet) / 2:
+            raise ConfigurationError(
+                f"{sheet.path} has no column for the episode, but the values of {name!r} recur. "
+                "Name the column that joins rows into episodes as table.episode, or if each row "
+                "is a decision on its own, set table.episode to ''."
+            )
 
 
 def choose_features(
-    sheet: Sheet, roles: Mapping[str, str], options: TableOptions, is_last: Array
+    sheet: Sheet,
+    roles: Mapping[str, str],
+    options: TableOptions,
+    is_last: Array,
+    needed: list[str] | None = None,
 ) -> Features:
-    ignored = [sheet.require(name, "table.ignore names") for name in options.ignore]
-    if options.features is not None:
-        names = [sheet.require(name, "table.features names") for name in options.features]
+    """`needed` are the columns of a model, which take the place of any choice."""
+    ignored = sheet.require_all(options.ignore, "table.ignore names")
+    given = needed
+    if given is None and options.features is not None:
+        given = sheet.require_all(options.features, "table.features names")
+    free = [name for name in sheet.names if name not in (*roles.values(), *ignored)]
+    free = [name for name in free if not _is_mask(sheet, name)]
+    if given is not None:
         for role in ("action", "reward"):
-            if roles[role] in names:
+            if roles[role] in given:
                 raise ConfigurationError(
                     f"table.features lists {roles[role]!r}, which is the {role} and is not known "
                     "before the decision. Remove it."
                 )
-        names, left_out = [name for name in dict.fromkeys(names) if name not in ignored], {}
+        names, left_out = [name for name in given if needed or name not in ignored], {}
+        later = _successors(sheet, names, [name for name in free if name not in names], is_last)
     else:
-        coded = [sheet.require(name, "table.categories names") for name in options.categories]
-        keys = {key_of(name) for name in sheet.names}
-        of_next = {form for key in keys for form in (f"next{key}", f"{key}next")}
-        others = [
-            name
-            for name in sheet.names
-            if name not in (*roles.values(), *ignored)
-            and key_of(name) not in of_next
-            and not _is_mask(sheet, name)
-        ]
-        reasons = {
-            name: None if name in coded else _reason_to_leave_out(sheet, name, roles, is_last)
-            for name in others
-        }
-        names = [name for name in others if not reasons[name]]
-        left_out = {name: reason for name, reason in reasons.items() if reason}
-        if not all(next_column(sheet, name) for name in names):
-            later = (name for name in sheet.names if key_of(name) in of_next)
-            left_out |= dict.fromkeys(later, "it tells what came next")
+        coded = sheet.require_all(options.categories, "table.categories names")
+        reasons = {name: _reason_to_leave_out(sheet, name, roles, is_last) for name in free}
+        left_out = {name: why for name, why in reasons.items() if why and name not in coded}
+        names = [name for name in free if name not in left_out]
+        counters = roles.get("episode"), roles.get("step")
+        later = _successors(sheet, [n for n in sheet.names if n not in counters], names, is_last)
+        _require_no_lags(sheet, {name: later[name] for name in later if name in names})
+        names = [name for name in names if name not in later.values()]
     if not names:
         raise ConfigurationError(
             f"{sheet.path} has no column left for the observation, among {listed(sheet.names)}. "
             "List what was known at each decision in table.features."
         )
-    return Features(names, left_out)
+    # Where only some features have a successor, the next row has all that they say.
+    following = [later[name] for name in names] if later.keys() >= set(names) else []
+    unused = (name for name in later.values() if name not in following)
+    return Features(names, left_out | dict.fromkeys(unused, "it tells what came next"), following)
+
+
+def _successors(
+    sheet: Sheet, names: Sequence[str], candidates: Sequence[str], is_last: Array
+) -> dict[str, str]:
+    """The candidate that holds a column's value of the next row, by its name or by its values."""
+    rows = np.flatnonzero(~is_last)[:_ROWS_COMPARED]
+    now, then = sheet.take(rows), sheet.take(rows + 1)
+    by_key = {key_of(name): name for name in candidates}
+    by_values: dict[tuple[Any, ...], list[str]] = {}
+    for name in candidates:
+        by_values.setdefault(_fingerprint(now, name), []).append(name)
+    found = {}
+    for name in names:
+        key, values = key_of(name), _fingerprint(then, name)
+        later = by_key.get(f"next{key}") or by_key.get(f"{key}next")
+        changes = sum(a != b for a, b in zip(_fingerprint(now, name), values, strict=True))
+        # A few equal values may be chance, unless the names are alike too.
+        if not later and changes and len(set(values)) > 1 and by_values.get(values):
+            other = by_values[values].pop(0)
+            later = other if len(rows) >= _ENOUGH_TO_TELL / 3 or key in key_of(other) else None
+        if later:
+            found[name] = later
+    return found
+
+
+def _fingerprint(sheet: Sheet, name: str) -> tuple[Any, ...]:
+    """Alike for 1 and 1.0, and for float32 and float64."""
+    text = sheet.text(name)
+    amounts = text.cast(pl.Float64, strict=False).cast(pl.Float32).cast(pl.String)
+    return tuple(amounts.zip_with(amounts.is_not_null(), text))
+
+
+def _require_no_lags(sheet: Sheet, later: dict[str, str]) -> None:
+    """`prev_price` and `price` may both be known at the decision, or be the state and the next."""
+    for name, other in later.items():
+        if _EARLIER.search(name):
+            raise ConfigurationError(
+                f"In {sheet.path}, {other!r} holds what {name!r} holds in the next row. If it was "
+                "known before the decision, list the columns in table.features. If not, put it in "
+                "table.ignore."
+            )
 
 
 def _reason_to_leave_out(
@@ -125,6 +187,8 @@ def _reason_to_leave_out(
         return "it is empty"
     if kind == "date" or _DATED.search(name):
         return "a date"
+    if _ROW_NUMBER.fullmatch(name):
+        return "a row number"
     if _IDENTIFIER.search(name) or _is_identifier(sheet, name, kind, is_last):
         return "an identifier"
     is_time = "step" in roles and bare_key(name) in map(key_of, USUAL_NAMES["step"])
@@ -136,8 +200,9 @@ def _is_whole(sheet: Sheet, name: str) -> bool:
 
 
 def _is_mask(sheet: Sheet, name: str) -> bool:
-    words = sheet.sample().text(name).drop_nulls().str.replace(r"[.,]0*$", "").unique()
-    return name.casefold().startswith(MASK_PREFIX) and are_flags(words)
+    if not re.match(rf"(?i)({NEXT_PREFIX})?({MASK_PREFIX}|{MASK_LIST}_\d+$)", name):
+        return False
+    return are_flags(sheet.sample().text(name).drop_nulls().str.replace(r"[.,]0*$", "").unique())
 
 
 def _is_identifier(sheet: Sheet, name: str, kind: cells.Kind, is_last: Array) -> bool:
@@ -157,10 +222,18 @@ def _is_identifier(sheet: Sheet, name: str, kind: cells.Kind, is_last: Array) ->
     return count == len(sheet) and np.ptp(cells.numbers(sheet, name)) < 2 * count
 
 
-def stray_masks(sheet: Sheet, actions: Labels) -> dict[str, str]:
-    masks = (name for name in sheet.names if _is_mask(sheet, name))
-    strays = (name for name in masks if actions.masked_by(name) is None)
-    return dict.fromkeys(strays, "no action has that name")
+def require_masks_of_actions(sheet: Sheet, actions: Labels, excused: Collection[str]) -> None:
+    """A mistyped name would mask nothing. A number may be of an action that was never taken."""
+    are_numbered = all(isinstance(label, int) for label in actions.labels)
+    for name in sheet.names:
+        if name in excused or name.casefold().startswith(NEXT_PREFIX) or not _is_mask(sheet, name):
+            continue
+        if actions.masked_by(name) is None and not (are_numbered and name[-1].isdigit()):
+            raise ConfigurationError(
+                f"The column {name!r} of {sheet.path} looks like a mask, but of none of the "
+                f"actions {listed(actions.labels)}. Name it {MASK_PREFIX}<action>, or put it in "
+                "table.ignore."
+            )
 
 
 def read_masks(sheet: Sheet, actions: Labels, prefix: str = MASK_PREFIX) -> Array | None:
@@ -171,36 +244,6 @@ def read_masks(sheet: Sheet, actions: Labels, prefix: str = MASK_PREFIX) -> Arra
             masks = np.ones((len(sheet), len(actions.labels)), bool) if masks is None else masks
             masks[:, action] = cells.flags(sheet, name)
     return masks
-
-
-def own_columns(
-    parts: Sequence[tuple[Sheet, Sequence[str]]], coded: Sequence[str]
-) -> list[list[Any]]:
-    """The `columns` of new terms. `parts` are the observation's rows and names, then the next's."""
-    sheet, names = parts[0]
-    columns: list[list[Any]] = []
-    for place, name in enumerate(names):
-        if name not in coded and (kind := cells.kind_of(sheet, name)) in ("number", "flag"):
-            columns.append([name, None])
-        elif name not in coded and kind == "date":
-            sheet.refuse(name, 0, "a date is no feature. Give a number, such as an age in days.")
-        else:
-            if name not in coded:
-                cells.require_no_stand_ins(sheet, name, "or list the column in table.categories")
-            seen = [label for rows, each in parts for label in cells.labelled(rows, each[place])[1]]
-            labels: list[Label] = list(dict.fromkeys(seen))
-            columns.append([name, labels])
-    return columns
-
-
-def values_of(sheet: Sheet, name: str, labels: Labels | None) -> Array:
-    if not len(sheet):
-        return np.empty(0, int)
-    if labels is not None:
-        return cells.known_codes(sheet, name, labels)
-    is_flag = cells.kind_of(sheet, name) == "flag"
-    values = cells.flags(sheet, name) if is_flag else cells.numbers(sheet, name, _FIX)
-    return values.astype(np.float32)
 
 
 def matching(sheet: Sheet, terms: TableTerms, candidates: Sequence[str] | None) -> list[str]:
@@ -214,24 +257,3 @@ def matching(sheet: Sheet, terms: TableTerms, candidates: Sequence[str] | None) 
             "env's order, in table.features."
         )
     return list(candidates)
-
-
-def require_no_unnamed_flag(
-    sheet: Sheet, roles: Mapping[str, str], features: Sequence[str], is_last: Array
-) -> None:
-    """As a feature, a column like `churned` would make every episode seem to go on for ever."""
-    if roles.keys() & {"terminated", "done"} or (~is_last).sum() < _ENOUGH_TO_TELL:
-        return
-    ongoing, ends = sheet.take(np.flatnonzero(~is_last)), sheet.take(np.flatnonzero(is_last))
-
-    def words(rows: Sheet, name: str) -> set[float | None]:
-        return {FLAG_WORDS.get(word.lower()) for word in rows.text(name).unique().drop_nulls()}
-
-    for name in features:
-        is_never_set = words(ongoing.sample(), name) <= {0} and words(ongoing, name) <= {0}
-        if is_never_set and words(ends, name) in ({1}, {0, 1}):
-            raise ConfigurationError(
-                f"The column {name!r} of {sheet.path} is true only in the last rows of episodes. "
-                "If it ends them, name it as table.terminated, or as table.truncated if only the "
-                "record stops. Otherwise use table.ignore, or list it in table.features."
-            )

@@ -1,6 +1,7 @@
 """The tables that we write: recorded episodes, and a model's decision beside each row."""
 
-from collections.abc import Callable, Iterable, Mapping
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +10,20 @@ import polars as pl
 
 from lightning_rl._utils import files
 from lightning_rl._utils.spreadsheets import as_cell
-from lightning_rl.errors import ConfigurationError, warn
+from lightning_rl.errors import ConfigurationError
 from lightning_rl.offline.env_terms import terms_of
 from lightning_rl.offline.log import pieces
-from lightning_rl.offline.tables import cells, columns
-from lightning_rl.offline.tables.sheet import PARQUET_SUFFIXES, Sheet
+from lightning_rl.offline.tables import cells, columns, features
+from lightning_rl.offline.tables.formats import PARQUET_SUFFIXES
+from lightning_rl.offline.tables.nested import spread
+from lightning_rl.offline.tables.sheet import Sheet
 from lightning_rl.spaces import Spaces
-from lightning_rl.spaces.table_terms import MASK_PREFIX
+from lightning_rl.spaces.table_terms import MASK_PREFIX, TableTerms
 from lightning_rl.steps import Steps
 from lightning_rl.types import Array
 
 _MOST_COLUMNS = 2000
-ACTION_COLUMN, VALUE_PREFIX = "best_action", "q_"
+ACTION_COLUMN, VALUE_PREFIX, MARK_COLUMN = "best_action", "q_", "unlike_training"
 
 
 def as_table(episodes: Iterable[tuple[Steps, Any]], spaces: Spaces) -> pl.DataFrame:
@@ -59,7 +62,7 @@ def as_table(episodes: Iterable[tuple[Steps, Any]], spaces: Spaces) -> pl.DataFr
 
 
 def predict_table(
-    source: Path,
+    source: Any,
     output: Path,
     spaces: Spaces,
     q_values: Callable[[Iterable[Array]], Array],
@@ -69,18 +72,14 @@ def predict_table(
     terms = terms_of(spaces)
     sheet = Sheet.read(source, terms.columns, decimal)
     names = columns.matching(sheet, terms, None if spaces.table else sheet.names)
-    pairs = zip(names, terms.columns.values(), strict=True)
-    features = [columns.values_of(sheet, *pair) for pair in pairs]
-    batches = (
-        terms.flat([each[piece] for each in features]) for piece in pieces(len(sheet), spaces)
-    )
+    columns.require_masks_of_actions(sheet, terms.actions, names)
+    values = features.read((sheet, names), terms, takes_new=spaces.tree is None)
+    batches = (terms.flat([each[piece] for each in values]) for piece in pieces(len(sheet), spaces))
     q = q_values(map(spaces.from_flat, batches))
-    for name in columns.stray_masks(sheet, terms.actions).keys() - set(names):
-        warn(f"The column {name!r} is passed over, as no action has that name.")
     if (masks := columns.read_masks(sheet, terms.actions)) is not None:
         if not (has_choice := masks.any(1)).all():
             row = sheet.row(int(has_choice.argmin()))
-            raise ConfigurationError(f"{source}, row {row} allows no action. Leave one legal.")
+            raise ConfigurationError(f"{sheet.path}, row {row} allows no action. Leave one legal.")
         q = np.where(masks, q, np.nan)
     labels = terms.actions.labels
     added: Mapping[str, pl.Series] = {
@@ -89,18 +88,29 @@ def predict_table(
             f"{VALUE_PREFIX}{label}": pl.Series(each).fill_nan(None)
             for label, each in zip(labels, q.T, strict=True)
         },
+        MARK_COLUMN: _marks(names, values, terms),
     }
     if taken := [name for name in added if name in sheet.names]:
         raise ConfigurationError(
-            f"{source} has a column {taken[0]!r}, which the predictions would replace. Rename it."
+            f"{sheet.path} has a column {taken[0]!r}, which the output would replace. Rename it."
         )
     numeric = (name for name in names if sheet.separator and cells.kind_of(sheet, name) == "number")
     has_commas = decimal == "comma" or any(
         cells.decimal_mark(sheet, name) == "comma" for name in numeric
     )
-    frame = pl.DataFrame({**{name: sheet.raw(name) for name in sheet.names}, **added})
+    given = sheet.original if sheet.chosen is None else sheet.original[sheet.chosen]
+    frame = given.with_columns(**added)
     write_table(frame, output, sheet.separator or ",", decimal_comma=has_commas)
     return len(sheet)
+
+
+def _marks(names: Sequence[str], values: Sequence[Array], terms: TableTerms) -> pl.Series:
+    """For each row, the columns in which it is unlike any that the model learnt from."""
+    flags = map(features.is_unlike_training, values, terms.numbers.values())
+    pairs = zip(names, map(pl.Series, flags), strict=True)
+    named = (pl.when(is_unlike).then(pl.lit(name)) for name, is_unlike in pairs)
+    marks = pl.select(pl.concat_str(named, separator=" ", ignore_nulls=True)).to_series()
+    return marks.replace("", None)
 
 
 def write_table(
@@ -126,6 +136,12 @@ def write_table(
 
 
 def _as_text(cells: pl.Series) -> pl.Series:
+    if cells.dtype.is_nested():
+        return pl.Series(
+            [None if c is None else json.dumps(c, default=str) for c in cells.to_list()]
+        )
+    if cells.dtype in (pl.Binary, pl.Duration):
+        return _as_text(next(spread(cells)))
     if cells.dtype.is_numeric() or cells.dtype.is_temporal() or cells.dtype == pl.Boolean:
         return cells
     cells = cells.cast(pl.String)
