@@ -158,7 +158,8 @@ class ValueModule(NetworkOwner):
             if name in ("observation_shape", "num_actions"):
                 raise CheckpointError(
                     f"The checkpoint was trained with {name}={saved}, but this run has {now}. "
-                    "Use the env that it was trained on, and the same data.observations."
+                    "Use the env and data.observations, or the columns, that it was trained on; "
+                    "or start a new run in another folder."
                 )
             if is_fitting:
                 raise CheckpointError(

@@ -20,15 +20,16 @@ CANDIDATES = ("usual", "constant", "one_step", "many_steps")
 _ALL = slice(None)
 _TRIED, _TRIED_OF_MOST_USUAL = 0.02, 0.25
 # Under Adam, these set how fast an action's mean effect and its dependence on the state are learnt.
-_CONSTANT_PACE, _STATE_PACE = 10.0, 0.3
+_CONSTANT_PACE, _STATE_PACES = 10.0, {"propensities": 1.5, "logged": 0.3, "best": 0.3}
 _MOST_PIXELS = 16
 
 
 class Stack(nn.Module):
     """Dense networks of one form, run as one. Each gives a state's value and each action's."""
 
-    def __init__(self, networks: Sequence[nn.Module]) -> None:
+    def __init__(self, networks: Sequence[nn.Module], state_pace: float) -> None:
         super().__init__()
+        self._state_pace = state_pace
         layers = [[m for m in each.modules() if isinstance(m, nn.Linear)] for each in networks]
         by_depth = list(zip(*layers, strict=True))
         self.weights = nn.ParameterList(torch.stack([m.weight.T for m in ms]) for ms in by_depth)
@@ -44,7 +45,7 @@ class Stack(nn.Module):
             x = torch.baddbmm(bias[members], x, weight[members])
             x = (F.layer_norm(x, x.shape[-1:]) if self._normalises else x).relu()
         outputs, constants = (x @ last[members]).to(last.dtype), constants[members]
-        of_actions = _CONSTANT_PACE * constants[..., 1:] + _STATE_PACE * outputs[..., 1:]
+        of_actions = _CONSTANT_PACE * constants[..., 1:] + self._state_pace * outputs[..., 1:]
         return outputs[..., :1] + constants[..., :1], of_actions, x
 
 
@@ -78,7 +79,10 @@ class Folds(QNetwork):
     ) -> None:
         shapes = shape.values() if isinstance(shape, dict) else [shape]
         inputs = sum(_thinned(torch.zeros(1, *each)).numel() for each in shapes)
-        stacks = {p: Stack([dense(inputs, num_actions + 1) for _ in range(count)]) for p in PARTS}
+        stacks = {
+            p: Stack([dense(inputs, num_actions + 1) for _ in range(count)], _STATE_PACES[p])
+            for p in PARTS
+        }
         body = nn.ModuleDict(stacks)
         super().__init__(body, shape, num_actions, scale_observations=scale_observations)
         self.count, self.kept = count, copy.deepcopy(body).requires_grad_(False)
@@ -99,6 +103,13 @@ class Folds(QNetwork):
             leaves = [scale(x) for scale, x in zip(self.observation_scales, leaves, strict=True)]
         return torch.cat([_thinned(leaf.to(self.unit.dtype)).flatten(1) for leaf in leaves], 1)
 
+    @torch.no_grad()
+    def start_from(self, frequencies: Tensor) -> None:
+        """Take these for the log's action probabilities in every state."""
+        for weights in self.body, self.kept:
+            constants = [*weights["propensities"].parameters()][-1]
+            constants[..., 1:] = frequencies.log().to(constants) / _CONSTANT_PACE
+
     def propensities(self, x: Tensor, members: slice = _ALL) -> Tensor:
         return self.kept["propensities"](x, members)[1].softmax(-1)
 
@@ -110,19 +121,33 @@ class Folds(QNetwork):
         value, logged_q, best_q = (self.center + self.unit * each for each in values)
         return Opinion(propensities, value, logged_q, best_q, best[2])
 
-    def candidates(self, opinion: Opinion, members: slice = _ALL) -> Tensor:
-        """Q-values whose greedy policy is each of `CANDIDATES`, along a new first dimension."""
+    def candidates(self, opinion: Opinion, members: slice = _ALL) -> tuple[Tensor, ...]:
+        """Q-values whose greedy policy is each of `CANDIDATES`."""
         propensities, value, logged_q, best_q, _ = opinion
         # On the scale of the other candidates' advantages, so that members have an equal say.
         spread = logged_q.amax(-1, True) - logged_q.amin(-1, True) + 1e-3 * self.unit
         usual = value + spread * (propensities / propensities.amax(-1, True) - 1)
-        return torch.stack([usual, value + self.effects[members], logged_q, best_q])
+        return usual, value + self.effects[members], logged_q, best_q
+
+    def forward(self, observations: Observations, members: slice = _ALL) -> Tensor:
+        opinion = self.opinion(observations, members)
+        q, *others = self.candidates(opinion, members)
+        for index, other in enumerate(others, 1):
+            q = torch.where(self.choice[members, None, None] == index, other, q)
+        return untried_last(q.mean(0), opinion.propensities.mean(0), self.unit)
+
+
+class Member(nn.Module):
+    """The Q-network of one member alone."""
+
+    takes_uint8 = True
+
+    def __init__(self, folds: Folds, index: int) -> None:
+        super().__init__()
+        self.folds, self._members = folds, slice(index, index + 1)
 
     def forward(self, observations: Observations) -> Tensor:
-        opinion = self.opinion(observations)
-        chosen = self.choice == torch.arange(len(CANDIDATES), device=self.choice.device)[:, None]
-        q = (self.candidates(opinion) * chosen[..., None, None]).sum(0).mean(0)
-        return untried_last(q, opinion.propensities.mean(0), self.unit)
+        return self.folds(observations, self._members)
 
 
 def q_of(outputs: Sequence[Tensor], propensities: Tensor) -> Tensor:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import gymnasium as gym
-import numpy as np
 import torch
 
 from lightning_rl._utils import files
@@ -154,7 +153,9 @@ def estimate(
     require_count("--updates", updates)
     require_count("--seed", seed, minimum=0)
     if source is None or [ckpt_path, action, proposed].count(None) != 2:
-        raise ConfigurationError("Give --source, and one of --ckpt_path, --action and --proposed.")
+        raise ConfigurationError(
+            "Give --source, and just one of --ckpt_path, --action and --proposed."
+        )
     if ckpt_path is not None and gamma is not None:
         raise ConfigurationError("A checkpoint brings its own discount. Remove --gamma.")
     gamma, table = (
@@ -173,7 +174,10 @@ def estimate(
             found = appraise_actions(log, _given_actions(log, action), gamma, seed, updates)
         else:
             model, data = stack.enter_context(saved_policy(ckpt_path, trust=trust))
-            log = read_log(source, _as_in_training(table, data.get("table") or {}), model.spaces)
+            log = read_log(source, _as_in_training(table, data, source), model.spaces)
+            last = Path(ckpt_path).resolve().with_name("last.ckpt")
+            if Path(name_of(source)).resolve() in (last, last.parent):
+                model.seen_episodes = {"source": log.name}  # It is the run's own replay.
             print(log.summary(name_of(source)), flush=True)
             found, gamma = appraise(log, model, seed, updates), model.gamma
         print(_in_words(found, log, gamma), flush=True)
@@ -184,8 +188,11 @@ def estimate(
     return result
 
 
-def _as_in_training(table: TableOptions, saved: Mapping[str, Any]) -> TableOptions:
+def _as_in_training(table: TableOptions, data: Mapping[str, Any], source: Any) -> TableOptions:
     """The model knows its columns, but not how its table's episodes and propensities were meant."""
+    saved = data.get("table") or {}
+    if table.propensity is None and Path(name_of(source)).name == Path(data.get("source", "")).name:
+        table = dataclasses.replace(table, propensity=saved.get("propensity"))
     unnamed = [role for role in ("episode", "step", "propensity") if getattr(table, role) is None]
     return dataclasses.replace(
         table,
@@ -194,12 +201,12 @@ def _as_in_training(table: TableOptions, saved: Mapping[str, Any]) -> TableOptio
     )
 
 
-def _given_actions(log: Log, action: str | None) -> Array:
+def _given_actions(log: Log, action: str | None) -> Array | int:
     if action is not None:
         labels = Labels("action", log.labels)
         if (index := labels.find(action)) is None:
             raise ConfigurationError(f"The log has no action {action!r}, but {listed(log.labels)}.")
-        return np.full((2, len(log)), index)
+        return index
     if log.proposed is None:
         raise ConfigurationError("--proposed names a column, so --source must be a table.")
     return log.proposed
@@ -224,6 +231,8 @@ def _in_words(found: Appraisal, log: Log, gamma: float) -> str:
         for name, each in found.constants.items()
         if not each.doubts()
     }
+    both = f"The fitted estimate is {policy.fitted:,.5g}, and the doubly robust one "
+    both += f"{worth(policy.doubly_robust)}."
     discounted = f", discounted by {gamma:g} a step" * log.looks_ahead
     lines = [
         f"\nThe mean return from the log's first states{discounted}, with 95% intervals:",
@@ -232,8 +241,7 @@ def _in_words(found: Appraisal, log: Log, gamma: float) -> str:
         found.method,
         *["All count what would have followed where an episode merely stops."]
         * bool(log.is_cut.any()),
-        f"The fitted estimate is {policy.fitted:,.5g}, and the doubly robust one "
-        f"{worth(policy.doubly_robust)}.",
+        *[both] * (not found.doubts),
         NOT_COVERED,
     ]
     return "\n".join(lines)

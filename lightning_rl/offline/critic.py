@@ -12,7 +12,6 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from lightning_rl._utils.seeds import Stream, chance_of_its_own, derive_seed
 from lightning_rl.data.stream import Loader
-from lightning_rl.errors import ConfigurationError
 from lightning_rl.modules import DQN
 from lightning_rl.networks.folds import Folds
 from lightning_rl.offline.cross_fitting import CrossFitting
@@ -23,16 +22,16 @@ from lightning_rl.types import Array, Transition
 _FOLDS, _FEWEST_FOLDS, _ROWS_OF_A_FOLD = 5, 3, 50
 
 
-def fit_critic(
-    log: Log, gamma: float, seed: int, updates: int, next_actions: Array | None = None
-) -> tuple[Split, Folds]:
-    """With `next_actions`, a policy's after each step, its `best` Q-values are that policy's: this
-    is fitted Q evaluation (Le et al. 2019), as Q-learning in which no other action is legal."""
-    if (count := min(_FOLDS, log.episodes)) < _FEWEST_FOLDS:
-        raise ConfigurationError("An estimate needs at least three episodes. Use a longer log.")
+def split_of(log: Log, seed: int, known: Array | None = None, count: int | None = None) -> Split:
+    count = count or int(np.clip(log.episodes, _FEWEST_FOLDS, _FOLDS))
+    return Split.drawn(log, count, np.random.default_rng(seed), known)
+
+
+def fit_critic(split: Split, gamma: float, seed: int, updates: int) -> Folds:
+    """With the split's `next_actions`, its `best` Q-values are those of that policy: this is fitted
+    Q evaluation (Le et al. 2019), as Q-learning in which no other action is legal."""
+    log, count = split.log, split.count
     rng = np.random.default_rng(seed := derive_seed(seed, Stream.VALIDATION))
-    split = Split.drawn(log, count, rng)
-    split.next_actions = next_actions
 
     def batches() -> Iterator[Transition]:
         for _ in range(updates):
@@ -57,7 +56,7 @@ def fit_critic(
         )
         trainer.fit(model, Loader(batches, updates))
     assert isinstance(model.network, Folds)
-    return split, model.network
+    return model.network
 
 
 @contextmanager

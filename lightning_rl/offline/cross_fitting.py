@@ -49,27 +49,27 @@ class CrossFitting(Callback):
             network.kept_at.zero_()
         checks = (n for n in range(trainer.global_step, 0, -1) if self._is_check(n))
         network.learning = _still_learning(network, next(checks, 0), len(self._split.log))
+        trainer.should_stop |= not network.learning
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
         updates, network = trainer.global_step, pl_module.network
         if updates == self._updates or not isinstance(network, Folds):
             return
-        self._updates, is_last = updates, trainer.should_stop or updates >= self._last
+        self._updates, is_last = updates, updates >= self._last
         if not (is_last or self._is_check(updates)):
             return
         self._keep_the_better(trainer, pl_module, network)
         network.learning = _still_learning(network, updates, len(self._split.log))
         if not network.learning:
             trainer.should_stop = True
-            if not self._given:
-                announce(
-                    trainer, f"\nThe held-out losses have stopped falling, at update {updates:,}."
-                )
-        if not self._given:
-            if is_last or not network.learning:
-                _choose(network, self._split, pl_module.gamma)
-            for buffer in network.choice, network.effects:
-                buffer.copy_(trainer.strategy.broadcast(buffer.cpu()))
+        if self._given or (network.learning and not is_last):
+            return
+        if not is_last:
+            announce(trainer, f"\nThe held-out losses have stopped falling, at update {updates:,}.")
+        if trainer.is_global_zero:
+            _choose(network, self._split, pl_module.gamma)
+        for buffer in network.choice, network.effects:
+            buffer.copy_(trainer.strategy.broadcast(buffer.cpu()))
 
     def _is_check(self, updates: int) -> bool:
         """A small log is learnt by heart within a few hundred updates, so those are watched."""
@@ -115,6 +115,8 @@ def _learn_units(network: Folds, split: Split, gamma: float, scales_rewards: boo
     count = next(pieces(len(log), log.spaces)).stop
     sample = log.transitions(np.linspace(0, len(log) - 1, count, dtype=int)).to(device)
     learn_scales(network, sample.observation, sample.reward, waits=False, gather=_on_cpu)
+    counts = np.bincount(log.column("action"), minlength=network.num_actions) + 0.01
+    network.start_from(torch.tensor(counts / counts.sum()))
     if scales_rewards:
         returns, rewards = log.whole_returns(gamma), log.column("reward").astype(float)
         network.center.fill_(returns.mean())

@@ -41,12 +41,13 @@ from lightning_rl.offline.sources import Frame, name_of, read_log, require_alike
 from lightning_rl.offline.split import Split
 from lightning_rl.offline.tables.options import TableOptions
 from lightning_rl.spaces import Spaces
-from lightning_rl.types import Agent, Array, Auto, Episodes, HeldOut
+from lightning_rl.types import Agent, Array, Auto, Episodes, HeldOut, State
 
 _BATCHES_PER_DRAW = 32
-_FEWEST_UPDATES, _MOST_UPDATES, _STEPS_PER_UPDATE = 2000, 6000, 100
+_FEWEST_UPDATES, _MOST_UPDATES = 1000, 6000
 _MOST_HELD_OUT_STEPS = 200_000
 _HELD_OUT, _FEWEST_EPISODES = 0.2, 10
+_CRITICS_FOLDS = 5
 _STEPS_IN_A_VALIDATION = 15_000
 _SPLIT, _BATCHES = range(2)
 
@@ -68,7 +69,7 @@ class OfflineDataModule(StreamDataModule):
     Args:
         source: A table or data frame, a Minari dataset's id or folder, or a run's folder.
         table: How to read a table whose columns do not have the usual names.
-        total_updates: The budget; 6,000, or with folds from 2,000 up to that, by the log's
+        total_updates: The budget; 6,000, or with folds from 1,000 up to that, by the log's
             length. A network with folds also stops once it learns no more.
         batch_size: Steps in each update, over all ranks.
         held_out: The share of the episodes that a single network does not learn from, if there is
@@ -157,9 +158,11 @@ class OfflineDataModule(StreamDataModule):
         return {CrossFitting: CrossFitting(), Report: Report()}
 
     def setup(self, stage: str) -> None:
-        self.log.storage.gamma = self._meet_module(self.spaces.description)
+        self._meet_module(self.spaces.description)
         if self._derived:
-            fewer = min(max(len(self.log) // _STEPS_PER_UPDATE, _FEWEST_UPDATES), _MOST_UPDATES)
+            fewer = int(
+                np.clip(round(10 * len(self.log) ** 0.5, -2), _FEWEST_UPDATES, _MOST_UPDATES)
+            )
             self.total_env_steps = fewer if self._folds else _MOST_UPDATES
             self._record_hyperparameters()
         super().setup(stage)
@@ -183,10 +186,9 @@ class OfflineDataModule(StreamDataModule):
     def _rng(self, *place: int) -> np.random.Generator:
         return np.random.default_rng(derive_seed(self.seed, Stream.SAMPLES, *place))
 
-    def _met_before(self) -> Array:
-        record = getattr(self.trainer.lightning_module, "seen_episodes", None)
-        folds = seen.folds_in(record, self.log)
-        return np.full(self.log.episodes, seen.NEW) if folds is None else folds
+    @property
+    def _record(self) -> State | None:
+        return getattr(self.trainer.lightning_module, "seen_episodes", None)
 
     @cached_property
     def split(self) -> Split:
@@ -198,14 +200,8 @@ class OfflineDataModule(StreamDataModule):
                 "With model.folds each fold is held out in turn. Leave data.held_out as it is, or "
                 "set model.folds to 0."
             )
-        drawn, met = Split.drawn(self.log, network.count, self._rng(_SPLIT)), self._met_before()
-        folds = np.where(met < 0, drawn.folds, met)
-        if len(np.unique(folds)) < network.count:
-            raise ConfigurationError(
-                f"The log's {self.log.episodes} episode(s) are too few for {network.count} folds. "
-                "Split a long record into more episodes, or lower model.folds."
-            )
-        return Split(self.log, folds, network.count)
+        known = seen.folds_in(self._record, self.log)
+        return Split.drawn(self.log, network.count, self._rng(_SPLIT), known)
 
     @cached_property
     def _roles(self) -> "_Roles":
@@ -228,8 +224,12 @@ class OfflineDataModule(StreamDataModule):
         else:
             folds = np.full(self.log.episodes, seen.USED)
             folds[self._roles.untouched] = 0
-            folds[self._met_before() == seen.USED] = seen.USED
-        self.trainer.lightning_module.seen_episodes = seen.record_of(self.log, folds)  # type: ignore[assignment]
+            if self._record and "episodes" in self._record:
+                folds[seen.surely_used(self._record, seen.folds_in(self._record, self.log))] = (
+                    seen.USED
+                )
+        module: Any = self.trainer.lightning_module
+        module.seen_episodes = seen.record_of(self.log, folds, self._record)
         return super().train_dataloader()
 
     def _close(self) -> None:
@@ -297,7 +297,12 @@ class OfflineDataModule(StreamDataModule):
 
     @cached_property
     def _critic(self) -> tuple[Split, Folds]:
-        return fit_critic(self.log, self.log.storage.gamma, self.seed, self.estimate_updates)
+        known = np.full(self.log.episodes, seen.USED)  # The untouched episodes stay so.
+        order = self._rng(_SPLIT).permutation(len(known))
+        order = order[~np.isin(order, self._roles.untouched)]
+        known[order] = np.arange(len(order)) % (count := min(len(order), _CRITICS_FOLDS))
+        split, gamma = Split(self.log, known, count), self.trainer.lightning_module.gamma
+        return split, fit_critic(split, gamma, self.seed, self.estimate_updates)  # type: ignore[arg-type]
 
     # Resuming
 

@@ -1,19 +1,20 @@
 """What a policy is worth, judged from a log alone, by episodes that had no part in making it."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.functional import greedy_action
-from lightning_rl.networks.folds import Folds
+from lightning_rl.networks.folds import Folds, Member
 from lightning_rl.offline import seen
-from lightning_rl.offline.critic import fit_critic
+from lightning_rl.offline.critic import fit_critic, split_of
 from lightning_rl.offline.findings import Candidate, Finding, findings
-from lightning_rl.offline.judge import Judge, States
-from lightning_rl.offline.log import Log, pieces
+from lightning_rl.offline.judge import Choice, Judge, States
+from lightning_rl.offline.log import Log, pieces_to_value
 from lightning_rl.offline.split import Split
-from lightning_rl.policies import RecurrentEpsilonGreedy
+from lightning_rl.policies import EpsilonGreedy, RecurrentEpsilonGreedy
 from lightning_rl.types import Array, Policy
 
 UPDATES = 1500
@@ -79,43 +80,51 @@ def appraise(log: Log, model: Any, seed: int, updates: int) -> Appraisal:
             "in its env, with `test`."
         )
     record, network = getattr(model, "seen_episodes", None), getattr(model, "network", None)
-    folds = seen.folds_in(record, log)
-    if folds is not None and isinstance(network, Folds):
-        drawn = Split.drawn(log, network.count, np.random.default_rng(seed)).folds
-        split = Split(log, np.where(folds < 0, drawn, folds), network.count)
+    folds, gamma = seen.folds_in(record, log), model.gamma
+    if isinstance(network, Folds) and (folds >= 0).any():
+        split = split_of(log, seed, folds, network.count)
         method = (
             "The model has learnt from this log, so each episode judges the one of its "
             f"{network.count} members that never saw it."
         )
-        return _appraisal(split, network, model.gamma, Judge.own_choice, method)
-    actions = actions_of(model.greedy_policy, log)
-    if folds is None and not (record and record.get("source") == log.name):
-        return appraise_actions(log, actions, model.gamma, seed, updates)
-    if folds is not None and (among := folds != seen.USED).sum() > 1:
-        method = (
-            f"The model has learnt from this log, so only {among.sum():,} untouched episodes judge."
+        if (folds >= 0).all() and len(folds) == len(record["episodes"]):  # type: ignore[index]
+            return _appraisal(split, network, gamma, Judge.own_choice, method)
+        # Another log may have been kept under other habits than the members know.
+        critic = fit_critic(split, gamma, seed, updates)
+        return _appraisal(split, critic, gamma, partial(_of_member, network, log), method)
+    actions, among = actions_of(model.greedy_policy, log), ~seen.surely_used(record, folds)
+    if among.sum() < 2:
+        found = appraise_actions(log, actions, gamma, seed, updates)
+        doubt = (
+            "The model has learnt from these episodes and kept none to judge it, so the estimate "
+            "is likely too high. Give a log that it has not seen."
         )
-        return appraise_actions(log, actions, model.gamma, seed, updates, among, method)
-    found = appraise_actions(log, actions, model.gamma, seed, updates)
-    doubt = (
-        "The model has learnt from these episodes and kept none to judge it, so the estimate is "
-        "likely too high. Give a log that it has not seen, or train anew with the default settings."
-    )
-    return found._replace(doubts=[doubt, *found.doubts])
+        return found._replace(doubts=[doubt, *found.doubts])
+    found = appraise_actions(log, actions, gamma, seed, updates, among)
+    untouched = f"The model has learnt from this log, so only {among.sum():,} other episodes judge."
+    return found if among.all() else found._replace(method=untouched)
+
+
+def _of_member(network: Folds, log: Log, judge: Judge) -> Choice:
+    member = EpsilonGreedy(Member(network, judge.member), network.num_actions)
+    return following(actions_of(member, log))(judge)
 
 
 def appraise_actions(
     log: Log,
-    actions: Array,
+    actions: Array | int,
     gamma: float,
     seed: int,
     updates: int,
     among: Array | None = None,
-    method: str = "Each episode judges by networks that were fitted to the others.",
 ) -> Appraisal:
-    """`actions` are a policy's before and after each step."""
-    split, network = fit_critic(log, gamma, seed, updates, actions[1])
-    return _appraisal(split, network, gamma, following(actions), method, among)
+    """`actions` are a policy's before and after each step, or one for all."""
+    split, method = split_of(log, seed), "Each episode judges by networks fitted to the others."
+    if isinstance(actions, int):
+        policy = _always(actions)
+    else:
+        policy, split.next_actions = following(actions), actions[1]
+    return _appraisal(split, fit_critic(split, gamma, seed, updates), gamma, policy, method, among)
 
 
 def _appraisal(
@@ -132,6 +141,13 @@ def _appraisal(
     constants = {
         split.log.labels[action]: each for action, each in zip(common, others, strict=True)
     }
+    if split.log.stops_beyond_itself():
+        doubt = (
+            "Most episodes stop in a state beyond all in which the log decides, so it cannot tell "
+            "what would follow. Give whole episodes, leave out the column that only counts up, or "
+            "if nothing follows, set table.stops_terminate."
+        )
+        return Appraisal(found, {}, method, [doubt])
     return Appraisal(found, constants, method, found.doubts())
 
 
@@ -150,13 +166,12 @@ def _always(action: int) -> Candidate:
     return lambda _: choice
 
 
-def actions_of(policy: Policy, log: Log, rows: Array | None = None) -> Array:
-    """A policy's action before and after each step, or each of `rows`, shaped `(2, steps)`."""
+def actions_of(policy: Policy, log: Log) -> Array:
+    """A policy's action before and after each step, shaped `(2, steps)`."""
     actions, rng = np.zeros((2, len(log)), int), np.random.default_rng(0)
-    rows = np.arange(len(log)) if rows is None else rows
-    for piece in pieces(len(rows), log.spaces):
-        both = log.storage.observations(here := rows[piece], here)
+    for piece in pieces_to_value(len(log), log.spaces):
+        both = log.storage.observations(rows := np.arange(piece.start, piece.stop), rows)
         for is_after in (False, True)[: 1 + log.looks_ahead]:
-            mask = log.masks(here, is_after=is_after)
-            actions[int(is_after), here] = policy(both[is_after].numpy(), rng, mask)
+            mask = log.masks(rows, is_after=is_after)
+            actions[int(is_after), rows] = policy(both[is_after].numpy(), rng, mask)
     return actions

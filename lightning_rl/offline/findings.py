@@ -21,6 +21,7 @@ OVERLAP_BANDS = 0, 0.01, 0.05, 0.2, 0.5, 1
 """Of how often the log takes the policy's action in a state."""
 _MOST_RISK = 0.1
 _NEGLIGIBLE = 0.02
+_SKEW_OF_RARE_REWARDS = 2
 
 Candidate = Callable[[Judge], Choice]
 """A policy, which may be another for each member."""
@@ -106,8 +107,7 @@ def findings(
 
 def judge_of(split: Split, network: Folds, gamma: float, member: int, most_steps: int) -> Judge:
     learnt = split.episodes(member, range(FIRST_LEARNT, split.count), most_steps)
-    # A part of a log may have no episode in those folds.
-    return Judge(split.log, network, member, gamma, learnt if len(learnt) else np.zeros(1, int))
+    return Judge(split.log, network, member, gamma, learnt)
 
 
 class Limits(NamedTuple):
@@ -137,7 +137,7 @@ def _finding(log: Log, scores: Scores, logged: Scores, limits: Limits) -> Findin
     baseline = logged.fitted if log.is_cut.any() else logged.doubly_robust
     own, lean = scores.fitted, _lean(scores)
     value, gain = _interval(own, lean), _interval(own - baseline, lean)
-    robust, gap = _interval(scores.doubly_robust), _interval(scores.doubly_robust - own)
+    robust, gap = _interval(scores.doubly_robust, lean), _interval(scores.doubly_robust - own)
     disagrees = abs(gap.mean) > 2 * gap.margin + _NEGLIGIBLE * limits.size
     low, high, risk = value.low, value.high, max(0.0, float(scores.risk.mean()))
     if risk > _MOST_RISK:
@@ -171,6 +171,8 @@ def _lean(scores: Scores) -> float:
     """How fast the estimate's variance grows with its mean. That is about the worth of one more
     rare reward, and is taken from all steps, as those that agree with the policy may have none."""
     weight_2, weight_3, error_2, error_3 = scores.powers.sum(0)
+    if error_3**2 * len(scores.overlap) <= _SKEW_OF_RARE_REWARDS**2 * error_2**3:
+        return 0.0
     return float(weight_3 * error_3 / max(weight_2 * error_2, 1e-300) / len(scores.powers))
 
 

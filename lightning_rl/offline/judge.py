@@ -16,7 +16,7 @@ import torch
 
 from lightning_rl.functional import action_value, greedy_action
 from lightning_rl.networks.folds import Folds, Opinion, untried_last
-from lightning_rl.offline.log import Log, pieces
+from lightning_rl.offline.log import Log, pieces_to_value
 from lightning_rl.types import Array
 
 _SELDOM, _SELDOM_OF_UNIFORM = 0.01, 0.1
@@ -77,7 +77,7 @@ class Judge:
 
     def __init__(self, log: Log, network: Folds, member: int, gamma: float, learnt: Array) -> None:
         self._log, self._network, self._gamma = log, network, gamma
-        self._members = slice(member, member + 1)
+        self.member, self._members = member, slice(member, member + 1)
         self.learnt = self.steps(learnt)
         features = self.learnt.before.opinion.features.double()
         self._center = features.mean(0)
@@ -106,7 +106,7 @@ class Judge:
     @torch.no_grad()
     def _states(self, rows: Array, *, is_after: bool) -> States:
         parts, device = [], self._network.unit.device
-        for piece in pieces(len(rows), self._log.spaces):
+        for piece in pieces_to_value(len(rows), self._log.spaces):
             seen = self._log.storage.observations(rows[piece], rows[piece])[is_after]
             with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
                 opinion = self._network.opinion(seen.to(device), self._members)
@@ -121,7 +121,7 @@ class Judge:
         def choice(states: States) -> Array:
             network, opinion = self._network, states.opinion
             there = Opinion(*(each[None].to(network.unit.device) for each in opinion))
-            q = network.candidates(there, self._members)[index, 0].cpu()
+            q = network.candidates(there, self._members)[index][0].cpu()
             q = untried_last(q, opinion.propensities, float(network.unit))
             return greedy_action(q, states.mask).numpy()
 

@@ -20,10 +20,15 @@ from lightning_rl.types import Array, Transition
 _BYTES_PER_PIECE = 4_000_000
 
 
-def pieces(count: int, spaces: Spaces) -> Iterator[slice]:
+def pieces(count: int, spaces: Spaces, most: int = 8192) -> Iterator[slice]:
     """Runs of steps whose observations are small enough to be copied freely."""
-    size = max(1, min(8192, _BYTES_PER_PIECE // spaces.observation_bytes))
+    size = max(1, min(most, _BYTES_PER_PIECE // spaces.observation_bytes))
     return (slice(start, min(start + size, count)) for start in range(0, count, size))
+
+
+def pieces_to_value(count: int, spaces: Spaces) -> Iterator[slice]:
+    """Those whose Q-values are small enough too, and whose layers stay in the cache."""
+    return pieces(count, spaces, min(1024, 200_000 // spaces.require_discrete_actions()))
 
 
 @dataclass
@@ -90,6 +95,26 @@ class Log:
         """False for one-off decisions."""
         return not self.column("terminated").all()
 
+    def stops_beyond_itself(self) -> bool:
+        """Whether most episodes stop where some number of the observation is out of the range in
+        which the log decides. What would follow there is then a guess."""
+        if self.is_cut.mean() < 0.5:
+            return False
+        ends = [
+            (seen.amin(0), seen.amax(0)) for seen in self._observations(np.arange(len(self)), 0)
+        ]
+        low, high = (
+            torch.stack([low for low, _ in ends]).amin(0),
+            torch.stack([high for _, high in ends]).amax(0),
+        )
+        stops = self._observations(self.bounds[1:][self.is_cut] - 1, 1)
+        beyond = sum(((seen < low) | (seen > high)).sum(0) for seen in stops)
+        return bool(torch.as_tensor(beyond).max() > self.episodes / 2)
+
+    def _observations(self, steps: Array, side: int) -> Iterator[torch.Tensor]:
+        for piece in pieces(len(steps), self.spaces):
+            yield self.storage.observations(steps[piece], steps[piece])[side]
+
     def masks(self, index: Array, *, is_after: bool) -> Array | None:
         """What was legal before or after these steps."""
         if not is_after:
@@ -120,7 +145,7 @@ class Log:
         return self.storage.transitions(index)
 
     def batch(self, index: Array) -> Transition:
-        batch = self.transitions(index)
+        batch = self.transitions(index)._replace(discount=None)  # That is the module's γ.
         if self.action_masks is None:
             return batch
         return batch._replace(action_mask=torch.from_numpy(self.action_masks[index]))
@@ -130,7 +155,7 @@ class Log:
         """Tells a resume whether the log is still the same."""
         crc = zlib.crc32(self.bounds.tobytes())
         for piece in pieces(len(self), self.spaces):
-            batch = self.batch(np.arange(piece.start, piece.stop))._replace(discount=None)
+            batch = self.batch(np.arange(piece.start, piece.stop))
             for part in batch:
                 crc = crc if part is None else zlib.crc32(part.numpy().tobytes(), crc)
         return crc
@@ -140,7 +165,7 @@ class Log:
         cut = int(self.is_cut.sum())
         lines = [
             f"{self.episodes - cut:,} episodes terminate, and {cut:,} merely stop.",
-            f"An episode's rewards add up to {totals.mean():,.6g} on average.",
+            f"An episode's rewards add up to {totals.mean():,.6g} on average, undiscounted.",
             *self.notes,
         ]
         head = f"Read {len(self):,} steps in {self.episodes:,} episodes from {source}."

@@ -12,40 +12,50 @@ from lightning_rl.types import Array, State
 
 USED, NEW = -1, -2
 """In place of a fold: an episode that can judge no part of the model, and one that it never met."""
-_MOSTLY = 0.8
 
 
-def record_of(log: Log, folds: Array) -> State:
-    """Checksums, as a checkpoint keeps them. Those of steps find an episode that was cut short, or
-    whose rewards are of another column; but only where steps seldom recur."""
+def record_of(log: Log, folds: Array, earlier: State | None = None) -> State:
+    """Checksums with their folds, as a checkpoint keeps them. Those of steps find an episode that
+    was cut short, or whose rewards are of another column, if it has a step that no other has."""
     steps, episodes = _checksums(log)
-    recurs, step_recurs = _recurs(episodes), _recurs(steps)
-    record = {"episodes": episodes, "folds": folds.astype(np.int8)}
-    if step_recurs.mean() < 1 - _MOSTLY:
-        recurs |= np.logical_or.reduceat(step_recurs, log.bounds[:-1])
-        record |= {"steps": steps, "bounds": log.bounds}
-    return {name: torch.tensor(each) for name, each in record.items()} | {
-        "recurring": float(recurs.mean())
-    }
+    counts, recurs = _counts(steps), _counts(episodes) > 1
+    is_telling = counts == 1
+    recurs |= np.logical_or.reduceat(counts == 2, log.bounds[:-1])
+    of_steps = np.repeat(folds, np.diff(log.bounds))
+    pairs = {"episodes": (episodes, folds), "steps": (steps[is_telling], of_steps[is_telling])}
+    record: State = {"recurring": float(recurs.mean())}
+    for name, (checksums, places) in pairs.items():
+        old, old_places = _stored(earlier, name)
+        is_other = ~np.isin(old, checksums)
+        record[name] = torch.tensor(np.append(checksums, old[is_other]))
+        record[f"folds_of_{name}"] = torch.tensor(
+            np.append(places, old_places[is_other]), dtype=torch.int8
+        )
+    return record
 
 
-def folds_in(record: State | None, log: Log) -> Array | None:
-    """Each episode's fold, `USED` or `NEW`; or `None` if no more are known than would be in any
-    log of the same kind."""
+def folds_in(record: State | None, log: Log) -> Array:
+    """Each episode's fold, `USED` or `NEW`."""
     if not record or "episodes" not in record:
-        return None
+        return np.full(log.episodes, USED if record == {"source": log.name} else NEW)
     steps, episodes = _checksums(log)
-    known = _places(record["episodes"].cpu().numpy(), episodes)
-    if "steps" in record and (known < 0).any():
-        places = _places(record["steps"].cpu().numpy(), steps)
-        places = np.maximum.reduceat(places, log.bounds[:-1])
-        by_step = np.searchsorted(record["bounds"].cpu().numpy(), places, "right") - 1
-        known = np.where(known < 0, by_step, known)
-    usual, count = record["recurring"], log.episodes
-    by_chance = usual * count + 3 * np.sqrt(usual * (1 - usual) * count) * (usual < _MOSTLY)
-    if (known >= 0).sum() <= min(by_chance, _MOSTLY * count) or not (known >= 0).any():
-        return None
-    return np.where(known < 0, NEW, record["folds"].cpu().numpy()[known])
+    if (folds := _looked_up(*_stored(record, "episodes"), episodes)).min() > NEW:
+        return folds
+    by_step = np.maximum.reduceat(_looked_up(*_stored(record, "steps"), steps), log.bounds[:-1])
+    return np.where(folds == NEW, by_step, folds)
+
+
+def surely_used(record: State | None, folds: Array) -> Array:
+    """No episode is, if no more are known than would be in any log of the same kind."""
+    usual, known = (record or {}).get("recurring", 0), np.mean(folds != NEW)
+    by_chance = usual + 3 * np.sqrt(usual * (1 - usual) / len(folds))
+    return (folds == USED) & (known == 1 or known > by_chance)
+
+
+def _stored(record: State | None, name: str) -> tuple[Array, Array]:
+    if not record or name not in record:
+        return np.zeros(0, np.int64), np.zeros(0, np.int8)
+    return record[name].cpu().numpy(), record[f"folds_of_{name}"].cpu().numpy()
 
 
 def _checksums(log: Log) -> tuple[Array, Array]:
@@ -64,16 +74,15 @@ def _digests(rows: Iterable[Any]) -> Array:
     return np.frombuffer(b"".join(blake2b(row, digest_size=8).digest() for row in rows), np.int64)
 
 
-def _recurs(checksums: Array) -> Array:
+def _counts(checksums: Array) -> Array:
     _, inverse, counts = np.unique(checksums, return_inverse=True, return_counts=True)
-    return counts[inverse] > 1
+    return counts[inverse]
 
 
-def _places(known: Array, wanted: Array) -> Array:
-    """The place of each in `known`, or −1. Equal ones take the equal places in turn."""
+def _looked_up(known: Array, folds: Array, wanted: Array) -> Array:
+    """The fold of each that is wanted. Equal ones take those of the equal known ones in turn."""
     order, asked = np.argsort(known, kind="stable"), np.argsort(wanted, kind="stable")
-    known, wanted = known[order], wanted[asked]
-    first, stop = (np.searchsorted(known, wanted, side) for side in ("left", "right"))
-    turn = np.arange(len(wanted)) - np.searchsorted(wanted, wanted)
-    places = order[(first + turn % np.maximum(stop - first, 1)).clip(max=len(known) - 1)]
-    return np.where(stop > first, places, -1)[np.argsort(asked)]
+    known, wanted, folds = known[order], wanted[asked], np.append(folds[order], NEW)
+    first, stop = np.searchsorted(known, wanted), np.searchsorted(known, wanted, "right")
+    turn = (np.arange(len(wanted)) - np.searchsorted(wanted, wanted)) % np.maximum(stop - first, 1)
+    return folds[np.where(stop > first, first + turn, -1)][np.argsort(asked)]

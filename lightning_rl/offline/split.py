@@ -7,7 +7,9 @@ from typing import Self
 import numpy as np
 import torch
 
+from lightning_rl.errors import ConfigurationError
 from lightning_rl.offline.log import Log
+from lightning_rl.offline.seen import NEW, USED
 from lightning_rl.types import Array, Transition
 
 _MOST_STOPPING_STEPS, _STEPS_IN_THE_CACHE = 8192, 256
@@ -15,7 +17,7 @@ _MOST_NUMBERS = 20_000_000
 
 
 class Split:
-    """`folds` has each episode's fold, from 0 to `count` − 1."""
+    """`folds` has each episode's fold, from 0 to `count` − 1, or `USED`."""
 
     def __init__(self, log: Log, folds: Array, count: int) -> None:
         self.log, self.folds, self.count = log, folds, count
@@ -25,14 +27,25 @@ class Split:
         self._order = np.random.default_rng(0).permutation(log.episodes)
 
     @classmethod
-    def drawn(cls, log: Log, count: int, rng: np.random.Generator) -> Self:
-        return cls(log, rng.permutation(log.episodes) % count, count)
+    def drawn(
+        cls, log: Log, count: int, rng: np.random.Generator, known: Array | None = None
+    ) -> Self:
+        """An episode whose fold is `known` keeps it, and one that is `USED` is in none."""
+        folds = rng.permutation(log.episodes) % count
+        if known is not None:
+            folds = np.where(known == NEW, folds, known)
+        if not np.isin(range(count), folds).all():
+            raise ConfigurationError(
+                f"The log's {log.episodes} episode(s) are too few for {count} folds. Use a longer "
+                "log, or split a long record into more episodes."
+            )
+        return cls(log, folds, count)
 
     def episodes(
         self, member: int, offsets: Iterable[int], most_steps: int, among: Array | None = None
     ) -> Array:
         """Those of the folds that lie `offsets` after a member's, as far as memory allows."""
-        is_in = np.isin((self.folds - member) % self.count, list(offsets))
+        is_in = np.isin((self.folds - member) % self.count, list(offsets)) & (self.folds != USED)
         found = self._order[(is_in if among is None else is_in & among)[self._order]]
         lengths = np.diff(self.log.bounds)[found]
         most_steps = min(most_steps, _MOST_NUMBERS // self.log.spaces.require_discrete_actions())

@@ -95,24 +95,32 @@ def test_episodes_are_known_reordered_cut_short_and_with_other_rewards():
     assert found(table.filter(pl.col("step") > 0).with_columns(reward=0)).tolist() == folds.tolist()
     changed = table.with_columns(x0=pl.col("x0") + (pl.col("episode") > 9))
     assert found(changed).tolist() == [*folds[:10], *[seen.NEW] * 90]
-    assert found(table.with_columns(x0=-pl.col("x0"))) is None
+    assert set(found(table.with_columns(x0=-pl.col("x0")))) == {seen.NEW}
+    record = seen.record_of(read_log(trial(seed=1), like=log.spaces), np.zeros(600, int), record)
+    assert found(table).tolist() == folds.tolist()
 
 
 def test_a_fresh_log_of_recurring_episodes_is_not_taken_for_the_old_one():
     old, fresh = (pl.DataFrame(list(MAINTENANCE.log(300, seed))) for seed in (0, 1))
-    record = seen.record_of(log := read_log(old), folds := np.arange(300) % 5)
-    assert seen.folds_in(record, log).tolist() == folds.tolist()
-    assert seen.folds_in(record, read_log(fresh, like=log.spaces)) is None
+    record = seen.record_of(log := read_log(old), np.full(300, seen.USED))
+    assert seen.surely_used(record, seen.folds_in(record, log)).all()
+    by_chance = seen.folds_in(record, read_log(fresh, like=log.spaces))
+    assert (by_chance == seen.USED).any()
+    assert not seen.surely_used(record, by_chance).any()
 
 
-def test_a_loaded_model_judges_its_log_by_its_members_and_another_log_by_itself(trained):
-    model = DQN.load_from_checkpoint(trained / "run/best.ckpt")
-    log = read_log(trained / "log.csv", like=model.spaces)
-    assert "never saw it" in appraise(log, model, 0, 1).method
-    fresh = read_log(pl.DataFrame(list(MAINTENANCE.log(200, seed=5))), like=model.spaces)
-    found = appraise(fresh, model, 0, 100)
-    assert "fitted to the others" in found.method
-    assert found.policy.value.low < MAINTENANCE.value_of(model) < found.policy.value.high
+def test_a_log_that_has_grown_under_other_habits_is_judged_by_those():
+    model, _ = learnt(old := trial(effect=1), total_updates=150)
+    new = trial(6000, effect=1, seed=1)
+    new = new.filter((pl.col("action") == "b") | (pl.int_range(6000) % 4 == 0))
+    log = read_log(pl.concat([old, new]), like=model.spaces)
+    found = appraise(log, model, 0, 100)
+    assert "never saw it" in found.method
+    fresh = trial(2000, seed=2)
+    truth = np.mean((model.act_batch(fresh.to_dicts()) == "b") * np.sign(fresh["x0"].to_numpy()))
+    assert found.policy.value.mean == pytest.approx(truth, abs=0.1)
+    # Even odds would give half of the episodes; b is now taken in three of four.
+    assert found.policy.effective_episodes < 0.45 * log.episodes
 
 
 @pytest.mark.parametrize(

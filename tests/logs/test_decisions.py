@@ -1,13 +1,17 @@
 import csv
 from pathlib import Path
 
+import numpy as np
+import polars as pl
 import pytest
 import torch
 
 from examples.maintenance import MAINTENANCE
-from lightning_rl import DQN
+from lightning_rl import DQN, OfflineDataModule
 from lightning_rl.cli import main
 from lightning_rl.errors import ConfigurationError
+from lightning_rl.offline.commands import predict_table
+from tests.helpers import fit
 from tests.logs.conftest import BRIEF
 
 
@@ -53,3 +57,24 @@ def test_an_export_takes_the_columns(trained):
         torch.tensor([1.5, 7.1]), torch.tensor([0, 1])
     )
     assert actions.tolist() == [0, 2]  # Labels count in sorted order.
+
+
+def test_the_steps_before_a_deadline_are_counted_only_in_whole_episodes():
+    rng, (episode, month) = np.random.default_rng(0), np.divmod(np.arange(120), 3)
+    columns = {"episode": episode, "date": [f"2024-0{n + 1}-01" for n in month], "done": month == 2}
+    table = pl.DataFrame(
+        columns | {name: rng.integers(2, size=120) for name in ("x", "action", "reward")}
+    )
+    data = OfflineDataModule(table, total_updates=20)
+    model = fit(data, model=DQN(data.observation_shape, data.num_actions))
+
+    def values(rows):
+        return pl.read_csv(predict_table(model, rows, overwrite=True))["q_0"].to_list()
+
+    assert values(table.reverse()) == pytest.approx(
+        values(table.with_columns(steps_taken=month))[::-1]
+    )
+    with pytest.raises(ConfigurationError, match="Add a column 'steps_taken'"):
+        values(late := table.filter(month > 0))
+    with pytest.raises(ConfigurationError, match="Add a column 'steps_taken'"):
+        OfflineDataModule(late).estimate(model)

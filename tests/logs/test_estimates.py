@@ -12,6 +12,7 @@ from lightning_rl.cli import main
 from lightning_rl.data import TableOptions
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.offline.commands import estimate
+from lightning_rl.offline.critic import fit_critic, split_of
 from lightning_rl.offline.findings import Interval, Limits, cautious_value
 from lightning_rl.offline.judge import Judge
 from tests.helpers import frozen_dqn
@@ -82,6 +83,21 @@ def test_an_action_that_has_not_yet_paid_keeps_room_for_rare_rewards():
     assert found.value < 0.001
     # Clopper and Pearson's bound for none in 1,000.
     assert found.high == pytest.approx(0.0037, rel=0.3)
+
+
+def test_the_discount_is_the_one_that_is_asked_for():
+    rows = [(n // 4, n % 2, n // 4 % 2, 1 + n % 2, 0) for n in range(400)]
+    log = table(rows, features=["x"]).log
+    critic = fit_critic(split_of(log, 0), 0.5, 0, 200)
+    value = critic.opinion(log.transitions(np.zeros(1, int)).observation).logged_value
+    assert float(value.mean()) == pytest.approx((1 + 0.5 * 2) / (1 - 0.25), rel=0.03)
+
+
+def test_a_log_that_stops_before_all_that_follows_tells_no_value():
+    rows = [(n // 4, n % 4, n // 4 % 2, n % 3, 0) for n in range(400)]
+    found = table(rows, categories=[]).estimate(frozen_dqn([[0.0, 1.0]]), updates=2)
+    assert not found.reliable
+    assert "beyond all in which the log decides" in found.warnings[0]
 
 
 def confounded(count=3000):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lightning_rl.errors import ConfigurationError
+from lightning_rl.offline.tables.deadlines import COUNT
 from lightning_rl.spaces.table_terms import TableTerms, key_of
 from lightning_rl.types import Array
 
@@ -27,6 +28,8 @@ def require_none(
     faults, searched = [], slice(_ROWS_SEARCHED)
     action, reward, is_last = action[searched], reward[searched], is_last[searched]
     for (name, labels), column in zip(terms.columns.items(), columns, strict=True):
+        if name in (COUNT, terms.roles.get("step")):
+            continue
         values = np.nan_to_num(column[searched])
         is_named_alike = key_of(terms.actions.column) in key_of(name)
         if _tells_the_action(values, action, is_named_alike):

@@ -34,10 +34,10 @@ def read(
         return None
     # Weighed by 1/p, the rows of an action stand for all in which it could have been taken.
     share, squares = (np.bincount(action, given**-n) / len(sheet) for n in (1.0, 2.0))
-    slack = (
-        _STANDARD_ERRORS * np.sqrt(np.maximum(squares, 1 / given.min()) / len(sheet)) + _ROUNDING
-    )
-    is_always_open = np.ptp(given) == 0 or (len(share) == 2 and given.max() < 1)
+    largest = np.zeros(len(share))
+    np.maximum.at(largest, action, 1 / given)
+    slack = _STANDARD_ERRORS * np.sqrt(np.maximum(squares, largest) / len(sheet)) + _ROUNDING
+    is_always_open = len(share) == 2 and given.max() < 1
     is_off = (share > 1 + slack) | (is_always_open & (share < 1 - slack) & (share > 0))
     if is_off.any():
         first = int(is_off.argmax())

@@ -8,7 +8,15 @@ import numpy as np
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.offline.env_terms import terms_of
 from lightning_rl.offline.log import Log, pieces
-from lightning_rl.offline.tables import cells, columns, episodes, features, leaks, propensities
+from lightning_rl.offline.tables import (
+    cells,
+    columns,
+    deadlines,
+    episodes,
+    features,
+    leaks,
+    propensities,
+)
 from lightning_rl.offline.tables.episodes import filled
 from lightning_rl.offline.tables.options import TableOptions
 from lightning_rl.offline.tables.sheet import Sheet
@@ -20,8 +28,6 @@ from lightning_rl.types import Array
 _MOST_ACTIONS = 1000
 _FEW_ACTIONS = 20
 _ENOUGH_EPISODES = 10
-_COUNT = "steps_taken"
-"""The column that is added where the steps matter, and the table does not count them."""
 
 
 class _Rows(NamedTuple):
@@ -49,15 +55,15 @@ def read_table(
     decisions, continuing = np.flatnonzero(decides), np.flatnonzero(decides & ~terminated)
 
     has_no_next, is_open = is_last | precedes_gap, known is None and options.features is None
-    if known and _COUNT in known.columns and not sheet.find(_COUNT):
-        sheet = sheet.with_column(_COUNT, episodes.positions(is_last))
+    if known:
+        sheet = deadlines.with_known_count(sheet, known, is_last, terminated.any())
     needed = columns.matching(sheet, known, None) if like and known and like.table else None
     chosen = columns.choose_features(sheet, roles, options, has_no_next, needed)
     if known and not needed:
         names = columns.matching(sheet, known, chosen.names)
         chosen = columns.choose_features(sheet, roles, options, has_no_next, names)
-    if is_open and _has_deadline(is_last, terminated):
-        sheet, chosen = _with_the_step(sheet, chosen, roles, is_last)
+    if is_open and deadlines.has_deadline(is_last, terminated):
+        sheet, chosen = deadlines.with_the_step(sheet, chosen, roles, is_last)
     decided = sheet if decides.all() else sheet.take(decisions)
     parts: list[features.Part] = [(sheet, chosen.names)]
     if chosen.following:
@@ -104,6 +110,16 @@ def read_table(
         # After an episode's last decision, the policy is taken to repeat it.
         log.proposed = others[[used, used + (~has_no_next & np.roll(decides, -1))[used]]]
     log.notes = [*_notes(log, roles, chosen, terms), *features.notes(sheet, terms, before)]
+    if (
+        log.propensities is None
+        and options.propensity is None
+        and known
+        and (lost := known.roles.get("propensity"))
+    ):
+        log.warnings.append(
+            f"The model's table had propensities in {lost!r}, and this one has none, so they are "
+            "learnt. That is right only if the columns show all that the deciders went by."
+        )
     if precedes_gap.any():
         log.notes.append(
             f"{roles['step']!r} skips in {precedes_gap.sum():,} place(s), first after row "
@@ -129,35 +145,6 @@ def _sorted_rows(
     if "step" not in roles and options.step is None:
         roles |= {"step": date} if (date := episodes.date_that_orders(sheet, numbers)) else {}
     return roles, episodes.in_order(sheet, numbers, roles.get("step"))
-
-
-def _has_deadline(is_last: Array, terminated: Array) -> bool:
-    """Whether many episodes terminate at one step, which none outlasts."""
-    steps = episodes.positions(is_last)
-    last = steps[terminated].max(initial=0)
-    at_the_end = (terminated & (steps == last)).sum()
-    is_usual = at_the_end >= max(_ENOUGH_EPISODES, terminated.sum() / 10)
-    return bool(last and is_usual and at_the_end == (steps == last).sum())
-
-
-def _with_the_step(
-    sheet: Sheet, chosen: columns.Features, roles: Mapping[str, str], is_last: Array
-) -> tuple[Sheet, columns.Features]:
-    """Before a deadline, a state's value depends on the steps that are left."""
-    steps = episodes.positions(is_last)
-
-    def counts_them(name: str) -> bool:
-        codes = sheet.raw(name).rank("dense").fill_null(0).to_numpy()
-        pairs = np.unique(steps * (len(sheet) + 1) + codes)
-        return len(pairs) == len(np.unique(codes)) == steps.max() + 1
-
-    if any(map(counts_them, chosen.names)):
-        return sheet, chosen
-    step = roles.get("step")
-    if not (step and cells.kind_of(sheet, step) == "number" and counts_them(step)):
-        sheet, step = sheet.with_column(_COUNT, steps), _COUNT
-    unused = dict.fromkeys(chosen.following, "it tells what came next")
-    return sheet, columns.Features([*chosen.names, step], chosen.left_out | unused, [])
 
 
 def _next_masks(
@@ -240,7 +227,9 @@ def _notes(
         yield f"Numbers: {listed(numbers)}. List any that are codes in table.categories."
     if both := [name for name, facts in terms.numbers.items() if facts and facts["codes"]]:
         yield f"These have few values, so they are read as codes too: {listed(both)}."
-    if step := next((name for name in chosen.names if name in (roles.get("step"), _COUNT)), None):
+    if step := next(
+        (name for name in chosen.names if name in (roles.get("step"), deadlines.COUNT)), None
+    ):
         yield f"The step, {step!r}, is a feature, as it matters how many are left."
     for name, labels in terms.columns.items():
         if labels is not None:

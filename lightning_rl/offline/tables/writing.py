@@ -12,8 +12,8 @@ from lightning_rl._utils import files
 from lightning_rl._utils.spreadsheets import as_cell
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.offline.env_terms import terms_of
-from lightning_rl.offline.log import pieces
-from lightning_rl.offline.tables import cells, columns, features
+from lightning_rl.offline.log import pieces_to_value
+from lightning_rl.offline.tables import cells, columns, deadlines, features
 from lightning_rl.offline.tables.formats import PARQUET_SUFFIXES
 from lightning_rl.offline.tables.nested import spread
 from lightning_rl.offline.tables.sheet import Sheet
@@ -70,11 +70,14 @@ def predict_table(
 ) -> int:
     """`q_values` takes batches of encoded observations. Returns the number of rows."""
     terms = terms_of(spaces)
-    sheet = Sheet.read(source, terms.columns, decimal)
+    sheet = deadlines.counted_for_decisions(Sheet.read(source, terms.columns, decimal), terms)
     names = columns.matching(sheet, terms, None if spaces.table else sheet.names)
     columns.require_masks_of_actions(sheet, terms.actions, names)
     values = features.read((sheet, names), terms, takes_new=spaces.tree is None)
-    batches = (terms.flat([each[piece] for each in values]) for piece in pieces(len(sheet), spaces))
+    batches = (
+        terms.flat([each[piece] for each in values])
+        for piece in pieces_to_value(len(sheet), spaces)
+    )
     q = q_values(map(spaces.from_flat, batches))
     if (masks := columns.read_masks(sheet, terms.actions)) is not None:
         if not (has_choice := masks.any(1)).all():
