@@ -53,7 +53,7 @@ benchmark-rejax: install .venv-rejax/.installed
 	touch $@
 
 benchmark-d3rlpy: install .venv-d3rlpy/.installed
-	$(BIN)/python -m benchmarks.offline cartpole
+	$(BIN)/python -m benchmarks.offline
 
 check-devices: .venv/.peers
 	$(BIN)/python -m benchmarks.check_devices
