@@ -196,13 +196,16 @@ class RunCheckpoints(FoundByName):
         if earlier and (earlier["monitor"], earlier["mode"]) != (monitor, mode):
             announce(trainer, f"\nFrom here on, best.ckpt is chosen by the {mode} of {monitor}.")
             earlier = None
-        if not self._monitor and monitor in getattr(trainer.lightning_module, "only_shown", ()):
+        if self._takes_the_latest(trainer, monitor):
             earlier = None
         sign = 1 if mode == "max" else -1
         if math.isnan(score) or (earlier and sign * score < sign * earlier["score"]):
             return None
         best = {"monitor": monitor, "mode": mode, "score": score, "updates": trainer.global_step}
         return {**best, "env_steps": getattr(datamodule_of(trainer), "env_steps", None)}
+
+    def _takes_the_latest(self, trainer: Trainer, monitor: str) -> bool:
+        return not self._monitor and monitor in getattr(trainer.lightning_module, "only_shown", ())
 
     def _note_best(self, best: dict[str, Any] | None) -> None:
         self.best = best
@@ -221,9 +224,10 @@ class RunCheckpoints(FoundByName):
         self._run.say_why_stopped()
         if self.best is not None:
             clock = "updates" if self.best["env_steps"] is None else clock_unit(trainer)
+            which = "Last" if self._takes_the_latest(trainer, self.best["monitor"]) else "Best"
             announce(
                 trainer,
-                f"Best {self.best['monitor']}: {self.best['score']:.4g}, after "
+                f"{which} {self.best['monitor']}: {self.best['score']:.4g}, after "
                 f"{self.best[clock]:,} {clock.replace('_', ' ')}. Its weights are in best.ckpt.",
             )
         announce(trainer, f"The run's files are in {self.folder}")

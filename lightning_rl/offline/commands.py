@@ -34,7 +34,7 @@ from lightning_rl.offline.estimates import (
     appraise,
     appraise_actions,
 )
-from lightning_rl.offline.findings import Interval
+from lightning_rl.offline.findings import Interval, written
 from lightning_rl.offline.log import Log
 from lightning_rl.offline.recording import record_episodes
 from lightning_rl.offline.sources import MINARI_ID, TABLE_SUFFIXES, Frame, name_of, read_log
@@ -214,11 +214,11 @@ def _given_actions(log: Log, action: str | None) -> Array | int:
 
 def _in_words(found: Appraisal, log: Log, gamma: float) -> str:
     def worth(interval: Interval, doubts: Sequence[str] = ()) -> str:
-        ends = f"{interval.low:,.5g} to {interval.high:,.5g}"
+        ends = f"{written(interval.low)} to {written(interval.high)}"
         return (
             f"unknown; this log's guess of {ends} is not to be relied on"
             if doubts
-            else f"{interval.mean:,.5g} ({ends})"
+            else f"{written(interval.mean)} ({ends})"
         )
 
     policy = found.policy
@@ -231,7 +231,7 @@ def _in_words(found: Appraisal, log: Log, gamma: float) -> str:
         for name, each in found.constants.items()
         if not each.doubts()
     }
-    both = f"The fitted estimate is {policy.fitted:,.5g}, and the doubly robust one "
+    both = f"The fitted estimate is {written(policy.fitted)}, and the doubly robust one "
     both += f"{worth(policy.doubly_robust)}."
     discounted = f", discounted by {gamma:g} a step" * log.looks_ahead
     lines = [

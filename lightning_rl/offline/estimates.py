@@ -10,7 +10,7 @@ from lightning_rl.functional import greedy_action
 from lightning_rl.networks.folds import Folds, Member
 from lightning_rl.offline import seen
 from lightning_rl.offline.critic import fit_critic, split_of
-from lightning_rl.offline.findings import Candidate, Finding, findings
+from lightning_rl.offline.findings import Candidate, Finding, findings, written
 from lightning_rl.offline.judge import Choice, Judge, States
 from lightning_rl.offline.log import Log, pieces_to_value
 from lightning_rl.offline.split import Split
@@ -61,7 +61,7 @@ class Appraisal(NamedTuple):
 
     @property
     def verdict(self) -> str:
-        gain, low, high = (f"{each:,.4g}" for each in self.policy.gain)
+        gain, low, high = map(written, self.policy.gain)
         interval = f"a 95% interval from {low} to {high}"
         if self.doubts:
             return "This log cannot tell whether the policy is better than the logged decisions."

@@ -27,6 +27,10 @@ Candidate = Callable[[Judge], Choice]
 """A policy, which may be another for each member."""
 
 
+def written(number: float) -> str:
+    return f"{number:,.4g}" if abs(number) < 1000 else f"{number:,.0f}"
+
+
 class Interval(NamedTuple):
     mean: float
     low: float
@@ -73,9 +77,9 @@ class Finding(NamedTuple):
             )
         if self.disagrees:
             doubts.append(
-                f"The fitted estimate is {self.fitted:,.4g} and the doubly robust one "
-                f"{self.doubly_robust.mean:,.4g}, so the observation seems to lack something that "
-                "the rewards depend on. Add that, such as the step, to the features."
+                f"The fitted estimate is {written(self.fitted)} and the doubly robust one "
+                f"{written(self.doubly_robust.mean)}, so the observation seems to lack something "
+                "that the rewards depend on. Add that, such as the step, to the features."
             )
         return doubts
 

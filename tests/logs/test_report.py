@@ -39,7 +39,7 @@ def test_the_page_explains_the_policy_and_keeps_the_tables_text_as_text(capsys):
             "--seed_everything=0",
         ]
     )
-    assert f"decisions: {column} (" in capsys.readouterr().out
+    assert f"its decisions: {column} (" in capsys.readouterr().out
 
     page = Page("run/report.html")
     assert page.tags.isdisjoint(("script", "i", "link"))

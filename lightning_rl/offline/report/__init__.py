@@ -49,7 +49,7 @@ class Report(Callback):
         if drivers := listed(f"{name} ({share:.0%})" for name, share in explanation.drivers):
             announce(
                 trainer,
-                f"Shuffling these columns changes so many of its decisions: {drivers}. If one was "
+                f"These columns drive it, by the share of its decisions: {drivers}. If one was "
                 "filled in after the decision, put it in data.table.ignore and train again.",
             )
 

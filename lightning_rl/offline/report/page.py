@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from lightning_rl.offline.estimates import NOT_COVERED, Appraisal
-from lightning_rl.offline.findings import OVERLAP_BANDS, Interval
+from lightning_rl.offline.findings import OVERLAP_BANDS, Interval, written
 from lightning_rl.offline.log import Log
 from lightning_rl.offline.report.explanation import Explanation
 from lightning_rl.types import Array
@@ -25,9 +25,7 @@ _MOST_ACTIONS, _LONGEST_LABEL = 12, 32
 def page_of(log: Log, found: Appraisal, explanation: Explanation, gamma: float) -> str:
     loader = jinja2.PackageLoader(__package__, ".")
     templates = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
-    templates.filters["number"] = lambda number: (
-        f"{number:,.4g}" if abs(number) < 1000 else f"{number:,.0f}"
-    )
+    templates.filters["number"] = written
     templates.filters["percent"] = "{:.0%}".format
     values = {"The logged decisions": found.policy.logged}
     values = values if found.doubts else {"The policy": found.policy.value, **values}
