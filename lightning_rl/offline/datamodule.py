@@ -314,10 +314,14 @@ class OfflineDataModule(StreamDataModule):
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "fingerprint": self.log.fingerprint}
 
+    def _compare_settings(self, saved: Mapping[str, Any]) -> None:
+        """What matters of the file's name and reading shows in the fingerprint."""
+        super()._compare_settings({k: v for k, v in saved.items() if k not in ("source", "table")})
+
     def _restart_streams(self, saved: Mapping[str, Any]) -> None:
         if saved["fingerprint"] != self.log.fingerprint:
             raise CheckpointError(
-                f"{name_of(self.source)} no longer holds the steps that the saved run learnt from. "
+                f"{name_of(self.source)} does not hold the steps that the saved run learnt from. "
                 "Put those back, or start a new run from the saved weights with --initial_weights."
             )
         self._start_run()

@@ -23,7 +23,7 @@ _SELDOM, _SELDOM_OF_UNIFORM = 0.01, 0.1
 _UNLIKELY, _BY_CHANCE = 0.15, 3
 _STEPS_PER_FEATURE = 20
 _RIDGES, _MOST_NEGATIVE = [0, *np.geomspace(1e-3, 1e3, 13)], 0.1
-_LARGEST_FEATURE = 5
+_LARGEST_FEATURE, _LEAST_USUAL_VARIANCE = 5, 0.1
 _LARGEST_LOG_WEIGHT = 30
 
 
@@ -84,7 +84,10 @@ class Judge:
         centred = features - self._center
         variances, directions = torch.linalg.eigh(centred.T @ centred / len(features))
         varies = variances > 1e-6 * variances.max().clamp(min=1e-6)
-        self._whitening = (directions[:, varies] / variances[varies].sqrt()).flip(1)
+        whitening = (directions[:, varies] / variances[varies].sqrt()).flip(1)
+        # A feature that only a handful of states set off cannot be solved for.
+        usual = (centred @ whitening).clamp(-_LARGEST_FEATURE, _LARGEST_FEATURE)
+        self._whitening = whitening[:, usual.square().mean(0) > _LEAST_USUAL_VARIANCE]
 
     def steps(self, episodes: Array) -> _Steps:
         log, lengths = self._log, np.diff(self._log.bounds)[episodes]
@@ -135,10 +138,12 @@ class Judge:
         ratio, value, next_value, chosen, next_chosen = self._terms(choice, steps)
         weight, total = ratio, lambda each: np.add.reduceat(each, steps.firsts)
         if self._log.looks_ahead:
-            basis, correction, visits = self._solved(choice)
-            before, after = basis(steps.before, value), basis(steps.after, next_value)
-            value, next_value = value + before @ correction, next_value + after @ correction
-            weight = ratio * (before @ visits)
+            solution = self._solved(choice)
+            (value, visits), (next_value, _) = (
+                solution(steps.before, value),
+                solution(steps.after, next_value),
+            )
+            weight = ratio * visits
         error = steps.reward + steps.discount * next_value - value
         products = _running_products(ratio, steps.firsts, steps.lengths)
         products *= self._gamma ** (np.arange(len(ratio)) - np.repeat(steps.firsts, steps.lengths))
@@ -185,8 +190,8 @@ class Judge:
         values = (_pick(s.opinion.best_q, a) for s, a in zip(both, choices, strict=True))
         return (choices[0] == steps.action) / steps.propensity, *values, *choices
 
-    def _solved(self, choice: Choice | None) -> tuple[Callable[..., Array], Array, Array]:
-        """The features, and their weights for the correction of V and for the ratio of visits."""
+    def _solved(self, choice: Choice | None) -> Callable[[States, Array], tuple[Array, Array]]:
+        """From states and the guesses of their values, to V and the ratio of visits."""
         steps = self.learnt
         ratio, value, next_value, *_ = self._terms(choice, steps)
         # Few steps that agree with the policy bear only a few features.
@@ -211,7 +216,16 @@ class Judge:
             weight = ratio * (before @ visits)
             if -weight.clip(max=0).sum() <= _MOST_NEGATIVE * weight.sum():
                 break
-        return basis, np.linalg.solve(system + ridge * held, residual), visits
+        both = np.column_stack([np.linalg.solve(system + ridge * held, residual), visits])
+        # A unit that is seldom active can send a new state far beyond all that were solved for.
+        solved = (before[ratio > 0] if ratio.any() else before) @ both
+        low, high = solved.min(0) - np.ptp(solved, 0), solved.max(0) + np.ptp(solved, 0)
+
+        def solution(states: States, values: Array) -> tuple[Array, Array]:
+            correction, ratios = (basis(states, values) @ both).clip(low, high).T
+            return values + correction, ratios
+
+        return solution
 
 
 def _pick(values: torch.Tensor, action: Array) -> Array:

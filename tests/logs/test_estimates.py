@@ -49,6 +49,12 @@ def test_the_doubly_robust_score_on_worked_values():
     assert judge.scores(first_action, judge.learnt).doubly_robust.tolist() == [14, 2]
 
 
+def test_what_only_a_handful_of_states_show_is_not_solved_for():
+    rows = [(n // 10, n % 2 + 50 * (n == 7), n // 10 % 2, 0, n % 10 == 9) for n in range(3000)]
+    judge = untrained_judge(table(rows, features=["x"], categories=[]).log, 0.9, value=0)
+    assert judge._whitening.shape[1] == 1  # Of the two ways in which three kinds of state differ
+
+
 def first_action(states):
     return np.zeros(len(states.rows), int)
 
@@ -61,11 +67,7 @@ def test_the_doubly_robust_score_is_the_backward_recursion():
     log = table(rows).log
     judge = untrained_judge(log, 0.9, value=2)
     log.propensities = rng.uniform(0.5, 1, 40)
-    judge._solved = lambda _: (
-        lambda _, values: np.zeros((len(values), 1)),
-        np.zeros(1),
-        np.ones(1),
-    )
+    judge._solved = lambda _: lambda _, values: (values, np.ones(len(values)))
     expected = np.zeros(10)
     for step in reversed(range(40)):
         episode, _, action, reward, _ = rows[step]

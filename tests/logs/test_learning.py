@@ -63,7 +63,7 @@ def test_a_resumed_run_is_the_unbroken_one_and_refuses_another_log(folds):
     run("part.ckpt", max_steps=38)
     assert_same(run("whole.ckpt"), run("rest.ckpt", ckpt_path="part.ckpt"))
     MAINTENANCE.write("log.csv", episodes=20, seed=1)
-    with pytest.raises(CheckpointError, match="no longer holds the steps"):
+    with pytest.raises(CheckpointError, match="does not hold the steps"):
         run("other.ckpt", ckpt_path="part.ckpt")
 
 

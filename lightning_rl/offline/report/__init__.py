@@ -11,6 +11,7 @@ from lightning.pytorch import Callback, Trainer
 
 from lightning_rl._lightning.metrics import announce, datamodule_of
 from lightning_rl._utils import files
+from lightning_rl.checkpoints import storing
 from lightning_rl.checkpoints.callback import RunCheckpoints
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.offline.estimates import appraise
@@ -56,7 +57,8 @@ class Report(Callback):
 
 def _as_saved(module: Any, path: Path) -> Any:
     """As much of a module as an estimate needs, on the CPU and with the weights of a checkpoint."""
-    weights = torch.load(path, "cpu", weights_only=True)["state_dict"]
+    storing.check_format(checkpoint := torch.load(path, "cpu", weights_only=True))
+    weights = checkpoint["state_dict"]
     network = copy.deepcopy(module.network).cpu()
     network.load_state_dict({name: weights[f"network.{name}"] for name in network.state_dict()})
     return SimpleNamespace(
