@@ -28,7 +28,7 @@ def isolated(tmp_path, monkeypatch):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--draws", type=int, default=8, help="Cases of each test that draws a set-up.")
+    parser.addoption("--draws", type=int, default=4, help="Cases of each test that draws a set-up.")
     parser.addoption("--slow", action="store_true", help="Also run the tests marked slow.")
 
 

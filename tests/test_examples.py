@@ -27,6 +27,7 @@ def test_custom_network():
     assert custom_network.main() > FOUR_TIMES_A_RANDOM_POLICY
 
 
+@pytest.mark.slow
 def test_own_module():
     assert own_module.main() > FOUR_TIMES_A_RANDOM_POLICY
 

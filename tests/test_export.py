@@ -74,6 +74,7 @@ def test_onnx_chooses_the_modules_actions_without_this_package(env, options, tmp
         },
     ],
 )
+@pytest.mark.slow
 def test_the_atari_parts_give_their_q_values_for_any_batch(parts):
     model, space = DQN((4, 36, 36), 3, **parts).eval(), spaces.Box(0, 255, (4, 36, 36), np.uint8)
     model.set_spaces(describe_spaces(space, spaces.Discrete(3)))

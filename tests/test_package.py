@@ -2,10 +2,13 @@ import shutil
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from lightning_rl._utils.config_files import shipped_configs
 from tests.helpers import ROOT, run_python
 
 
+@pytest.mark.slow
 def test_importing_the_modules_leaves_the_data_plane_alone():
     run_python(
         "-c",

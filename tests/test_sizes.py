@@ -1,5 +1,6 @@
 """Costs stay bounded, and an absurd size is refused before any work."""
 
+import gc
 import re
 import resource
 import sys
@@ -40,6 +41,7 @@ class Wide(Counter):
 @pytest.fixture
 def two_gigabytes():
     """As `ulimit -v` would leave."""
+    gc.collect()  # Or what an earlier test left would be freed, and add to the room.
     before = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**31, before[1]))
     yield

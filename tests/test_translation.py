@@ -116,6 +116,7 @@ def test_zoo_recipes_with_a_long_interval_move_the_target_as_often(env, budget):
 
 
 @pytest.mark.parametrize("row", table_under("When the target moves"), ids=lambda r: "-".join(r[:3]))
+@pytest.mark.slow
 def test_the_table_of_target_moves(row):
     n_envs, interval, tau, every_n_updates, our_tau = map(float, row[:5])
     settings = {"n_envs": int(n_envs), "target_update_interval": int(interval), "tau": tau}

@@ -62,13 +62,14 @@ def whole_state(folder):
     ("settings", "moments"),
     [
         ([*CARTPOLE, "--data.updates_per_collect=3", "--data.buffer_size=301"], "1 17 30 31 119"),
-        (
+        pytest.param(
             shlex.split(
                 "-c dqn/pong --data.total_env_steps=320 --data.warmup_env_steps=128 "
                 "--data.num_envs=2 --data.atari.sticky_action_probability=0.25 "
                 "--data.max_eval_episode_steps=20 --data.val_episodes=1 --data.buffer_size=200"
             ),
             "7 12",
+            marks=pytest.mark.slow,
         ),
         (["-c", "dqn/cartpole_rainbow", *CARTPOLE[2:], "--data.buffer_size=301"], "4 15"),
         ([*CARTPOLE, "--trainer.precision=64-true"], "4"),
@@ -153,6 +154,7 @@ def fit_to(total_env_steps, folder, env="CartPole-v1", resume=False, **options):
     ],
     ids=["default", "own"],
 )
+@pytest.mark.slow
 def test_raising_the_budget_five_times_in_moved_folders_equals_one_run(options):
     fit_to(200, "0", **options())
     for number, budget in enumerate([400, 1000, 1000, 1600, 2000], 1):

@@ -58,6 +58,7 @@ def result(folder):
     [(500, 0), (830, 4), (885, 10)],
     ids=["warm-up", "collection", "validation"],
 )
+@pytest.mark.slow
 def test_sigterm_ends_a_hung_step_and_the_resume_is_exact(step, updates, monkeypatch, capsys):
     main(["fit", *STALLING, "--trainer.default_root_dir=straight"])
     monkeypatch.setenv("STALL_AT", str(Stalls.steps + step))

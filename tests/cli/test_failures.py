@@ -111,6 +111,7 @@ def test_a_disk_that_is_full_from_the_start(message):
     ],
 )
 @pytest.mark.parametrize("fault", ["missing", "mistyped"])
+@pytest.mark.slow
 def test_a_damaged_checkpoint(entry, fault, run, message):
     checkpoint = torch.load(run / "last.ckpt")
     *parents, key = (
@@ -124,7 +125,7 @@ def test_a_damaged_checkpoint(entry, fault, run, message):
     assert (run / "last.ckpt").read_bytes() == before
 
 
-def test_predict_names_a_bad_row_and_a_file_of_another_kind(run, message):
+def test_predict_names_a_bad_row_in_any_kind_of_file(run, message):
     rows = np.zeros((300, 4))
     rows[280, 1] = np.nan
     np.save("rows.npy", rows)
@@ -132,9 +133,7 @@ def test_predict_names_a_bad_row_and_a_file_of_another_kind(run, message):
     np.savetxt("rows.csv", rows, delimiter=",")
     assert "rows.csv, row 281" in message(*PREDICT, "--observations=rows.csv")
     np.savetxt("rows.dat", rows, delimiter=",")
-    said = message(*PREDICT, "--observations=rows.dat")
-    assert "numpy.loadtxt" in said
-    assert "pickle" not in said
+    assert "rows.dat, row 281" in message(*PREDICT, "--observations=rows.dat")
 
 
 @pytest.mark.parametrize("kind", ["<f2", ">f8", "<i8", "fortran", "nested"])

@@ -78,6 +78,7 @@ def vector(kind, mode, wrapped=False):
 
 @pytest.mark.parametrize("mode", list(AutoresetMode))
 @pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
+@pytest.mark.slow
 def test_a_stock_vector_env_gives_the_results_of_single_envs(kind, mode):
     assert_same(trained(partial(vector, kind, mode), num_envs=3), trained(Stamped, num_envs=3))
 

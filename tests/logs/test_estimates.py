@@ -50,7 +50,7 @@ def test_the_doubly_robust_score_on_worked_values():
 
 
 def test_what_only_a_handful_of_states_show_is_not_solved_for():
-    rows = [(n // 10, n % 2 + 50 * (n == 7), n // 10 % 2, 0, n % 10 == 9) for n in range(3000)]
+    rows = [(n // 10, n % 2 - 2 * (n == 7), n // 10 % 2, 0, n % 10 == 9) for n in range(3000)]
     judge = untrained_judge(table(rows, features=["x"], categories=[]).log, 0.9, value=0)
     assert judge._whitening.shape[1] == 1  # Of the two ways in which three kinds of state differ
 

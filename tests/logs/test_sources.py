@@ -120,15 +120,15 @@ def test_minari_reads_what_is_recorded_and_the_tables_hold_the_same():
 @pytest.mark.parametrize("output", ["taxi-v0", "log.csv"])
 def test_masks_are_recorded_and_the_recorded_policy_is_judged_in_its_own_terms(output, capsys):
     checkpoint = saved_run("Taxi-v4", action_masks="any")
-    main(["record", checkpoint, f"--output={output}", "--env_steps=220", "--epsilon=1"])
+    main(["record", checkpoint, f"--output={output}", "--env_steps=420", "--epsilon=1"])
     log, taxi = OfflineDataModule(output, env="Taxi-v4").log, gym.make("Taxi-v4").unwrapped
-    batch = log.batch(np.arange(220))
+    batch = log.batch(np.arange(420))
     legal = [taxi.action_mask(state) for state in batch.observation.argmax(1).tolist()]
     np.testing.assert_array_equal(batch.action_mask, legal)
     legal = [taxi.action_mask(state) for state in batch.next_observation.argmax(1).tolist()]
     np.testing.assert_array_equal(batch.next_action_mask, legal)
     main(["estimate", checkpoint, f"--source={output}", "--updates=8"])
-    assert "of the log's 2 episodes, too few" in capsys.readouterr().err
+    assert "under the policy:    unknown" in capsys.readouterr().out
 
 
 def test_the_replay_of_a_run_is_read_env_by_env():

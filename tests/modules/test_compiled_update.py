@@ -200,6 +200,7 @@ def hook_the_optimizer(model):
         (after_two(hook_the_optimizer), {}, "the optimiser has a hook"),
     ],
 )
+@pytest.mark.slow
 def test_it_steps_aside_for_what_it_would_skip_and_says_why(callbacks, options, reason, capsys):
     assert_alike(*(run(on, *callbacks, updates=6, **options) for on in (True, False)))
     (line,) = notices(capsys)

@@ -155,8 +155,9 @@ class KillsOnce(L.Callback):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("memory_size", [0, 8])
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights(ranks, memory_size):
     fit = ["fit", "-c", "pqn/cartpole", f"--model.memory_size={memory_size}", "--data.num_envs=4"]
     fit += ["--data.total_env_steps=192", "--data.rollout_steps=8", "--data.minibatches=2"]

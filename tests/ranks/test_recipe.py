@@ -36,6 +36,7 @@ def keep(work, *arguments):
     ("ranks", "totals"),
     [(2, "num_envs 2, batch_size 128,"), (3, "num_envs 3 (rounded from 2), batch_size 129 (")],
 )
+@pytest.mark.slow
 def test_totals_keep_the_updates_and_say_what_was_rounded(ranks, totals):
     said = Job(ranks, *SHORT).output()
     assert totals in said

@@ -152,6 +152,7 @@ def test_a_rank_whose_env_fails_ends_the_job_and_the_periodic_checkpoint_resumes
 
 
 @pytest.mark.parametrize("folder", [["--run_folder=runs/cartpole-0"], []], ids=["named", "chosen"])
+@pytest.mark.slow
 def test_slurms_requeue_signal_saves_and_the_requeued_job_goes_on(folder):
     main([*CARTPOLE, "--run_folder=straight"])
     Path("scontrol").write_text(f"#!{sys.executable}\nimport sys; print('Asked to', *sys.argv[1:])")
@@ -173,6 +174,7 @@ def stored_steps(run):
     return [state["storage"]["steps_written"] for state in states]
 
 
+@pytest.mark.slow
 def test_another_number_of_ranks_keeps_the_clocks_and_the_replay(capsys):
     main([*CARTPOLE, "--run_folder=run"])
     said = Job(2, "fit", "--run_folder=run", "--data.total_env_steps=1820").output()

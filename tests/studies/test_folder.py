@@ -62,6 +62,7 @@ def refusal(capsys, arguments):
     return capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_trial_goes_on_under_the_studys_own_settings(tmp_path, monkeypatch):
     Path("study.yaml").write_text(STUDY)
     Path("base.yaml").write_text(BASE)

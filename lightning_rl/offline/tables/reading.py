@@ -56,7 +56,7 @@ def read_table(
 
     has_no_next, is_open = is_last | precedes_gap, known is None and options.features is None
     if known:
-        sheet = deadlines.with_known_count(sheet, known, is_last, terminated.any())
+        sheet = deadlines.with_known_count(sheet, known, is_last, bool(terminated.any()))
     needed = columns.matching(sheet, known, None) if like and known and like.table else None
     chosen = columns.choose_features(sheet, roles, options, has_no_next, needed)
     if known and not needed:
