@@ -60,7 +60,10 @@ class CompiledUpdate:
     def _choose_route(self, optimizer: Any) -> Learn:
         if self._trainer.lightning_module is not self._module or not self._module.compile_update:
             return _call
-        if reason := self._obstacles.to_any_graph():
+        if (
+            reason := getattr(self._module.network, "why_not_compiled", None)
+            or self._obstacles.to_any_graph()
+        ):
             self._say(f"compile_update compiles nothing, as {reason}.")
             return _call
         if reason := self._obstacles.to_the_whole_update(optimizer):

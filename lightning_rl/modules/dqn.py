@@ -299,8 +299,6 @@ class DQN(QModule):
         clashing = [name for name, fit in _WITH_FOLDS.items() if given.get(name, fit) != fit]
         if "network" in given and not is_dense(given["network"]):
             clashing.append("a network other than a factory of an MLP or of Encoders")
-        if self.compile_update:
-            clashing.append("compile_update")
         if self._has_own_targets:
             clashing.append("a rule of your own")
         return next(iter(clashing), None)

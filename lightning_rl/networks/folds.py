@@ -67,6 +67,7 @@ class Folds(QNetwork):
     """
 
     body: nn.ModuleDict
+    why_not_compiled = "the parts of a network with folds stop learning one by one"
 
     def __init__(
         self,

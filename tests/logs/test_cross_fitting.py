@@ -143,3 +143,13 @@ def test_folds_that_are_asked_for_and_cannot_be_had_are_refused():
         DQN((4,), 2, folds=5, dueling=True)
     with pytest.raises(ConfigurationError, match="too few for 5 folds"):
         learnt(trial(4), model=partial(DQN, folds=5))
+
+
+def test_asking_for_a_compiled_update_changes_neither_the_recipe_nor_a_weight(capsys):
+    plain, compiled = (
+        learnt(trial(60), model=partial(DQN, compile_update=on), total_updates=9)[0]
+        for on in (False, True)
+    )
+    assert compiled.hparams.folds == 5
+    torch.testing.assert_close(compiled.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    assert "compiles nothing" in capsys.readouterr().out
