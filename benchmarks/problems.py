@@ -122,3 +122,56 @@ class Cue(gym.Env[Any, Any]):
         is_asked, self.steps = self.steps == self.delay, self.steps + 1
         reward = float(is_asked and action == self.cue)
         return 3 if self.steps == self.delay else 2, reward, is_asked, False, {}
+
+
+class Dosing(gym.Env[Any, Any]):
+    """Four dials with unlike bounds. Each pays only near a setting that depends on the state.
+
+    A dial that is off by a tenth of its range earns 0.61 of its most. The best score is 20.
+    """
+
+    observation_space = spaces.Box(-1, 1, (3,))
+    action_space = spaces.Box(np.float32([0, -0.02, 5, -3]), np.float32([100, 0.02, 7, 1]))
+    _MIX = np.array([[1.2, 0.0, 0.5], [-0.7, 0.9, 0.0], [0.0, 0.6, -1.1], [0.5, 0.5, 0.5]])
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+        super().reset(seed=seed)
+        self._steps = 0
+        return self._new_state(), {}
+
+    def _new_state(self) -> Any:
+        self._state = self.np_random.uniform(-1, 1, 3).astype(np.float32)
+        return self._state
+
+    def step(self, action: Any) -> Any:
+        low, high = self.action_space.low, self.action_space.high
+        best = 0.5 + 0.4 * np.sin(self._MIX @ self._state + np.arange(4))
+        errors = ((action - low) / (high - low) - best) / 0.1
+        self._steps += 1
+        return self._new_state(), np.exp(-0.5 * errors**2).mean(), False, self._steps == 20, {}
+
+
+class Rota(gym.Env[Any, Any]):
+    """Ten jobs each go to one of five machines: 9,765,625 combinations.
+
+    A job pays 1 on the machine that is nearest to its size, and less further off. A machine that
+    gets more than four jobs pays for only four. With two jobs of each size, the best score is 100.
+    """
+
+    observation_space = spaces.Box(0, 4, (10,))
+    action_space = spaces.MultiDiscrete([5] * 10)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+        super().reset(seed=seed)
+        self._steps = 0
+        return self._new_jobs(), {}
+
+    def _new_jobs(self) -> Any:
+        self._sizes = self.np_random.permutation(np.arange(10) // 2)
+        return self._sizes.astype(np.float32)
+
+    def step(self, action: Any) -> Any:
+        fits = 0.5 ** np.abs(action - self._sizes)
+        reward = (fits * np.minimum(1, 4 / np.bincount(action)[action])).sum()
+        self._steps += 1
+        return self._new_jobs(), reward, False, self._steps == 10, {}

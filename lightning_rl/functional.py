@@ -1,7 +1,8 @@
 """The learning rules as pure functions. Unnamed equation numbers are those of Zhang et al."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -40,6 +41,8 @@ TargetRule = Callable[[Transition, Tensor, QFunction, QFunction], Tensor]
 """From a batch, its discounts, and the online and the frozen network to a target a sample."""
 Loss = Callable[[Tensor, Tensor], Tensor]
 """From Q(s, a) `(B,)` and its target `(B,)` to a loss `(B,)`."""
+Sizes = Sequence[int] | None
+"""For factored actions, how many of a row's Q-values belong to each dimension in turn."""
 
 
 # Targets
@@ -51,29 +54,51 @@ def td_target(
     selector_q: Tensor,
     evaluator_q: Tensor,
     action_mask: Tensor | None = None,
+    sizes: Sizes = None,
 ) -> Tensor:
     """Bootstrap from the action that `selector_q` prefers, at the value `evaluator_q` gives it.
 
     With the frozen network in both roles this is eq. 8.
     """
-    if selector_q is evaluator_q and action_mask is None:
+    if selector_q is evaluator_q and action_mask is None and sizes is None:
         return torch.addcmul(reward, discount, evaluator_q.amax(dim=-1))
-    best = greedy_action(selector_q, action_mask)
-    return torch.addcmul(reward, discount, action_value(evaluator_q, best))
+    best = greedy_action(selector_q, action_mask, sizes)
+    return torch.addcmul(reward, discount, action_value(evaluator_q, best, sizes))
 
 
-def greedy_action(q: Tensor, action_mask: Tensor | None = None) -> Tensor:
-    """The best legal action of each row; action 0 where none is legal."""
+def greedy_action(q: Tensor, action_mask: Tensor | None = None, sizes: Sizes = None) -> Tensor:
+    """The best legal action `(B,)`, or 0 where none is legal. With `sizes`, `(B, dimensions)`."""
     if action_mask is not None:
         q = q.masked_fill(action_mask.logical_not(), -torch.inf)
-    return q.argmax(dim=-1)
+    if sizes is None:
+        return q.argmax(dim=-1)
+    return torch.cat([run.argmax(-1) for run in _by_dimension(q, sizes)], -1)
 
 
-def action_value(q: Tensor, action: Tensor) -> Tensor:
-    """Q(s, a) from the values of all actions `(B, A, ...)` and one action a row `(B,)`."""
+def action_value(q: Tensor, action: Tensor, sizes: Sizes = None) -> Tensor:
+    """Q(s, a) from the values of all actions `(B, A, ...)` and one action a row `(B,)`.
+
+    With `sizes` it is the mean over the dimensions i of Qᵢ(s, aᵢ) (Seyde et al. 2023).
+    """
+    if sizes is not None:
+        runs = _by_dimension(q, sizes)
+        pairs = zip(runs, action.split([run.shape[-2] for run in runs], -1), strict=True)
+        return torch.cat([action_value(run, taken) for run, taken in pairs], -1).mean(-1)
     if q.ndim > action.ndim + 1:
         return q.take_along_dim(action[:, None, None], 1)[:, 0]
     return q.gather(-1, action.unsqueeze(-1)).squeeze(-1)
+
+
+def multi_hot(action: Tensor, sizes: Sequence[int]) -> Tensor:
+    """The one-hot codes of an action's dimensions, side by side."""
+    return torch.cat([*map(F.one_hot, action.unbind(-1), sizes)], -1)
+
+
+def _by_dimension(q: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+    """`(B, dimensions, size)` for each run of dimensions of one size."""
+    runs = [(len(list(run)), size) for size, run in groupby(sizes)]
+    pieces = q.split([count * size for count, size in runs], -1)
+    return [piece.unflatten(-1, run) for piece, run in zip(pieces, runs, strict=True)]
 
 
 def bootstrap_discount(batch: Transition, gamma: float) -> Tensor:

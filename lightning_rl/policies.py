@@ -10,9 +10,13 @@ from lightning_rl.errors import ConfigurationError
 from lightning_rl.networks.inference import ArrayInference, evaluating, first_weight
 from lightning_rl.networks.noisy import Noise
 from lightning_rl.networks.recurrent import Recurrent
-from lightning_rl.types import Array, Policy
+from lightning_rl.spaces import Spaces
+from lightning_rl.spaces.actions import Dimensions
+from lightning_rl.types import Array, NumActions, Policy
 
 __all__ = ["EpsilonGreedy", "Uniform"]
+
+Choices = NumActions | Dimensions
 
 NEEDS_MASK = (
     "This model has learnt under action masks, so its best action may be illegal. Give it the "
@@ -27,28 +31,39 @@ NEEDS_MEMORY = (
 class Uniform:
     """Takes each legal action with the same probability."""
 
-    def __init__(self, num_actions: int) -> None:
-        self.num_actions = num_actions
+    def __init__(self, num_actions: Choices) -> None:
+        self.num_actions = _choices(num_actions)
 
     def __call__(
         self, observations: Array, rng: np.random.Generator, action_mask: Array | None = None
     ) -> Array:
-        draws = rng.random((len(observations), self.num_actions))
-        return (draws if action_mask is None else draws + action_mask).argmax(axis=1)
+        choices = self.num_actions
+        count = len(choices.table) if isinstance(choices, Dimensions) else choices
+        return _best(rng.random((len(observations), count)), action_mask, choices)
 
     def probabilities(self, observations: Array) -> Array:
-        return np.full((len(observations), self.num_actions), 1 / self.num_actions)
+        return np.full((len(observations), self.num_actions), 1 / self.num_actions)  # type: ignore[operator, type-var]
+
+
+def _choices(given: Choices) -> int | Dimensions:
+    factors = Spaces.of_floats((1,), given).factors if isinstance(given, tuple) else None
+    return factors or given  # type: ignore[return-value]
+
+
+def _best(scores: Array, action_mask: Array | None, choices: int | Dimensions) -> Array:
+    legal = scores if action_mask is None else np.where(action_mask, scores, -np.inf)
+    return choices.best(legal) if isinstance(choices, Dimensions) else legal.argmax(axis=1)
 
 
 class EpsilonGreedy:
     """Takes a uniform action with probability `epsilon`, else the one with the highest Q-value.
 
-    Each env of a batch tosses its own coin. With `noisy`, it also draws its own noise for the
-    network's noisy layers.
+    Each env of a batch tosses its own coin, for each dimension of a factored action. With `noisy`,
+    it also draws its own noise for the network's noisy layers.
     """
 
     def __init__(
-        self, network: nn.Module, num_actions: int, epsilon: float = 0.0, *, noisy: bool = False
+        self, network: nn.Module, num_actions: Choices, epsilon: float = 0.0, *, noisy: bool = False
     ) -> None:
         self.noisy = noisy
         self.network = network
@@ -56,7 +71,7 @@ class EpsilonGreedy:
         self.latest_greedy: Array | None = None
         """What `greedy` last returned."""
         self._q_values = ArrayInference()
-        self._uniform = Uniform(num_actions)
+        self.uniform = Uniform(num_actions)
 
     def __call__(
         self, observations: Array, rng: np.random.Generator, action_mask: Array | None = None
@@ -71,24 +86,24 @@ class EpsilonGreedy:
     ) -> Array:
         if self.epsilon == 0:
             return self.greedy(observations, action_mask)
-        draws = rng.random(len(observations)).tolist()
-        if min(draws, default=1) >= self.epsilon:
+        each = getattr(self.uniform.num_actions, "shape", ())
+        explores = rng.random((len(observations), *each)) < self.epsilon
+        if not (count := np.count_nonzero(explores)):
             return self.greedy(observations, action_mask)
-        uniform = self._uniform(observations, rng, action_mask)
-        if max(draws) < self.epsilon:
+        uniform = self.uniform(observations, rng, action_mask)
+        if count == explores.size:
             return uniform
-        explores = np.less(draws, self.epsilon)
         return np.where(explores, uniform, self.greedy(observations, action_mask))
 
     def greedy(self, observations: Array, action_mask: Array | None = None) -> Array:
         q = self._q_values(self.network, observations)
-        legal = q if action_mask is None else np.where(action_mask, q, -np.inf)
-        self.latest_greedy = best = legal.argmax(axis=1)
+        self.latest_greedy = best = _best(q, action_mask, self.uniform.num_actions)
         return best
 
     def probabilities(self, observations: Array) -> Array:
-        greedy = self.greedy(observations)[:, None] == np.arange(self._uniform.num_actions)
-        return (1 - self.epsilon) * greedy + self.epsilon / self._uniform.num_actions
+        uniform = self.uniform.probabilities(observations)
+        greedy = self.greedy(observations)[:, None] == np.arange(uniform.shape[1])
+        return (1 - self.epsilon) * greedy + self.epsilon * uniform
 
 
 class UniformInBox:
@@ -126,9 +141,9 @@ class TablePolicy:
 class RecurrentEpsilonGreedy:
     """`EpsilonGreedy` for a `Recurrent` network, whose memory the caller carries."""
 
-    def __init__(self, network: Recurrent, num_actions: int, epsilon: float = 0.0) -> None:
+    def __init__(self, network: Recurrent, num_actions: Choices, epsilon: float = 0.0) -> None:
         self.network, self.epsilon = network, epsilon
-        self._uniform = Uniform(num_actions)
+        self.uniform = Uniform(num_actions)
 
     def __call__(
         self, observations: Array, rng: np.random.Generator, action_mask: Array | None = None
@@ -150,19 +165,17 @@ class RecurrentEpsilonGreedy:
         with evaluating(network):
             seen = torch.from_numpy(observations).to(weight.device)
             q, hidden = network(seen, None if memory is None else torch.tensor(memory).to(weight))
-        values = q.cpu().numpy()
-        actions = (
-            values if action_mask is None else np.where(action_mask, values, -np.inf)
-        ).argmax(1)
+        actions = _best(q.cpu().numpy(), action_mask, self.uniform.num_actions)
         if rng is not None and self.epsilon:
-            explores = rng.random(len(actions)) < self.epsilon
-            actions = np.where(explores, self._uniform(observations, rng, action_mask), actions)
-        return actions, network.memory_after(hidden.cpu(), torch.from_numpy(actions)).numpy()
+            explores = rng.random(actions.shape) < self.epsilon
+            actions = np.where(explores, self.uniform(observations, rng, action_mask), actions)
+        return actions, self.memory_after(hidden.cpu().numpy(), actions)
 
     def memory_after(self, memory: Array, actions: Array) -> Array:
         """What `step` would have returned as its `memory`, had it chosen `actions`."""
-        hidden = torch.from_numpy(memory[:, : self.network.size])
-        return self.network.memory_after(hidden, torch.from_numpy(actions)).numpy()
+        hidden, choices = torch.from_numpy(memory[:, : self.network.size]), self.uniform.num_actions
+        indices = choices.indices(actions) if isinstance(choices, Dimensions) else actions
+        return self.network.memory_after(hidden, torch.from_numpy(indices)).numpy()
 
 
 class Held:

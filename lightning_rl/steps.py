@@ -100,8 +100,14 @@ class Steps(NamedTuple):
             masks = np.ones((self.reward.size, masks_before.shape[1]), bool)
             masks[: len(masks_before)] = masks_before
         observations = self.observation.reshape(-1, *self.observation.shape[2:])
-        best = greedy(observations, _UNUSED_CHANCE, masks)
-        return self._replace(explored=self.action != best.reshape(self.action.shape))
+        return self.compared_with(greedy(observations, _UNUSED_CHANCE, masks))
+
+    def compared_with(self, greedy: Array) -> Self:
+        """An action explores if it differs from the greedy one in any dimension."""
+        differs = self.action != greedy.reshape(self.action.shape)
+        if differs.ndim > 2:
+            differs = differs.reshape(*self.reward.shape, -1).any(2)
+        return self._replace(explored=differs)
 
     def for_learning(self, *, clip_rewards: bool) -> Self:
         """What the learner sees, as opposed to what is scored."""

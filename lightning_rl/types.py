@@ -24,6 +24,8 @@ __all__ = [
 Array = NDArray[Any]
 State = dict[str, Any]
 """Tensors and plain data, which `torch.load(weights_only=True)` reads back."""
+NumActions = int | tuple[int, ...]
+"""The number of actions, or of values in each dimension of a factored action."""
 Auto = Literal["auto"]
 """The default of an argument whose value is derived from the data or from other arguments."""
 

@@ -61,7 +61,7 @@ class AsTorchRLEnv(EnvBase):  # type: ignore[misc]
         entries["learnt_reward"] = torch.zeros(*self.batch_size, 1, dtype=torch.float64)
         # A collector keeps only the entries of the first reset, and a mask may come later.
         entries["is_masked"] = torch.full(self.batch_size, mask is not None)
-        all_legal = (*self.batch_size, self._envs.spaces.num_actions or 1)
+        all_legal = (*self.batch_size, self._envs.spaces.mask_size or 1)
         return entries.set(
             "action_mask", torch.tensor(np.ones(all_legal, bool) if mask is None else mask)
         )

@@ -28,7 +28,7 @@ from lightning_rl.policies import Held
 from lightning_rl.spaces import Spaces
 from lightning_rl.steps import Steps
 from lightning_rl.theory.truth import Solution
-from lightning_rl.types import Agent, Array, Episodes, KnownValues, Policy, State
+from lightning_rl.types import Agent, Array, Episodes, KnownValues, NumActions, Policy, State
 
 if TYPE_CHECKING:
     from lightning_rl.data.replay.replay import Replay
@@ -78,9 +78,9 @@ class ActingDataModule(StreamDataModule):
         return self.spaces.network_shape
 
     @property
-    def num_actions(self) -> int:
-        """The number of discrete actions."""
-        return self.spaces.require_discrete_actions()
+    def num_actions(self) -> NumActions:
+        """The number of actions, or for factored actions the values in each dimension."""
+        return self.spaces.network_actions
 
     @property
     def pace(self) -> Pace:

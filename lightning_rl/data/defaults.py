@@ -115,8 +115,8 @@ def for_online(
     step_bytes = spaces.observation_bytes // frame_stack
     per_collect = given.get("env_steps_per_collect", _ENV_STEPS_PER_COLLECT)
     rounds = max(1, (budget - warmup) // per_collect)
-    cuts = given.get("cut_at_exploration", not is_fixed and spaces.num_actions is not None)
-    holds = not is_fixed and given["collector"] is None and spaces.num_actions is not None
+    cuts = given.get("cut_at_exploration", not is_fixed)
+    holds = not is_fixed and given["collector"] is None
     derived = {
         "batch_size": 128,
         "buffer_size": max(1, min(budget, _MOST_TRANSITIONS, _MOST_BUFFER_BYTES // step_bytes)),
@@ -132,6 +132,9 @@ def for_online(
         "max_val_episode_steps": min(max(budget // 20, 1_000), EPISODE_CAP),
         "eval_epsilon": 0.0,
     }
+    if spaces.factors and not is_fixed:
+        derived["warmup_env_steps"] = max(warmup, min(budget // 10, 10_000))
+        derived["n_step"] = 3 if cuts else 1
     if env.is_atari:
         derived |= _ON_ATARI | {"warmup_env_steps": min(6_400, budget // 5)}
         derived["buffer_size"] = min(budget, _MOST_TRANSITIONS)

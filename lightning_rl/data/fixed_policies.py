@@ -1,5 +1,6 @@
 """From what the user wrote for `policy` to a `Policy` that fits the env."""
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from pathlib import Path
@@ -31,7 +32,9 @@ def fixed_policy(
         if getattr(choice, "has_memory", False):
             raise ConfigurationError(f"{name} has memory. Score it with `test` or `play` instead.")
         _require_fit(name, choice.observation_shape, choice.num_actions, spaces)
-        return EpsilonGreedy(choice.greedy_policy.network, choice.num_actions, epsilon)
+        return EpsilonGreedy(
+            choice.greedy_policy.network, spaces.factors or choice.num_actions, epsilon
+        )
     if epsilon:
         raise ConfigurationError(
             "policy_epsilon applies to a DQN, its checkpoint, or 'optimal'. Remove it."
@@ -41,6 +44,12 @@ def fixed_policy(
     function = _imported(choice) if isinstance(choice, str | Path) else choice
     function = as_policy(function, spaces, explores=True)
     return function if _takes_rng(function) else OneAtATime(function, spaces)
+
+
+def is_function(choice: Any) -> bool:
+    """Whether it gives the env's own actions, and so no index of a combination."""
+    is_ours = choice is None or hasattr(choice, "greedy_policy") or names_a_checkpoint(choice)
+    return not (is_ours or choice in ("uniform", "optimal"))
 
 
 def names_a_checkpoint(choice: Any) -> bool:
@@ -76,6 +85,9 @@ class OneAtATime:
                 f"The policy failed on the observation {observation!r}: {error!r}. It must take "
                 "one observation of this env and return one action."
             ) from error
+        if spaces.factors and spaces.factors.has_parts:
+            with contextlib.suppress(ValueError, TypeError, LookupError):
+                return spaces.factors.rows_of(given, 1)[0]
         action = np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
         if action.size == np.prod(spaces.action_shape) and action.dtype.kind in "biuf":
             if spaces.num_actions is None:
@@ -106,9 +118,9 @@ def _imported(path: str | Path) -> Any:
 
 
 def uniform_policy(spaces: Spaces) -> Policy:
-    if spaces.num_actions is not None:
-        return Uniform(spaces.num_actions)
-    low, high = (np.array(spaces.description["action"].get(end, np.inf)) for end in ("low", "high"))
+    if (action := spaces.description["action"])["type"] != "Box" or "int" in action["dtype"]:
+        return Uniform(spaces.factors or spaces.network_actions)
+    low, high = np.array(action["low"]), np.array(action["high"])
     if not (np.isfinite(low).all() and np.isfinite(high).all()):
         raise ConfigurationError(
             "A uniform policy or warm-up needs bounded actions. Give the space bounds."
@@ -136,10 +148,10 @@ def _module_in(path: str | Path) -> DQN | PQN:
 
 
 def _require_fit(who: str, observation_shape: Any, num_actions: Any, spaces: Spaces) -> None:
-    needed = (spaces.network_shape, spaces.num_actions)
-    if num_actions is None or (observation_shape, num_actions) != needed:
+    needed = (spaces.network_shape, spaces.network_actions)
+    if (observation_shape, num_actions) != needed:
         raise ConfigurationError(
             f"{who} takes observations shaped {observation_shape} and has {num_actions} actions, "
-            f"but the env has {spaces.observation_shape} and {spaces.num_actions}. Use a DQN that "
+            f"but the env has {spaces.observation_shape} and {needed[1]}. Use a DQN that "
             "was trained on this env."
         )

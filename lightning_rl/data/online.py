@@ -22,7 +22,7 @@ from lightning_rl.data.acting import ActingDataModule
 from lightning_rl.data.collector import LeanCollector
 from lightning_rl.data.evaluation.evaluator import Evaluator
 from lightning_rl.data.evaluation.policy_values import horizon
-from lightning_rl.data.fixed_policies import fixed_policy, uniform_policy
+from lightning_rl.data.fixed_policies import fixed_policy, is_function, uniform_policy
 from lightning_rl.data.pace import Pace
 from lightning_rl.data.replay.frames import OneHots
 from lightning_rl.data.replay.priorities import GivesPriorities, PrioritySampler
@@ -30,12 +30,12 @@ from lightning_rl.data.replay.replay import Replay
 from lightning_rl.data.replay.storage import StepStorage
 from lightning_rl.data.stream import Counts
 from lightning_rl.envs.atari import AtariOptions
-from lightning_rl.envs.reading import Reading
+from lightning_rl.envs.reading import ActionForm, Reading
 from lightning_rl.envs.source import EnvSource, Wrapper
 from lightning_rl.errors import ConfigurationError, NotYetError
 from lightning_rl.policies import EpsilonGreedy
 from lightning_rl.steps import Steps
-from lightning_rl.types import Agent, Auto, Policy, State, Transition
+from lightning_rl.types import Agent, Auto, NumActions, Policy, State, Transition
 
 # One `sample` call serves several updates, but no more than stays in the processor's cache.
 _BYTES_PER_DRAW = 4_000_000
@@ -111,6 +111,8 @@ class OnlineDataModule(ActingDataModule):
             actions reach states that dithering does not.
         native_vector: Whether to train on the vector version that the env's id has registered.
         eval_epsilon: How often a validation or a test acts at random.
+        actions: `joint` makes discrete dimensions one choice among their combinations, and
+            `factored` gives each its own Q-values. By default up to 1,024 combinations are joint.
     """
 
     _store: Replay
@@ -118,7 +120,7 @@ class OnlineDataModule(ActingDataModule):
         *("env", "env_kwargs", "wrappers", "atari", "clip_rewards", "policy", "policy_epsilon"),
         *("num_envs", "n_step", "warmup_env_steps", "sampler", "replay_buffer", "as_tensordict"),
         *("cut_at_exploration", "observations", "action_masks", "single_instance", "warmup_hold"),
-        "native_vector",
+        *("native_vector", "actions"),
     )
 
     def __init__(
@@ -163,10 +165,12 @@ class OnlineDataModule(ActingDataModule):
         native_vector: bool = False,
         eval_epsilon: float | Auto = "auto",
         max_val_episode_steps: int | Auto = "auto",
+        actions: ActionForm = "auto",
     ) -> None:
         given, left_open = defaults.sorted_out(arguments_of(locals()))
         if observations == "auto":  # NeuralTD takes one array.
             given["observations"] = "structured" if policy is None else "flat"
+        given["actions"] = "factored" if is_function(policy) else actions
         source = EnvSource(env, env_kwargs, wrappers, atari, Reading.of(given))
         if source.is_atari and atari is None:
             source = EnvSource(env, atari=defaults.ATARI_SCREENS, reading=source.reading)
@@ -190,8 +194,6 @@ class OnlineDataModule(ActingDataModule):
             min(1, require_size("env_workers", env_workers, minimum=0)), one_env_each=True
         )
         self.spaces, self._frame_stack = source.layout(given.get("num_envs"))
-        if policy is None and self.spaces.description["action"]["type"] != "Box":
-            self.spaces.require_discrete_actions()
         if native_vector:
             source.use_native_vector()
         given["total_env_steps"] = self.total_env_steps
@@ -199,7 +201,7 @@ class OnlineDataModule(ActingDataModule):
         settings = defaults.for_online(
             given, source, self.spaces, self._frame_stack, is_alone=is_alone
         )
-        self._derived = [name for name in left_open if name != "sampler"]
+        self._derived = [name for name in left_open if name not in ("sampler", "actions")]
         # Where the work is done is no part of a run: a resume may change it without a word.
         self._env_workers, self._buffer_on_device = env_workers, buffer_on_device
         places = "collector", "env_workers", "buffer_dir", "buffer_on_device"
@@ -235,7 +237,7 @@ class OnlineDataModule(ActingDataModule):
         steps = super()._collect(policy, rows)
         # A single step's greedy actions were found while acting, which saves a forward pass.
         if is_plain and type(self._collector) is LeanCollector and acting.latest_greedy is not None:
-            return steps._replace(explored=steps.action != acting.latest_greedy)
+            return steps.compared_with(acting.latest_greedy)
         return steps.with_exploration(greedy, self._store.storage.latest("next_action_mask"))
 
     def _scalars(self) -> dict[str, float]:
@@ -251,8 +253,11 @@ class OnlineDataModule(ActingDataModule):
     # What a user or a callback may read
 
     @property
-    def num_actions(self) -> int:
-        """The number of discrete actions. For a fixed policy with other actions it is `None`."""
+    def num_actions(self) -> NumActions:
+        """The number of actions, or for factored actions the values in each dimension.
+
+        For a fixed policy it is `None`, unless the actions are one choice.
+        """
         return super().num_actions if self._fixed_policy is None else self.spaces.num_actions  # type: ignore[return-value]
 
     @property
@@ -288,8 +293,6 @@ class OnlineDataModule(ActingDataModule):
         self.warmup_env_steps, self.warmup_hold = settings.warmup_env_steps, settings.warmup_hold
         self.max_val_episode_steps = settings.max_val_episode_steps
         self._rows_for_a_batch = self.n_step
-        if settings.eval_epsilon or self.cut_at_exploration:
-            self.spaces.require_discrete_actions()
         counts = {name: settings[name] for name in _OF_THE_EVALUATOR}
         self._evaluator = Evaluator(
             self._env, self.clip_rewards, **counts, epsilon=settings.eval_epsilon

@@ -17,7 +17,7 @@ from lightning_rl.data.evaluation.evaluator import Evaluator
 from lightning_rl.data.pace import Pace
 from lightning_rl.data.stream import Counts
 from lightning_rl.envs.atari import AtariOptions
-from lightning_rl.envs.reading import Reading
+from lightning_rl.envs.reading import ActionForm, Reading
 from lightning_rl.envs.source import EnvSource, Wrapper
 from lightning_rl.steps import Steps
 from lightning_rl.types import Agent, Rollout, State, Targets
@@ -52,13 +52,15 @@ class RolloutDataModule(ActingDataModule):
         counts: With `total` the ranks share `num_envs`, and with `per_rank` each has so many.
         native_vector: Whether to train on the vector version that the env's id has registered.
         eval_epsilon: How often a validation or a test acts at random.
+        actions: `joint` makes discrete dimensions one choice among their combinations, and
+            `factored` gives each its own Q-values. By default up to 1,024 combinations are joint.
     """
 
     _store: "LatestRollout"
     _fixed_on_resume = (
         *("env", "env_kwargs", "wrappers", "atari", "clip_rewards", "num_envs"),
         *("rollout_steps", "minibatches", "epochs", "observations", "action_masks"),
-        "native_vector",
+        *("native_vector", "actions"),
     )
 
     def __init__(
@@ -85,6 +87,7 @@ class RolloutDataModule(ActingDataModule):
         counts: Counts = "total",
         native_vector: bool = False,
         eval_epsilon: float = 0.0,
+        actions: ActionForm = "auto",
     ) -> None:
         super().__init__(total_env_steps, seed, counts)
         self.rollout_steps = require_size("rollout_steps", rollout_steps, "total_env_steps")
@@ -93,7 +96,7 @@ class RolloutDataModule(ActingDataModule):
         self.updates_per_collect = require_size(
             "minibatches × epochs", self.minibatches * self.epochs, "updates_per_collect"
         )
-        read = {"observations": observations, "action_masks": action_masks}
+        read = {"observations": observations, "action_masks": action_masks, "actions": actions}
         reading = Reading.of({**read, "info_keys": info_keys})
         source = EnvSource(env, env_kwargs, wrappers, atari, reading)
         self._use_envs(source, clip_rewards)
@@ -101,7 +104,6 @@ class RolloutDataModule(ActingDataModule):
         self.spaces, _ = source.layout(self.num_envs)
         if native_vector:
             source.use_native_vector()
-        self.spaces.require_discrete_actions()
         episodes = val_episodes, test_episodes, max_eval_episode_steps
         self._evaluator = Evaluator(source, self.clip_rewards, *episodes, epsilon=eval_epsilon)
         names = ("num_envs", "rollout_steps", "minibatches", "epochs", "clip_rewards")

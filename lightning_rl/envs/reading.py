@@ -3,15 +3,18 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
 from gymnasium import Space, spaces
 
 from lightning_rl._utils.sizes import LIMITS
 from lightning_rl.errors import ConfigurationError, require_choice
+from lightning_rl.spaces.actions import Dimensions
 
 MASK_KEY, MASK_METHOD, SUCCESS_KEY = "action_mask", "action_masks", "is_success"
+ActionForm = Literal["auto", "joint", "factored"]
+_FEW_COMBINATIONS = 1024
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,8 @@ class Reading:
     """Trees stay trees, every kind of picture stays bytes, and a leaf such as text is left out."""
     obeys_masks: bool = True
     """A mask comes from `info`, else from a Dict observation, else from a method of the env."""
-    joins_actions: bool = True
+    actions: str = "auto"
+    """Whether discrete dimensions are chosen as one, `joint`, or each by itself, `factored`."""
     info_keys: tuple[str, ...] = ()
 
     @classmethod
@@ -33,7 +37,7 @@ class Reading:
         return cls(
             require_choice("observations", observations, ("flat", "structured")) == "structured",
             require_choice("action_masks", masks, ("any", "none")) == "any",
-            joins_actions=settings.get("policy") is None,
+            require_choice("actions", settings.get("actions", "joint"), get_args(ActionForm)),
             info_keys=(keys,) if isinstance(keys, str) else tuple(keys),
         )
 
@@ -60,9 +64,7 @@ def describe_spaces(
     is_dict = isinstance(observation_space, spaces.Dict)
     if reading.obeys_masks and is_dict and MASK_KEY in dict(observation["parts"]):
         observation["mask_key"] = MASK_KEY
-    is_joint = isinstance(action_space, spaces.MultiDiscrete | spaces.MultiBinary)
-    action = _joint(action_space) if is_joint and reading.joins_actions else _action(action_space)
-    return {"observation": observation, "action": action}
+    return {"observation": observation, "action": _actions(action_space, reading.actions)}
 
 
 def unread_parts(space: Space[Any]) -> list[str]:
@@ -108,25 +110,6 @@ def _observation(
     return None
 
 
-def _joint(space: Any) -> dict[str, Any]:
-    is_binary = isinstance(space, spaces.MultiBinary)
-    sizes = (np.full(space.shape, 2) if is_binary else space.nvec).ravel().tolist()
-    if (count := math.prod(sizes)) > LIMITS["joint_actions"]:
-        raise ConfigurationError(
-            f"The actions in {space} have {count:,} combinations, and Q-learning gives each an "
-            f"output, up to {LIMITS['joint_actions']:,}. Let the env take one entry a step, or "
-            "offer fewer choices."
-        )
-    return {
-        "type": type(space).__name__,
-        "n": count,
-        "sizes": sizes,
-        "starts": [0] * len(sizes) if is_binary else space.start.ravel().tolist(),
-        "env_shape": [int(size) for size in space.shape],
-        "dtype": space.dtype.name,
-    }
-
-
 def _bounds(space: spaces.Box | spaces.MultiBinary) -> dict[str, Any]:
     if isinstance(space, spaces.MultiBinary):
         return {"low": 0.0, "high": 1.0}
@@ -142,10 +125,43 @@ def _has_channels_last(first: int, middle: int, last: int) -> bool:
     return last < first
 
 
-def _action(space: Space[Any]) -> dict[str, Any]:
-    if isinstance(space, spaces.Discrete):
-        return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
-    description: dict[str, Any] = {"type": type(space).__name__, "shape": list(space.shape or ())}
-    if isinstance(space, spaces.Box):
-        description |= {"low": space.low.tolist(), "high": space.high.tolist()}
-    return description
+def _actions(space: Space[Any], form: str) -> dict[str, Any]:
+    """With `n` if they are one choice."""
+    if (described := _action(space)) is None:
+        return {"type": type(space).__name__, "shape": list(space.shape or ())}
+    dimensions = Dimensions(described)
+    if "n" in described or form == "factored" or any(dimensions.is_box):
+        return described
+    count = math.prod(int(n) for part in dimensions.parts for n in part.high - part.low + 1)
+    if form == "joint" and count > LIMITS["joint_actions"]:
+        raise ConfigurationError(
+            f"The actions in {space} have {count:,} combinations, and as one joint choice each has "
+            f"an output, up to {LIMITS['joint_actions']:,}. Learn online, with data.actions='auto'."
+        )
+    return described | {"n": count} if form == "joint" or count <= _FEW_COMBINATIONS else described
+
+
+def _action(space: Space[Any]) -> dict[str, Any] | None:
+    """`None` if any part of it has no fixed shape."""
+    kind: dict[str, Any]
+    match space:
+        case spaces.Discrete():
+            return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+        case spaces.Box():
+            ends = {"low": space.low.tolist(), "high": space.high.tolist()}
+            return {"type": "Box", "shape": [*space.shape], "dtype": space.dtype.name, **ends}
+        case spaces.MultiBinary():
+            count = int(np.prod(space.shape))
+            kind = {"type": "MultiBinary", "sizes": [2] * count, "starts": [0] * count}
+        case spaces.MultiDiscrete():
+            sizes, starts = space.nvec.ravel().tolist(), space.start.ravel().tolist()
+            kind = {"type": "MultiDiscrete", "sizes": sizes, "starts": starts}
+        case spaces.Tuple() | spaces.Dict():
+            is_dict = isinstance(space, spaces.Dict)
+            pairs = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+            parts = [[key, _action(part)] for key, part in pairs]
+            is_fixed = parts and all(part for _, part in parts)
+            return {"type": "Dict" if is_dict else "Tuple", "parts": parts} if is_fixed else None
+        case _:
+            return None
+    return kind | {"env_shape": [int(size) for size in space.shape], "dtype": space.dtype.name}

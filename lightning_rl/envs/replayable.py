@@ -139,8 +139,11 @@ class ReplayableEnvs:
         is_waiting = seeded_at > np.arange(start, start + len(actions))[:, None]
         for action, waiting in zip(actions, is_waiting, strict=True):
             if (masks := self.envs.action_mask) is not None:
-                action = np.where(waiting, masks.argmax(axis=1), action)
-                if not (waiting | masks[np.arange(len(action)), action]).all():
+                spaces, rows = self.envs.spaces, np.arange(len(action))[:, None]
+                action = np.where(waiting, spaces.best(masks).T, action.T).T
+                factors = spaces.factors
+                places = factors.indices(action) + factors.offsets if factors else action[:, None]
+                if not (waiting | masks[rows, places].all(axis=1)).all():
                     return elsewhere
             try:
                 self._logged_step(action)

@@ -8,8 +8,8 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from torch.utils.data import default_convert
 
 from lightning_rl.envs import wrappers
 from lightning_rl.envs.building import as_declared
@@ -68,7 +68,7 @@ class UsersVectorEnv(Envs):
                 trial.reset({0: 0})
                 action = one.action_space.sample()
                 if trial.action_mask is not None:
-                    action = trial.spaces.env_actions(trial.action_mask.argmax(axis=1))[0]
+                    action = trial.spaces.each_env_action(trial.spaces.best(trial.action_mask))[0]
                 final = one.step(action)[0]
                 kept = trial.spaces.encode(final).copy()
                 _refuse_shared_arrays(trial.spaces, final, one.reset(seed=1)[0])
@@ -80,11 +80,9 @@ class UsersVectorEnv(Envs):
         self.observation, self.action_mask = self._read(*self._env.reset(seed=seed))
 
     def step(self, actions: Array) -> Outcome:
-        given = (
-            actions.copy() if self.spaces.num_actions is None else self.spaces.env_actions(actions)
-        )
+        given = self.spaces.env_actions(actions)
         seen, reward, terminated, truncated, info = self._env.step(
-            torch.from_numpy(given) if self._takes_tensors else given
+            default_convert(given) if self._takes_tensors else given
         )
         terminated, truncated = (
             np.array(flags, bool).reshape(-1) for flags in (terminated, truncated)

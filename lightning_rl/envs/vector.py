@@ -47,7 +47,8 @@ class Outcome(NamedTuple):
 class Envs(ABC):
     """Envs that restart by themselves within the step that ends an episode.
 
-    Observations are encoded and actions count from 0. An array once handed out is never changed.
+    Observations are encoded, and an action is an index from 0 or a row of the env's own numbers.
+    An array once handed out is never changed.
     """
 
     num_envs: int
@@ -116,10 +117,10 @@ class InfoReader:
 
     def with_mask(self, masks: Array | None, index: int, info: Any) -> Array | None:
         mask = info.get(MASK_KEY) if info and self._reading.obeys_masks else None
-        if self._spaces.num_actions is None or (mask is None and masks is None):
+        if (size := self._spaces.mask_size) is None or (mask is None and masks is None):
             return None
         if masks is None:
-            masks = np.ones((self._num_envs, self._spaces.num_actions), bool)
+            masks = np.ones((self._num_envs, size), bool)
         masks[index] = True if mask is None else self._spaces.mask(mask, "The env's action_mask")
         return masks
 
@@ -187,7 +188,7 @@ class GymEnvs(Envs):
         mask = None if self.action_mask is None else np.ones_like(self.action_mask)
         ended: dict[int, None] = {}
         final_info = None
-        for index, action in enumerate(self._env_actions(actions)):
+        for index, action in enumerate(self.spaces.each_env_action(actions)):
             result = self.envs[index].step(action)
             if len(result) != 5:
                 raise checks.old_api_error(f"step() returns {len(result)} values and not 5")
@@ -209,14 +210,6 @@ class GymEnvs(Envs):
         if ended:
             self._start_episodes(ended)
         return Outcome(observation, reward, terminated, truncated, None, mask, final_info)
-
-    def _env_actions(self, actions: Array) -> Any:
-        if self.spaces.num_actions is None:
-            return actions.copy()  # An env may clip its action in place.
-        if self.spaces.joint_actions:
-            return self.spaces.env_actions(actions)
-        start = self.spaces.action_start
-        return (actions + start if start else actions).tolist()
 
     def _with_found_mask(self, index: int, observation: Any, info: Any) -> Any:
         env = self.envs[index]

@@ -80,7 +80,10 @@ class ValueModule(NetworkOwner):
     @spaces.setter
     def spaces(self, spaces: Spaces | None) -> None:
         self._spaces = spaces
-        tell_tree(self, spaces.tree if spaces else None)
+        self._on_new_spaces()
+
+    def _on_new_spaces(self) -> None:
+        tell_tree(self, self.spaces.tree if self.spaces else None)
 
     def _require_same_terms(self, other: Spaces) -> None:
         """Two tables can give the same shapes, and mean other things by them."""

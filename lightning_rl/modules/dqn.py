@@ -50,6 +50,7 @@ _WITH_FOLDS = {
     **dict.fromkeys(("noisy_std", "distribution", "munchausen", "augmentation")),
     **{"dueling": False, "cql_alpha": 0.0, "target_rule": "double"},
 }
+_ONE_CHOICE_ONLY = ("munchausen", "cql_alpha", "folds")
 _LARGE_IMAGE = 36
 _UPDATES_BETWEEN_SCALINGS = 16
 _UPDATES_BETWEEN_GATHERS = 64
@@ -64,7 +65,8 @@ class DQN(QModule):
     Args:
         observation_shape: The shape of one encoded observation, or a mapping of the shapes of its
             leaves. The CLI takes it from the data.
-        num_actions: The number of actions. The CLI takes it from the data.
+        num_actions: The number of actions, or for factored actions a tuple of the values in each
+            dimension. The CLI takes it from the data.
         network: A factory called with `observation_shape` and the number of outputs, by default
             `Encoders`; or a ready module, which gets only the parts that you ask for.
         gamma: The discount per env step; 0.99, or 0.97 on Atari.
@@ -96,6 +98,8 @@ class DQN(QModule):
         folds: On a log, into how many folds its episodes are split, with dense networks for each
             that the fold can judge. It is 5, or 0 for a single network: on pictures, in an env, and
             with any argument that only a single network can follow.
+        ordered: For each dimension of a factored action, whether its Q-values are learnt as a
+            smooth curve over its values. By default those of a Box are.
     """
 
     target_network: nn.Module
@@ -106,13 +110,13 @@ class DQN(QModule):
     _recipes, _copy_name = RECIPES["DQN"], "target_network"
     _of_the_weights = (
         *("network", "gamma", "dueling", "noisy_std", "distribution"),
-        *("scale_observations", "scale_rewards", "folds"),
+        *("scale_observations", "scale_rewards", "folds", "ordered"),
     )
 
     def __init__(
         self,
         observation_shape: Sequence[int] | Mapping[str, Sequence[int]],
-        num_actions: int,
+        num_actions: int | Sequence[int],
         *,
         network: Callable[[Sequence[int], int], nn.Module] | nn.Module | None = None,
         gamma: float | Auto = "auto",
@@ -131,6 +135,7 @@ class DQN(QModule):
         cql_alpha: float | Auto = "auto",
         augmentation: Auto | Augmentation | None = "auto",
         folds: int | Auto = "auto",
+        ordered: Auto | Sequence[bool] | None = "auto",
     ) -> None:
         arguments = arguments_of(locals())
         fix = "Lower the learning rate, or move the target less often (TargetUpdate)."
@@ -172,11 +177,11 @@ class DQN(QModule):
         """The TD loss of a batch against the frozen network, in the learnt unit of reward."""
         if isinstance(self.network, Folds):
             return members_loss(self.network, self.target_network, batch, self.gamma, self.td_loss)
-        action, unit = batch.action.reshape(-1).long(), reward_unit(self.network)
+        action, unit = self.action_indices(batch.action), reward_unit(self.network)
         target = self.targets(batch)
         outputs = self._outputs(self.network, batch.observation)
         q = self._q_values(outputs)
-        taken = F.action_value(q, action)
+        taken = F.action_value(q, action, self.sizes)
         if self.distribution is None:
             losses, error = self.td_loss(taken / unit, target / unit), (taken - target) / unit
         else:
@@ -201,7 +206,8 @@ class DQN(QModule):
             if rule != "max":
                 selector = (online if rule == "double" else frozen)(batch.next_observation)
             if self.distribution is None and self.munchausen is None:
-                return F.td_target(reward, discount, selector, evaluator, batch.next_action_mask)
+                mask = batch.next_action_mask
+                return F.td_target(reward, discount, selector, evaluator, mask, self.sizes)
             return self._expected_target(batch, discount, self._q_values(selector), evaluator)
 
     def _expected_target(
@@ -211,7 +217,7 @@ class DQN(QModule):
         reward, unit = batch.reward, reward_unit(self.network)
         if self.munchausen is None:
             best = F.greedy_action(next_q, batch.next_action_mask)
-            policy = one_hot(best, self.num_actions).to(next_q)
+            policy = one_hot(best, self.num_outputs).to(next_q)
         else:
             q = self._q_values(self._outputs(self.target_network, batch.observation))
             bonus, policy = self.munchausen.bonus_and_policy(
@@ -252,7 +258,7 @@ class DQN(QModule):
         if callable(self.target_rule):  # It may add anything.
             return math.inf
         if self.munchausen is not None:
-            largest_reward += self.munchausen.most(self.num_actions) * float(
+            largest_reward += self.munchausen.most(self.num_outputs) * float(
                 reward_unit(self.network)
             )
         return super()._largest_return(largest_reward)
@@ -269,17 +275,17 @@ class DQN(QModule):
     # Setting up
 
     def _giving_way(self, recipe: Recipe, given: Mapping[str, Any]) -> Recipe:
-        recipe = dict(recipe)
+        recipe = {**recipe, "ordered": self._ordered_by_default}
         if given.get("folds"):
             recipe |= {
                 name: RECIPES["DQN"]["log"][name]
                 for name in ("network", *_WITH_FOLDS.keys() & recipe)
             }
         elif recipe["folds"] and ("folds" in given or self._against_folds(given)):
-            recipe = dict(RECIPES["DQN"]["log_without_folds"])
+            recipe |= RECIPES["DQN"]["log_without_folds"]
         if "network" in given:
             if self._open.intersection(self._of_the_weights):
-                shapes = self.observation_shape, self.num_actions
+                shapes = self.observation_shape, self.num_outputs
                 recipe |= parts_unfit_for(given["network"], *shapes)
         elif given.get("scale_observations") is False and recipe["scale_observations"]:
             shape = self.observation_shape
@@ -313,7 +319,7 @@ class DQN(QModule):
                     "network", settings.network, (inputs,), outputs
                 ),
                 self.observation_shape,
-                self.num_actions,
+                self.num_outputs,
                 int(require_between("folds", settings.folds, 3, 100)),
                 scale_observations=settings.scale_observations,
             )
@@ -323,12 +329,13 @@ class DQN(QModule):
         self.network = build_q_network(
             settings.network,
             self.observation_shape,
-            self.num_actions,
+            self.num_outputs,
             dueling=settings.dueling,
             noisy_std=settings.noisy_std,
             distribution=distribution,
             scale_observations=settings.scale_observations,
             scale_rewards=settings.scale_rewards,
+            factors=self._factored_head(settings.ordered),
         )
 
     @property
@@ -341,13 +348,14 @@ class DQN(QModule):
         return ("val/estimate",) * isinstance(self.network, Folds)
 
     def _on_new_network(self) -> None:
-        network, actions = self.network, self.num_actions
+        network, actions = self.network, self.num_outputs
         require_outputs(network, self.observation_shape, actions, f"there are {actions} actions")
         tell_tree(self, self.spaces.tree if self.spaces else None)
         found = getattr(network, "distribution", None)
         # In a tuple, or it would become a submodule of this one too.
         self._distribution = (found if isinstance(found, ReturnDistribution) else None,)
         self._has_scales, self._is_noisy = bool(scales_in(network)), bool(Noise(network))
+        self._tell_factors(self._factors)
         greedy, exploring = self._policies
         greedy.network = network
         exploring.network = self.target_network if self._act_with == "target" else network
@@ -358,6 +366,16 @@ class DQN(QModule):
     def _use_settings(self, settings: SimpleNamespace) -> None:
         super()._use_settings(settings)
         loss, rule = settings.loss, settings.target_rule
+        unfactored = {name: getattr(settings, name) for name in _ONE_CHOICE_ONLY}
+        unfactored |= {
+            "distribution": self.distribution,
+            "A target_rule of your own": callable(rule),
+        }
+        if self.sizes and (name := next((k for k, used in unfactored.items() if used), None)):
+            raise ConfigurationError(
+                f"{name} needs one discrete choice at each step, and these actions are factored. "
+                "Remove it."
+            )
         if not callable(rule):
             require_choice("target_rule", rule, ("max", "double", "reversed_double"))
         elif part := "munchausen" if settings.munchausen else self.distribution and "distribution":

@@ -28,7 +28,7 @@ _PARTS: dict[str, type] = {
     "lr_scheduler": LRScheduler,
 }
 _WHOLE = {"dueling": False, "noisy_std": None, "distribution": None, "memory_size": 0, "folds": 0}
-_WHOLE |= {"scale_observations": False, "scale_rewards": False}
+_WHOLE |= {"scale_observations": False, "scale_rewards": False, "ordered": None}
 
 
 class NetworkOwner(LowOverheadModule):

@@ -39,7 +39,8 @@ class PQN(QModule):
     Args:
         observation_shape: The shape of one encoded observation, or a mapping of the shapes of its
             leaves. The CLI takes it from the data.
-        num_actions: The number of actions. The CLI takes it from the data.
+        num_actions: The number of actions, or for factored actions a tuple of the values in each
+            dimension. The CLI takes it from the data.
         network: A factory called with `observation_shape` and the number of outputs, or a ready
             module. It should have LayerNorm before its ReLUs, as the default `Encoders` has. With
             memory it is the torso, and has `memory_size` outputs.
@@ -54,15 +55,19 @@ class PQN(QModule):
             network their scaled form.
         scale_rewards: Whether to learn the size of the rewards, and train in that unit. Q-values
             stay in the env's units.
+        ordered: For each dimension of a factored action, whether its Q-values are learnt as a
+            smooth curve over its values. By default those of a Box are.
     """
 
     _recipes = RECIPES["PQN"]
-    _of_the_weights = ("network", "gamma", "memory_size", "scale_observations", "scale_rewards")
+    _of_the_weights = (
+        *("network", "gamma", "memory_size", "scale_observations", "scale_rewards", "ordered"),
+    )
 
     def __init__(
         self,
         observation_shape: Sequence[int] | Mapping[str, Sequence[int]],
-        num_actions: int,
+        num_actions: int | Sequence[int],
         *,
         network: Callable[[Sequence[int], int], nn.Module] | nn.Module | None = None,
         gamma: float = 0.99,
@@ -72,6 +77,7 @@ class PQN(QModule):
         lr_scheduler: Auto | Callable[[Optimizer], LRScheduler] | None = "auto",
         scale_observations: bool | Auto = "auto",
         scale_rewards: bool | Auto = "auto",
+        ordered: Auto | Sequence[bool] | None = "auto",
     ) -> None:
         arguments = arguments_of(locals())
         super().__init__(observation_shape, num_actions, "Lower the learning rate.")
@@ -99,7 +105,8 @@ class PQN(QModule):
             q = network.unroll(batch.observation, batch.memory.to(self.dtype))[0].flatten(0, 1)
         else:
             q = self(batch.observation)
-        taken, unit = F.action_value(q, batch.action.flatten()), reward_unit(network)
+        taken = F.action_value(q, self.action_indices(batch.action), self.sizes)
+        unit = reward_unit(network)
         return Update(
             F.squared_loss(taken / unit, batch.target.flatten() / unit).mean(), taken, None
         )
@@ -108,9 +115,8 @@ class PQN(QModule):
         """The Q(λ) return of each step, in the env's units."""
         with evaluating(self.network):
             q = self._next_q(rollout)
-        if rollout.next_action_mask is not None:
-            q = q.masked_fill(~rollout.next_action_mask, -torch.inf)
-        return self._returns(rollout, q.amax(-1))
+        best = F.greedy_action(q, rollout.next_action_mask, self.sizes)
+        return self._returns(rollout, F.action_value(q, best, self.sizes))
 
     def _next_q(self, rollout: Rollout) -> Tensor:
         """The Q-values of what each step led to, which may be a final observation."""
@@ -118,8 +124,9 @@ class PQN(QModule):
         rows = max(1, _BYTES_PER_CALL // seen[0].nbytes)
         if isinstance(network := self.network, Recurrent):
             assert rollout.memory is not None
-            steps = rollout.observation, rollout.memory.to(self.dtype), rollout.action
-            columns = (*(column.flatten(0, 1) for column in steps), seen)
+            steps = rollout.observation, rollout.memory.to(self.dtype)
+            actions = self.action_indices(rollout.action)
+            columns = (*(column.flatten(0, 1) for column in steps), actions, seen)
             q = [
                 network(after, network.memory_after(network(before, memory)[1], action))[0]
                 for before, memory, action, after in zip(
@@ -128,7 +135,7 @@ class PQN(QModule):
             ]
         else:
             q = [self(part) for part in seen.split(rows)]
-        return torch.cat(q).unflatten(0, rollout.action.shape)
+        return torch.cat(q).unflatten(0, rollout.reward.shape)
 
     def _returns(self, rollout: Rollout, next_value: Tensor) -> Tensor:
         reward, ends = rollout.reward.to(next_value.dtype), (rollout.terminated, rollout.truncated)
@@ -178,33 +185,38 @@ class PQN(QModule):
         seen, mask = self._encoded([observation], None if action_mask is None else [action_mask])
         before = None if memory is None else np.asarray(memory)[None]
         chosen, after = self.greedy_policy.step(seen, before, action_mask=mask)
-        (action,) = self._known_spaces.env_actions(chosen)
-        return action if action.ndim else int(action), after[0]
+        return self._known_spaces.each_env_action(chosen)[0], after[0]
 
     # Setting up
 
     def _giving_way(self, recipe: Recipe, given: Mapping[str, Any]) -> Recipe:
+        recipe = {**recipe, "ordered": self._ordered_by_default}
         if "network" not in given or not self._open.intersection(self._of_the_weights):
             return recipe
-        outputs = given["memory_size"] or self.num_actions
-        return recipe | parts_unfit_for(given["network"], self.observation_shape, outputs)
+        outputs = given["memory_size"] or self.num_outputs
+        unfit = parts_unfit_for(given["network"], self.observation_shape, outputs)
+        return recipe | unfit | ({"ordered": recipe["ordered"]} if given["memory_size"] else {})
 
     def _build_network(self, settings: SimpleNamespace) -> None:
         size, scale_rewards = settings.memory_size, settings.scale_rewards
+        factors = self._factored_head(settings.ordered)
         built = build_q_network(
             settings.network,
             self.observation_shape,
-            size or self.num_actions,
+            size or self.num_outputs,
             scale_observations=settings.scale_observations,
             scale_rewards=scale_rewards and not size,
+            factors=None if size else factors,
             outputs="memory units" if size else "actions",
         )
         if size:
-            built = Recurrent(built, size, self.num_actions, scale_rewards=scale_rewards)
+            built = Recurrent(
+                built, size, self.num_actions, scale_rewards=scale_rewards, factors=factors
+            )
         self.network = built
 
     def _on_new_network(self) -> None:
-        network, actions = self.network, self.num_actions
+        network, actions = self.network, self.num_outputs
         kind: Any = RecurrentEpsilonGreedy if self.has_memory else EpsilonGreedy
         if not self.has_memory:
             require_outputs(
@@ -222,6 +234,7 @@ class PQN(QModule):
             warn("The new network has no memory. To keep it, build PQN with network= instead.")
         self.greedy_policy = kind(network, actions)
         self.behaviour_policy = kind(network, actions, EPSILON_WITHOUT_SCHEDULE)
+        self._tell_factors(self._factors)
 
     def setup(self, stage: str) -> None:
         super().setup(stage)

@@ -1,7 +1,7 @@
 """What the modules that learn Q-values share: acting, optimising and scoring."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -26,17 +26,19 @@ from lightning_rl._torchrl.layout import observations_of
 from lightning_rl._utils.sizes import require_size
 from lightning_rl.callbacks.epsilon_decay import EpsilonDecay, EpsilonSchedule
 from lightning_rl.errors import ConfigurationError, require_between
-from lightning_rl.functional import greedy_action
 from lightning_rl.modules.base import ValueModule
+from lightning_rl.modules.recipes import Recipe
 from lightning_rl.networks.building import build, require_visible_pixels
-from lightning_rl.networks.inference import run_network
+from lightning_rl.networks.factors import Factors
+from lightning_rl.networks.inference import first_weight, run_network
 from lightning_rl.networks.noisy import Noise
 from lightning_rl.networks.rescaling import learn_scales
-from lightning_rl.policies import NEEDS_MASK
+from lightning_rl.policies import NEEDS_MASK, Uniform
 from lightning_rl.schedules import LinearDecay
 from lightning_rl.spaces import Description, Spaces
+from lightning_rl.spaces.actions import BINS, Dimensions
 from lightning_rl.spaces.inputs import require_finite_rows
-from lightning_rl.types import Array, Episodes, Rollout, Transition, Update
+from lightning_rl.types import Array, Episodes, NumActions, Rollout, Transition, Update
 
 EPSILON_WITHOUT_SCHEDULE = 0.05
 
@@ -46,11 +48,16 @@ class QModule(ValueModule):
 
     greedy_policy: Any
     behaviour_policy: Any
+    _grid: Tensor
     score_modes = {"val/return": "max", "val/estimate": "max", "val/loss": "min"}  # noqa: RUF012
 
-    def __init__(self, observation_shape: Any, num_actions: int, if_diverged: str) -> None:
+    def __init__(self, observation_shape: Any, num_actions: Any, if_diverged: str) -> None:
         super().__init__(observation_shape, if_diverged)
-        self.num_actions = require_size("num_actions", num_actions, "discrete_values")
+        count = partial(require_size, "num_actions", limit="discrete_values")
+        self.sizes = tuple(map(count, num_actions)) if np.ndim(num_actions) else None
+        """For factored actions, the number of values in each dimension."""
+        self.num_outputs = count(sum(self.sizes) if self.sizes is not None else num_actions)
+        self.num_actions: NumActions = self.sizes or self.num_outputs
         self._epsilon_is_set = False
 
     def _recipe_callbacks(self, data: object) -> dict[type, Callback]:
@@ -62,28 +69,78 @@ class QModule(ValueModule):
             return {EpsilonSchedule: EpsilonDecay(**self.recipe["epsilon"])}
         return {}
 
+    # Factored actions
+
+    @property
+    def recipe(self) -> Recipe:
+        return self._recipes["factored" if self.sizes else self._kind]
+
+    @property
+    def _factors(self) -> Dimensions | None:
+        return (self.spaces or Spaces.of_floats((1,), self.num_actions)).factors
+
+    @property
+    def _ordered_by_default(self) -> tuple[bool, ...] | None:
+        """Until the module has met its env, only their size tells a Box's dimensions."""
+        factors = self.spaces and self.spaces.factors
+        ordered = factors.is_box if factors else tuple(size == BINS for size in self.sizes or ())
+        return ordered if any(ordered) else None
+
+    def _factored_head(self, ordered: Sequence[bool] | None) -> Factors | None:
+        if ordered is not None and len(ordered) != len(self.sizes or ()):
+            raise ConfigurationError(
+                f"ordered is {ordered}, but num_actions is {self.num_actions}. Give it one flag "
+                "for each dimension of a factored action."
+            )
+        return Factors(self.sizes, ordered) if self.sizes and ordered and any(ordered) else None
+
+    def _on_new_spaces(self) -> None:
+        super()._on_new_spaces()
+        if factors := self._factors:
+            self._settle()
+            self._tell_factors(factors)
+
+    def _tell_factors(self, factors: Dimensions | None) -> None:
+        if factors is None:
+            return
+        grid = np.vstack([factors.grid, np.subtract(factors.sizes, 1)])
+        grid = torch.tensor(grid, dtype=torch.float32, device=first_weight(self.network).device)
+        self.register_buffer("_grid", grid, persistent=False)
+        for policy in (self.greedy_policy, self.behaviour_policy):
+            if isinstance(getattr(policy, "uniform", None), Uniform):
+                policy.uniform = Uniform(factors)
+
+    def action_indices(self, action: Tensor) -> Tensor:
+        """A batch's actions as indices: `(B,)`, or of the nearest value in each dimension."""
+        if self.sizes is None:
+            return action.reshape(-1).long()
+        first, step, last = self._grid
+        places = (action.reshape(-1, len(self.sizes)) - first) / step
+        return places.round().clamp(min=0).minimum(last).long()
+
     # Using the network
 
     def forward(self, observations: Tensor) -> Tensor:
-        """Q-values `(B, A)` for a batch of encoded observations."""
+        """Q-values `(B, A)` for encoded observations. If factored, each dimension's in turn."""
         return run_network(self.network, observations, self.dtype)  # type: ignore[arg-type]
 
     def act(self, observation: Any, *, action_mask: Any = None) -> Any:
         """The env's greedy action for one observation, as the env returned it.
 
-        That is an `int`, or for MultiDiscrete and MultiBinary actions the env's own array. A model
-        that learnt from a table takes a mapping of its columns, and returns one of its labels.
+        That is an `int`, or the env's own array, tuple or dict. A model that learnt from a table
+        takes a mapping of its columns, and returns one of its labels.
         """
-        (action,) = self.act_batch(
-            [observation], action_masks=None if action_mask is None else [action_mask]
-        )
-        return action if action.ndim else action.item()
+        masks = None if action_mask is None else [action_mask]
+        if self._known_spaces.dimensions is None:
+            return self.act_batch([observation], action_masks=masks).item()
+        chosen = self.greedy_policy.greedy(*self._encoded([observation], masks))
+        return self._known_spaces.each_env_action(chosen)[0]
 
-    def act_batch(self, observations: Any, *, action_masks: Any = None) -> Array:
+    def act_batch(self, observations: Any, *, action_masks: Any = None) -> Any:
         """`act` for a list of observations, or for the batch of a vector env."""
         chosen = self.greedy_policy.greedy(*self._encoded(observations, action_masks))
         spaces = self._known_spaces
-        if spaces.table and not spaces.joint_actions:
+        if spaces.table and not spaces.dimensions:
             return np.array(spaces.table.actions.labels)[chosen]
         return spaces.env_actions(chosen)
 
@@ -219,17 +276,22 @@ class QModule(ValueModule):
             masks = torch.from_numpy(
                 self._masks(map(spaces.decode, observations.cpu().numpy()), None)
             )
-        chosen = greedy_action(q.cpu(), masks).numpy()
-        return {"q_values": q, "actions": torch.from_numpy(spaces.env_actions(chosen)).to(q.device)}
+        legal = q.cpu() if masks is None else q.cpu().masked_fill(~masks, -torch.inf)
+        chosen = spaces.best(legal.detach().numpy())
+        if dimensions := spaces.dimensions:
+            names = (part.name for part in dimensions.parts)
+            actions = dict(zip(names, dimensions.batches(spaces.action_rows(chosen)), strict=True))
+        else:
+            actions = {"actions": spaces.env_actions(chosen)}
+        return {"q_values": q} | {k: torch.from_numpy(v).to(q.device) for k, v in actions.items()}
 
     def set_spaces(self, description: Description) -> None:
         """Learn how to translate the env's observations and actions. The datamodule calls this."""
         spaces = Spaces(description)
-        spaces.require_discrete_actions()
-        needed = (spaces.network_shape, spaces.num_actions)
+        needed = (spaces.network_shape, spaces.network_actions)
         if needed != (self.observation_shape, self.num_actions):
             raise ConfigurationError(
-                f"The env has observations shaped {needed[0]} and {needed[1]} discrete actions, "
+                f"The env has observations shaped {needed[0]} and {needed[1]} actions, "
                 f"but the model was built for {self.observation_shape} and {self.num_actions}. "
                 f"Build it as {type(self).__name__}(data.observation_shape, data.num_actions)."
             )

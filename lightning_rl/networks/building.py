@@ -12,6 +12,7 @@ from lightning_rl.distributions import ImplicitQuantiles, ReturnDistribution
 from lightning_rl.errors import ConfigurationError, LightningRLError, require_positive
 from lightning_rl.networks.conv import ConvNet
 from lightning_rl.networks.encoders import MLP, Encoders
+from lightning_rl.networks.factors import Factors
 from lightning_rl.networks.heads import Dueling, Expectation, QuantileFunction
 from lightning_rl.networks.impala import Impala
 from lightning_rl.networks.inference import first_weight, infer
@@ -70,10 +71,12 @@ def build_q_network(
     distribution: ReturnDistribution | None = None,
     scale_observations: bool = False,
     scale_rewards: bool = False,
+    factors: Factors | None = None,
     outputs: str = "actions",
 ) -> nn.Module:
     """`network` with the parts that are asked for, which may ask it for more outputs."""
-    needed, reason = _outputs_needed(num_actions, outputs, dueling, distribution)
+    count, outputs = (factors.in_features, "terms") if factors else (num_actions, outputs)
+    needed, reason = _outputs_needed(count, outputs, dueling, distribution)
     body = module_from("network", network, shape, needed)
     require_outputs(body, shape, needed, reason)
     if isinstance(distribution, ImplicitQuantiles):
@@ -83,7 +86,9 @@ def build_q_network(
     takes_rows = isinstance(shape, dict) and not any(
         isinstance(part, QNetwork) for part in body.modules()
     )
-    if not (dueling or distribution or scale_observations or scale_rewards or takes_rows):
+    if not (
+        dueling or distribution or scale_observations or scale_rewards or takes_rows or factors
+    ):
         return body
     if isinstance(body, Expectation):
         distribution, body = body.distribution, body.network
@@ -95,6 +100,7 @@ def build_q_network(
         distribution=distribution,
         scale_observations=scale_observations,
         scale_rewards=scale_rewards,
+        factors=factors,
     )
 
 
@@ -120,7 +126,7 @@ def is_dense(network: Any) -> bool:
 
 def parts_unfit_for(network: Any, shape: Shape, num_actions: int) -> dict[str, Any]:
     """The parts to leave off a network of the user's unless they are asked for, as arguments."""
-    heads = {"dueling": False, "distribution": None}
+    heads = {"dueling": False, "distribution": None, "ordered": None}
     everything = {**heads, "scale_observations": False, "scale_rewards": False}
     if isinstance(network, nn.Module):  # Its weights may have learnt from unscaled numbers.
         return everything

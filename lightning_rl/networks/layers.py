@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -12,13 +13,18 @@ from lightning_rl.errors import require_count
 _WIDE_INPUTS = 2048
 
 
+def full_precision(like: Tensor) -> AbstractContextManager[object]:
+    """Turns off mixed precision on that device."""
+    device = like.device.type
+    is_mixed = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if is_mixed else nullcontext()
+
+
 class FullPrecisionLinear(nn.Linear):
     """A linear layer that mixed precision leaves alone: Q-values differ in their late digits."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.is_meta or not torch.is_autocast_enabled(device := input.device.type):
-            return F.linear(input, self.weight, self.bias)
-        with torch.autocast(device, enabled=False):
+        with full_precision(input):
             return F.linear(input.to(self.weight.dtype), self.weight, self.bias)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lightning_rl.distributions import ImplicitQuantiles, ReturnDistribution
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.functional import with_state_value
+from lightning_rl.networks.factors import Factors
 from lightning_rl.networks.inference import first_weight, run_network
 from lightning_rl.networks.scales import ObservationScale, RewardScale
 from lightning_rl.spaces.trees import Tree
@@ -36,10 +37,12 @@ class QNetwork(nn.Module):
         distribution: ReturnDistribution | None = None,
         scale_observations: bool = False,
         scale_rewards: bool = False,
+        factors: Factors | None = None,
     ) -> None:
         super().__init__()
         self.body, self.num_actions = body, num_actions
         self.dueling, self.distribution = dueling, distribution
+        self.factors = factors
         self.tree: Tree | None = None
         if isinstance(observation_shape, dict):
             self._leaf_names: list[str] | None = list(observation_shape)
@@ -76,6 +79,9 @@ class QNetwork(nn.Module):
         if self.observation_scales:
             leaves = [scale(x) for scale, x in zip(self.observation_scales, leaves, strict=True)]
         outputs = run_network(self.body, self.joined(leaves), first_weight(self).dtype, *fractions)
+        if (factors := self.factors) is not None:
+            value, terms = outputs.tensor_split([-factors.in_features], 1)
+            outputs = torch.cat([value, factors(terms)], 1)
         # A last layer that the user has replaced may have no state value.
         if self.dueling and outputs.shape[1] != self.num_actions:
             return with_state_value(outputs, self.num_actions)

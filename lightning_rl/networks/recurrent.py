@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
+from lightning_rl.functional import multi_hot
+from lightning_rl.networks.factors import Factors
 from lightning_rl.networks.inference import run_network
 from lightning_rl.networks.layers import dense_layers
 from lightning_rl.networks.scales import RewardScale, reward_unit
+from lightning_rl.types import NumActions
 
 _LONGEST_INITIAL_MEMORY = 64
 
@@ -23,18 +25,28 @@ class Recurrent(nn.Module):
     Args:
         torso: Gives `size` features for each observation.
         size: The units of the GRU.
-        num_actions: The number of outputs.
+        num_actions: The number of actions, or of values in each dimension.
         scale_rewards: Whether the head works in a learnt unit of reward.
+        factors: What makes the Q-values of the head's outputs, if any dimension is ordered.
     """
 
     def __init__(
-        self, torso: nn.Module, size: int, num_actions: int, *, scale_rewards: bool = False
+        self,
+        torso: nn.Module,
+        size: int,
+        num_actions: NumActions,
+        *,
+        scale_rewards: bool = False,
+        factors: Factors | None = None,
     ) -> None:
         super().__init__()
-        self.torso, self.size, self.num_actions = torso, size, num_actions
+        self.sizes = num_actions if isinstance(num_actions, tuple) else (num_actions,)
+        self.torso, self.size, self.num_actions = torso, size, sum(self.sizes)
         self.norm = nn.LayerNorm(size)
-        self.cell = nn.GRUCell(size + num_actions, size)
-        self.head = nn.Sequential(*dense_layers(2 * size, [size], num_actions, layer_norm=True))
+        self.cell = nn.GRUCell(size + self.num_actions, size)
+        outputs = factors.in_features if factors else self.num_actions
+        layers = dense_layers(2 * size, [size], outputs, layer_norm=True)
+        self.head = nn.Sequential(*layers, *[factors] if factors else ())
         self.reward_scale = RewardScale() if scale_rewards else None
         # The units start with a range of time scales (Tallec and Ollivier 2018). With PyTorch's
         # own start each forgets half a step, and no gradient reaches an early cue.
@@ -51,7 +63,8 @@ class Recurrent(nn.Module):
         return self.head(torch.cat([features, hidden], 1)) * reward_unit(self), hidden
 
     def memory_after(self, hidden: Tensor, actions: Tensor) -> Tensor:
-        return torch.cat([hidden, F.one_hot(actions, self.num_actions).to(hidden)], -1)
+        codes = multi_hot(actions.reshape(*hidden.shape[:-1], -1), self.sizes)
+        return torch.cat([hidden, codes.to(hidden)], -1)
 
     def unroll(self, observations: Tensor, memories: Tensor) -> tuple[Tensor, Tensor]:
         """`forward` along sequences `(B, T, ...)`, from the first of the actor's `memories`.
@@ -60,7 +73,7 @@ class Recurrent(nn.Module):
         """
         features = self._features(observations.flatten(0, 1)).unflatten(0, memories.shape[:2])
         saved, last_actions = memories.split([self.size, self.num_actions], 2)
-        inputs, goes_on = torch.cat([features, last_actions], 2), last_actions.sum(2, keepdim=True)
+        inputs, goes_on = torch.cat([features, last_actions], 2), last_actions.amax(2, keepdim=True)
         hidden, states = saved[:, 0], []
         for given, keeps in zip(inputs.unbind(1), goes_on.unbind(1), strict=True):
             states.append(hidden := self.cell(given, hidden * keeps))

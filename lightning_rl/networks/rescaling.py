@@ -4,7 +4,6 @@ For rewards that is PopArt (van Hasselt et al. 2016). The layers to adjust are f
 that a network of the user's needs no special form.
 """
 
-import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 
 from lightning_rl.networks.encoders import convolutions_for
 from lightning_rl.networks.inference import evaluating, first_weight
+from lightning_rl.networks.layers import full_precision
 from lightning_rl.networks.q_network import QNetwork
 from lightning_rl.networks.scales import ObservationScale, RewardScale
 
@@ -123,11 +123,6 @@ def _makes_up(
 
 def _outputs(network: nn.Module, observations: Any) -> Tensor:
     """Not under autocast, which would go on using its copies of the weights."""
-    device = first_weight(network).device.type
-    is_mixed = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    with (
-        evaluating(network),
-        torch.autocast(device, enabled=False) if is_mixed else contextlib.nullcontext(),
-    ):
+    with evaluating(network), full_precision(first_weight(network)):
         outputs = network(observations)
     return outputs[0] if isinstance(outputs, tuple) else outputs

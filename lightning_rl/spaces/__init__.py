@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import reduce
+from functools import cached_property, reduce
 from itertools import accumulate
 from operator import getitem
 from typing import Any, Self
@@ -12,10 +12,11 @@ import torch
 
 from lightning_rl._utils.sizes import LIMITS
 from lightning_rl.errors import ConfigurationError
-from lightning_rl.spaces.inputs import JointActions, as_mask
+from lightning_rl.spaces.actions import Dimensions, JointActions, nest
+from lightning_rl.spaces.inputs import as_mask
 from lightning_rl.spaces.table_terms import TableTerms, width_of
 from lightning_rl.spaces.trees import Tree
-from lightning_rl.types import Array
+from lightning_rl.types import Array, NumActions
 
 Description = Mapping[str, Any]
 
@@ -110,10 +111,6 @@ class Leaf:
         return f"Box({low.min():g}, {high.max():g}, {self.env_shape}, {self.dtype}){where}"
 
 
-def _as_python(kind: str, parts: dict[Any, Any]) -> Any:
-    return parts if kind == "Dict" else tuple(parts.values())
-
-
 class Spaces:
     """Translates between an env's observations and actions and those of a network.
 
@@ -140,15 +137,22 @@ class Spaces:
         """What a network is built for: one shape, or one for each leaf."""
         self.mask_key: str | None = self._observation.get("mask_key")
         self.action_start: int = action.get("start", 0)
-        self.action_shape = tuple(action.get("shape", ()))
-        self.joint_actions = JointActions(action) if "sizes" in action else None
+        self.dimensions = Dimensions(action) if {"sizes", "low", "parts"} & {*action} else None
+        several, is_one_choice = self.dimensions, self.num_actions is not None
+        self.joint_actions = JointActions(several) if several and is_one_choice else None
+        self.factors = None if is_one_choice else several
+        """The dimensions, if each is chosen by itself. An action is then a row and no index."""
+        self.action_shape = self.factors.shape if self.factors else tuple(action.get("shape", ()))
         self.table = TableTerms(description["table"]) if "table" in description else None
 
     @classmethod
-    def of_floats(cls, shape: Sequence[int], num_actions: int | None = None) -> Self:
+    def of_floats(cls, shape: Sequence[int], num_actions: NumActions | None = None) -> Self:
         """For observations that are encoded already."""
         box = {"type": "Box", "shape": list(shape), "stored_as": "float32"}
-        action = {"type": "Discrete", "n": num_actions, "start": 0} if num_actions else {}
+        action: Any = {"type": "Discrete", "n": num_actions, "start": 0} if num_actions else {}
+        if isinstance(sizes := num_actions, tuple):
+            starts, count = [0] * len(sizes), [len(sizes)]
+            action = {"type": "MultiDiscrete", "sizes": sizes, "starts": starts, "shape": count}
         return cls({"observation": box, "action": action})
 
     def _encoded_layout(self) -> tuple[tuple[int, ...], np.dtype[Any]]:
@@ -167,12 +171,28 @@ class Spaces:
                     f"{most:,}. Describe it by features in a Box, or by several smaller values."
                 )
 
-    def require_discrete_actions(self) -> int:
+    @property
+    def network_actions(self) -> NumActions:
+        """What a network is built for: a number of actions, or of values in each dimension."""
+        if self.factors is None and self.num_actions is None:
+            raise ConfigurationError(
+                f"The env has {self.description['action'].get('type', 'no')} actions. Q-learning "
+                "needs a Discrete, Box, MultiDiscrete or MultiBinary, or a Tuple or Dict of those."
+            )
+        return self.factors.sizes if self.factors else self.require_discrete_actions()
+
+    @cached_property
+    def mask_size(self) -> int | None:
+        """The entries of a network's mask, if the actions can have one."""
+        is_masked = self.factors and not all(self.factors.is_box)
+        return len(self.factors.table) if self.factors and is_masked else self.num_actions
+
+    def require_discrete_actions(self, user: str = "Learning from a log") -> int:
         if self.num_actions is None:
             raise ConfigurationError(
-                f"The env has {self.description['action'].get('type', 'no')} actions, and "
-                "Q-learning needs a Discrete space, or a MultiDiscrete or MultiBinary one. For "
-                "continuous actions, add the wrapper gymnasium.wrappers.DiscretizeAction."
+                f"{user} needs one discrete choice at each step, but the "
+                f"{self.description['action'].get('type', 'env')} actions are continuous or have "
+                "too many combinations. Offer fewer, as gymnasium.wrappers.DiscretizeAction does."
             )
         return self.num_actions
 
@@ -211,17 +231,10 @@ class Spaces:
         return np.hstack([np.asarray(leaf).reshape(len(encoded), -1) for leaf in leaves])
 
     def nest(
-        self, values: Iterable[Any], join: Callable[[str, dict[Any, Any]], Any] = _as_python
+        self, values: Iterable[Any], join: Callable[[str, dict[Any, Any]], Any] | None = None
     ) -> Any:
         """One value for each leaf, in the observation's form. `join` makes a Dict or a Tuple."""
-        remaining = iter(values)
-
-        def build(space: Description) -> Any:
-            if "parts" not in space:
-                return next(remaining)
-            return join(space["type"], {key: build(part) for key, part in space["parts"]})
-
-        return build(self._observation)
+        return nest(self._observation, iter(values), join)
 
     def rows_of(self, observations: Any) -> Sequence[Any]:
         """Single observations, from a list of them or from a vector env's batch."""
@@ -230,17 +243,34 @@ class Spaces:
         columns = [leaf.column_of(observations) for leaf in self.leaves]
         return [self.nest(row) for row in zip(*columns, strict=True)]
 
-    def env_actions(self, indices: Array) -> Array:
-        """The env's own actions for a network's."""
+    def best(self, scores: Array) -> Array:
+        """The choices with the highest of these scores, which are laid out like Q-values."""
+        return self.factors.best(scores) if self.factors else scores.argmax(axis=1)
+
+    def action_rows(self, chosen: Array) -> Array:
+        """The env's numbers for a policy's choices."""
         if self.joint_actions:
-            return self.joint_actions.table[indices]
-        return indices + self.action_start
+            return self.joint_actions.table[chosen]
+        return chosen + self.action_start if self.action_start else chosen
+
+    def env_actions(self, chosen: Array) -> Any:
+        """A policy's choices as a vector env takes them. They share no memory."""
+        if (dimensions := self.dimensions) is None:
+            return chosen + self.action_start
+        return dimensions.nest(dimensions.batches(self.action_rows(chosen)))
+
+    def each_env_action(self, chosen: Array) -> list[Any]:
+        """A policy's choices as single envs take them."""
+        rows = self.action_rows(chosen)
+        if self.dimensions:
+            return self.dimensions.one_by_one(rows)
+        return [*rows.copy()] if self.num_actions is None else rows.tolist()
 
     def mask(self, given: Any, name: str) -> Array:
-        """Which of the network's actions a mask of the env's allows."""
-        if self.joint_actions:
-            return self.joint_actions.mask(given, name)
-        return as_mask(given, self.require_discrete_actions(), name)
+        """Which of the network's outputs a mask of the env's allows."""
+        if several := self.joint_actions or self.factors:
+            return several.mask(given, name)
+        return as_mask(given, self.require_discrete_actions("A mask"), name)
 
     def one_hots(self) -> list[tuple[int, int]]:
         """The first column and the width of each one-hot code in an encoded observation."""

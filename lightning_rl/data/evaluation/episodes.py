@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.random import Generator
 
 from lightning_rl._utils.seeds import Stream, chance_of_its_own
 from lightning_rl.data.evaluation.scores import FinalInfo
+from lightning_rl.data.fixed_policies import uniform_policy
 from lightning_rl.envs import checks
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.envs.vector import Envs, Outcome
@@ -95,10 +96,9 @@ def play_episodes(
     return Episodes(torch.tensor(scores), torch.tensor(lengths))
 
 
-def _random_action(envs: Envs, env: int, rng: Generator) -> int:
-    if envs.action_mask is None:
-        return int(rng.integers(envs.spaces.require_discrete_actions()))
-    return int(rng.choice(np.flatnonzero(envs.action_mask[env])))
+def _random_action(envs: Envs, env: int, rng: Generator) -> Any:
+    masks = None if envs.action_mask is None else envs.action_mask[env, None]
+    return uniform_policy(envs.spaces)(envs.observation[:1], rng, masks)[0]
 
 
 def film_episode(

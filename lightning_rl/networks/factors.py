@@ -1,0 +1,48 @@
+"""Q-values for each dimension of an action (Seyde et al. 2023)."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_rl.networks.layers import full_precision
+
+_TERMS = 7
+
+
+def smooth_curves(size: int) -> Tensor:
+    """Legendre's polynomials `(terms, size)`. The higher count less, so they are learnt later."""
+    terms = np.polynomial.legendre.legvander(np.linspace(-1, 1, size), _TERMS - 1).T
+    return torch.tensor(terms / np.maximum(1, np.arange(_TERMS) - 1)[:, None], dtype=torch.float32)
+
+
+class Factors(nn.Module):
+    """From a network's outputs to the Q-values of each dimension in turn, `(B, sum(sizes))`.
+
+    For an `ordered` dimension the outputs are the terms of a curve over its values. So each step
+    teaches all of them, and many values cost no more data than a few.
+    """
+
+    def __init__(self, sizes: Sequence[int], ordered: Sequence[bool]) -> None:
+        super().__init__()
+        self.runs = [
+            (len(list(run)), size, is_ordered and size > _TERMS)
+            for (size, is_ordered), run in groupby(zip(sizes, ordered, strict=True))
+        ]
+        self.widths = [
+            count * (_TERMS if is_curve else size) for count, size, is_curve in self.runs
+        ]
+        self.in_features = sum(self.widths)
+        for size in {size for _, size, is_curve in self.runs if is_curve}:
+            self.register_buffer(f"curves_{size}", smooth_curves(size))
+
+    def forward(self, outputs: Tensor) -> Tensor:
+        pieces = list(outputs.split(self.widths, -1))
+        for index, (count, size, is_curve) in enumerate(self.runs):
+            if is_curve:
+                terms = pieces[index].unflatten(-1, (count, -1))
+                with full_precision(terms):
+                    pieces[index] = (terms @ getattr(self, f"curves_{size}")).flatten(-2)
+        return torch.cat(pieces, -1) if pieces[1:] else pieces[0]
