@@ -21,6 +21,7 @@ os.environ["OMP_NUM_THREADS"] = "1"  # Read when PyTorch and NumPy load.
 
 import lightning as L
 from lightning.pytorch import LightningModule
+from torch.optim import Adam
 
 from benchmarks import contenders
 from benchmarks.races import race, whole_run
@@ -47,7 +48,7 @@ def shortcuts(repeats: int) -> str:
         name: mock.patch.object(LowOverheadModule, name, getattr(LightningModule, name))
         for name in ("__setattr__", "clip_gradients")
     }
-    removals["Adam"] = mock.patch.dict(update.SHORT_ROUTES, clear=True)
+    removals["Adam"] = mock.patch.object(update, "_step", Adam.step)
     gains = {k: median(gain(each) for _ in range(5 * repeats)) for k, each in removals.items()}
     return "; ".join(f"{name} {gain:+.1%}" for name, gain in gains.items())
 

@@ -17,6 +17,7 @@ from lightning_rl.errors import ConfigurationError, require_extra
 from lightning_rl.functional import greedy_action
 from lightning_rl.modules import DQN, PQN, NeuralTD
 from lightning_rl.networks.inference import first_weight, run_network
+from lightning_rl.networks.numpy_route import preferences
 from lightning_rl.networks.recurrent import Recurrent
 from lightning_rl.spaces import Leaf, Spaces
 from lightning_rl.spaces.table_terms import encode_numbers
@@ -35,9 +36,10 @@ def export(
 
     Its inputs are batches of the env's own observations, one for each part of a Tuple or Dict, and
     then the legal actions, if the module learnt with masks or `action_mask` asks for them. Their
-    names are returned. A policy's outputs are `actions`, as the env takes them, and `q_values`; a
-    NeuralTD's is `values`. A policy with memory also takes `memory`, last, which is zeros at an
-    episode's start, and gives `next_memory`. A file at `path` is replaced only with `overwrite`.
+    names are returned. A policy's outputs are `actions` as the env takes them, again one for each
+    part, and `q_values`; a NeuralTD's is `values`. A policy with memory also takes `memory`, last,
+    which is zeros at an episode's start, and gives `next_memory`. A file at `path` is replaced only
+    with `overwrite`.
     """
     path = output_path(path, overwrite=overwrite)
     if path.suffix not in (".pt2", ".onnx"):
@@ -47,12 +49,15 @@ def export(
     if path.suffix == ".onnx":
         require_extra("onnx", "onnxscript", "Writing ONNX")
     deployed = _Deployed(module).cpu().eval().requires_grad_(False)
+    if action_mask and not deployed.mask_size:
+        raise ConfigurationError("Continuous actions take no action_mask. Remove it.")
     if path.suffix == ".onnx":
         deployed.float()  # ONNX Runtime has no convolution in float64.
     inputs = dict(_example(leaf, deployed.spaces.mask_key) for leaf in deployed.spaces.leaves)
     if not isinstance(module, NeuralTD) and (action_mask or module.needs_mask):
-        inputs["action_mask"] = torch.ones(2, module.num_actions, dtype=torch.bool)
-    outputs = ["actions", "q_values"] if deployed.is_policy else ["values"]
+        inputs["action_mask"] = torch.ones(2, deployed.mask_size, dtype=torch.bool)
+    names = [part.name for part in several.parts] if (several := deployed.spaces.dimensions) else []
+    outputs = [*(names or ["actions"]), "q_values"] if deployed.is_policy else ["values"]
     if isinstance(network := deployed.network, Recurrent):
         inputs["memory"] = first_weight(network).new_zeros(2, network.size + network.num_actions)
         outputs.append("next_memory")
@@ -90,32 +95,55 @@ def _as_onnx(
 class _Deployed(nn.Module):
     def __init__(self, module: DQN | PQN | NeuralTD) -> None:
         super().__init__()
-        self.spaces = module.spaces or Spaces.of_floats(module.observation_shape)
-        self.is_policy = not isinstance(module, NeuralTD)
-        if not isinstance(module, NeuralTD):
-            self.network = deepcopy(module.network)
-        else:
-            self.network = deepcopy(nn.Sequential(module.features, module.averaged_network))
-        if joint := self.spaces.joint_actions:
+        num_actions = getattr(module, "num_actions", None)
+        self.spaces = spaces = module.spaces or Spaces.of_floats(
+            module.observation_shape, num_actions
+        )
+        self.is_policy, self.mask_size = not isinstance(module, NeuralTD), spaces.mask_size or 0
+        if isinstance(module, NeuralTD):
+            self.network: nn.Module = deepcopy(
+                nn.Sequential(module.features, module.averaged_network)
+            )
+            return
+        self.network, self.sizes = deepcopy(module.network), module.sizes
+        if joint := spaces.joint_actions:
             self.actions = nn.Buffer(torch.tensor(joint.table))
             self.mask_entries = nn.Buffer(torch.tensor(joint.mask_entries))
+        elif factors := spaces.factors:
+            self.actions = nn.Buffer(torch.tensor(factors.table))
+            self.offsets = nn.Buffer(torch.tensor(factors.offsets))
+            # A mask leaves out a Box's values. They read a last column, which allows all.
+            self.mask_size = len(factors.maskable)
+            entries = torch.full((len(factors.table),), self.mask_size)
+            entries[factors.maskable] = torch.arange(self.mask_size)
+            self.mask_entries = nn.Buffer(entries)
 
     def forward(self, *inputs: Tensor) -> Any:
         encoded, given = self._encoded(inputs), inputs[len(self.spaces.leaves) :]
-        if isinstance(self.network, Recurrent):
+        network, dtype = self.network, first_weight(self).dtype
+        if isinstance(network, Recurrent):
             *masks, memory = given
-            output, hidden = self.network(encoded, memory)
+            output, hidden = network(encoded, memory)
+            scores = network(encoded, memory, relative=True)[0] if network.factors else output
         else:
-            masks, output = [*given], run_network(self.network, encoded, first_weight(self).dtype)
-        if not self.is_policy:
-            return output.reshape(-1)
-        best = greedy_action(output, masks[0] if masks else self._observed_mask(inputs))
-        action = (
-            self.actions[best] if self.spaces.joint_actions else best + self.spaces.action_start
-        )
-        if isinstance(self.network, Recurrent):
-            return action, output, self.network.memory_after(hidden, best)
-        return action, output
+            masks, output = [*given], run_network(network, encoded, dtype)
+            if not self.is_policy:
+                return output.reshape(-1)
+            scores = preferences(network, encoded, dtype) if self.sizes else output
+        mask = masks[0] if masks else self._observed_mask(inputs)
+        if mask is not None and self.sizes:
+            mask = torch.cat([mask, torch.ones_like(mask[:, :1])], 1)[:, self.mask_entries]
+        best = greedy_action(scores, mask, self.sizes)
+        if isinstance(network, Recurrent):
+            return *self._env_actions(best), output, network.memory_after(hidden, best)
+        return *self._env_actions(best), output
+
+    def _env_actions(self, best: Tensor) -> list[Tensor]:
+        if (dimensions := self.spaces.dimensions) is None:
+            return [best + self.spaces.action_start]
+        batches = dimensions.split(self.actions[best + self.offsets if self.sizes else best])
+        dtypes = (getattr(torch, part.dtype.name) for part in dimensions.parts)
+        return [batch.to(dtype) for batch, dtype in zip(batches, dtypes, strict=True)]
 
     def _encoded(self, inputs: tuple[Tensor, ...]) -> Tensor | dict[str, Tensor]:
         """`Spaces.encode` for a batch of tensors."""

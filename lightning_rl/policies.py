@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from lightning_rl.errors import ConfigurationError
-from lightning_rl.networks.inference import ArrayInference, evaluating, first_weight
+from lightning_rl.networks.inference import evaluating, first_weight
 from lightning_rl.networks.noisy import Noise
+from lightning_rl.networks.numpy_route import Preferences
 from lightning_rl.networks.recurrent import Recurrent
 from lightning_rl.spaces import Spaces
 from lightning_rl.spaces.actions import Dimensions
@@ -70,7 +71,7 @@ class EpsilonGreedy:
         self.epsilon = epsilon
         self.latest_greedy: Array | None = None
         """What `greedy` last returned."""
-        self._q_values = ArrayInference()
+        self._preferences = Preferences()
         self.uniform = Uniform(num_actions)
 
     def __call__(
@@ -96,7 +97,7 @@ class EpsilonGreedy:
         return np.where(explores, uniform, self.greedy(observations, action_mask))
 
     def greedy(self, observations: Array, action_mask: Array | None = None) -> Array:
-        q = self._q_values(self.network, observations)
+        q = self._preferences(self.network, observations)
         self.latest_greedy = best = _best(q, action_mask, self.uniform.num_actions)
         return best
 
@@ -164,7 +165,8 @@ class RecurrentEpsilonGreedy:
         network, weight = self.network, first_weight(self.network)
         with evaluating(network):
             seen = torch.from_numpy(observations).to(weight.device)
-            q, hidden = network(seen, None if memory is None else torch.tensor(memory).to(weight))
+            before = None if memory is None else torch.tensor(memory).to(weight)
+            q, hidden = network(seen, before, relative=True)
         actions = _best(q.cpu().numpy(), action_mask, self.uniform.num_actions)
         if rng is not None and self.epsilon:
             explores = rng.random(actions.shape) < self.epsilon

@@ -1,8 +1,9 @@
 """The private parts of PyTorch that we read."""
 
+from itertools import chain
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as modules
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
@@ -16,6 +17,29 @@ def forward_hooks(*layers: nn.Module) -> list[Any]:
 def backward_hooks(*layers: nn.Module) -> list[Any]:
     own = [table for m in layers for table in (m._backward_hooks, m._backward_pre_hooks)]
     return [*own, modules._global_backward_hooks, modules._global_backward_pre_hooks]
+
+
+class Unchanged:
+    """Tells whether a network still has the same layers, hooks and memory for its weights."""
+
+    def __init__(self, network: nn.Module) -> None:
+        parts = all_parts(network)
+        self.has_hooks = any(hooks := forward_hooks(*parts))
+        tables = [
+            table for p in parts for table in (p._parameters, p._buffers, p._modules) if table
+        ]
+        self._views = [table.values() for table in tables]
+        self._tables = [*hooks, *map(vars, parts)]
+        self._members = [*chain.from_iterable(self._views)]
+        self._tensors = [each for each in self._members if type(each) in (Tensor, nn.Parameter)]
+        self._then = self._now()
+
+    def _now(self) -> list[int]:
+        members = map(id, chain.from_iterable(self._views))
+        return [*members, *map(len, self._tables), *map(Tensor.data_ptr, self._tensors)]
+
+    def __call__(self) -> bool:
+        return self._now() == self._then
 
 
 def is_batch_norm(part: nn.Module) -> bool:

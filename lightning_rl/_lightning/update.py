@@ -69,27 +69,15 @@ def speed_up_adam(optimizer: Optimizer, device: torch.device) -> None:
         if group["fused"] is None and group["foreach"] is None:
             group["fused"] = not group["differentiable"]
     if type(optimizer) is Adam and device.type == "cpu":
-        for name, route in SHORT_ROUTES.items():
-            vars(optimizer).setdefault(name, MethodType(route, optimizer))  # The user's own stays.
+        vars(optimizer).setdefault("step", MethodType(_step, optimizer))  # The user's own stays.
 
 
-def has_hooks(adam: Optimizer) -> bool:
+def _has_hooks(adam: Optimizer) -> bool:
     return any((adam._optimizer_step_pre_hooks, adam._optimizer_step_post_hooks, *_GLOBAL_HOOKS))
 
 
-def has_own_methods(adam: Optimizer) -> bool:
-    """Whether the user has put a `step` or `zero_grad` on it. A scheduler's wrapper is no such."""
-    for name, route in SHORT_ROUTES.items():
-        method = vars(adam).get(name, route)
-        if hasattr(method, "_wrapped_by_lr_sched"):
-            method = method.__wrapped__
-        if getattr(method, "__func__", method) not in (route, getattr(type(adam), name)):
-            return True
-    return False
-
-
 @contextmanager
-def flushing_denormals() -> Iterator[None]:
+def _flushing_denormals() -> Iterator[None]:
     """A dead unit's moments decay into denormal numbers, which slow a CPU and move no weight."""
     was_flushing = sys.float_info.min / 2 == 0
     torch.set_flush_denormal(True)
@@ -103,7 +91,7 @@ def _step(adam: Adam, closure: Callable[[], Any] | None = None) -> Any:
     """`Adam.step` without its regrouping. It steps aside for any hook, profiler or other option."""
     group, *others = adam.param_groups
     is_plain = group["fused"] and not any(group[k] for k in ("amsgrad", "maximize", "weight_decay"))
-    if others or has_hooks(adam) or not is_plain or torch.autograd._profiler_enabled():
+    if others or _has_hooks(adam) or not is_plain or torch.autograd._profiler_enabled():
         return Adam.step(adam, closure)
     loss = None if closure is None else closure()
     weights = [weight for weight in group["params"] if weight.grad is not None]
@@ -114,18 +102,7 @@ def _step(adam: Adam, closure: Callable[[], Any] | None = None) -> Any:
     means, squares, steps = ([s[key] for s in states] for key in ("exp_avg", "exp_avg_sq", "step"))
     gradients, (beta1, beta2) = [weight.grad for weight in weights], map(float, group["betas"])
     options = {"lr": group["lr"], "beta1": beta1, "beta2": beta2, "eps": group["eps"], **_PLAIN}
-    with flushing_denormals(), torch.no_grad():
+    with _flushing_denormals(), torch.no_grad():
         torch._foreach_add_(steps, 1)
         torch._fused_adam_(weights, gradients, means, squares, [], steps, **options)
     return loss
-
-
-def _zero_grad(adam: Adam, set_to_none: bool = True) -> None:
-    if not set_to_none or torch.autograd._profiler_enabled():
-        return Adam.zero_grad(adam, set_to_none)
-    for group in adam.param_groups:
-        for weight in group["params"]:
-            weight.grad = None
-
-
-SHORT_ROUTES: dict[str, Callable[..., Any]] = {"step": _step, "zero_grad": _zero_grad}

@@ -9,7 +9,7 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictModuleBase
 from torch import nn
 from torchrl.collectors import BaseCollector
-from torchrl.data import OneHot, TensorSpec
+from torchrl.data import Composite, OneHot, TensorSpec
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from lightning_rl._torchrl import observations
@@ -44,7 +44,7 @@ class _GreedyActor(TensorDictModule):  # type: ignore[misc]
         keys = (
             observations.keys_of(spaces.description["observation"]) if spaces else ["observation"]
         )
-        super().__init__(model, in_keys=keys, out_keys=["action"])
+        super().__init__(model, in_keys=keys, out_keys=_action_keys(spaces))
         self.action_spec = action_spec
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -58,15 +58,20 @@ class _GreedyActor(TensorDictModule):  # type: ignore[misc]
             )
         if masks is None and getattr(model, "needs_mask", False):
             raise ConfigurationError(NEEDS_MASK)
+        if masks is not None and spaces.dimensions:
+            masks = np.stack([spaces.mask(row, "action_mask") for row in masks]).astype(bool)
         chosen = model.greedy_policy(seen, np.random.default_rng(0), masks)
-        action = torch.as_tensor(chosen).reshape((*shape, *chosen.shape[1:]))
         spec = _spec_of_calling_env() if self.action_spec is None else self.action_spec
-        count, their_count = getattr(model, "num_actions", None), getattr(spec, "n", None)
-        if spaces.joint_actions is not None:
-            if isinstance(spec, OneHot):
+        if dimensions := spaces.dimensions:
+            leaves = spec.values(True, True) if isinstance(spec, Composite) else [spec]
+            if any(isinstance(leaf, OneHot) for leaf in leaves):
                 raise ConfigurationError("Build the env with categorical_action_encoding=True.")
-            joint = torch.from_numpy(spaces.env_actions(chosen))
-            return tensordict.set("action", joint.reshape(*shape, *joint.shape[1:]))
+            batches = dimensions.batches(spaces.action_rows(chosen))
+            for key, batch in zip(_action_keys(spaces), batches, strict=True):
+                tensordict.set(key, torch.from_numpy(batch).reshape((*shape, *batch.shape[1:])))
+            return tensordict
+        action = torch.as_tensor(chosen).reshape((*shape, *chosen.shape[1:]))
+        count, their_count = getattr(model, "num_actions", None), getattr(spec, "n", None)
         if spec is not None and count not in (None, their_count):
             raise ConfigurationError(
                 f"The model has {count} discrete actions, and the env has {spec}. Use the env that "
@@ -86,13 +91,22 @@ class _GreedyActor(TensorDictModule):  # type: ignore[misc]
         return tensordict.set("action", action)
 
 
+def _action_keys(spaces: Spaces | None) -> list[Any]:
+    """TorchRL gives each part of a Dict action an entry of its own."""
+    parts = spaces.dimensions.parts if spaces and spaces.dimensions else ()
+    if any(isinstance(key, int) for part in parts for key in part.path):
+        raise ConfigurationError("TorchRL has no Tuple actions. Give the env a Dict.")
+    return [part.path or "action" for part in parts] or ["action"]
+
+
 def _spaces_of_untrained(model: Any, tensordict: TensorDictBase) -> Spaces:
     """A model that has met no env can take only observations that need no encoding."""
     entry = tensordict.get("observation", None)
     shape = None if entry is None else tuple(entry.shape[tensordict.ndim :])
-    if shape is None or shape != tuple(getattr(model, "observation_shape", shape)):
+    is_factored = isinstance(getattr(model, "num_actions", None), tuple)
+    if shape is None or is_factored or shape != tuple(getattr(model, "observation_shape", shape)):
         raise ConfigurationError(
-            "The model does not know this env's observations, as it has not been fitted on it. "
+            "The model does not know this env's spaces, as it has not been fitted on it. "
             "First call model.set_spaces(lightning_rl.envs.describe_spaces(observation_space, "
             "action_space)), with the spaces of the Gymnasium env."
         )
@@ -106,7 +120,11 @@ def _spec_of_calling_env() -> Any:
         caller = frame.f_locals.get("self") if "torchrl" in frame.f_code.co_filename else None
         env = getattr(caller, "env", None) if isinstance(caller, BaseCollector) else caller
         if isinstance(env, EnvBase):
-            return env.full_action_spec[env.action_key]
+            return (
+                env.full_action_spec
+                if env.action_keys[1:]
+                else env.full_action_spec[env.action_key]
+            )
         frame = frame.f_back
     return None
 

@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.collectors import BaseCollector
-from torchrl.data import Storage, Writer
+from torchrl.data import RandomSampler, Storage, Writer
 
 from lightning_rl._torchrl import layout
 from lightning_rl.checkpoints import storing
@@ -39,6 +39,12 @@ class CollectorInterface(BaseCollector):  # type: ignore[misc]
             raise ConfigurationError(
                 f"{type(self).__name__} acts with the module's own network. Load the weights there."
             )
+
+
+def samples_plainly(buffer: Any) -> bool:
+    """Whether it gives uniform `Transition`s, as they are stored."""
+    is_ours = isinstance(buffer._storage, StorageInterface) and buffer._storage.lay_out is None
+    return is_ours and type(buffer._sampler) is RandomSampler and not buffer._transform.transforms
 
 
 class DumpsItsState:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from tensordict import TensorDictBase
-from torchrl.data import Categorical, Composite, OneHot, Unbounded
+from torchrl.data import Categorical, Composite, MultiCategorical, OneHot, Unbounded
 from torchrl.envs import Compose, EnvBase, GymWrapper, SerialEnv, Transform, TransformedEnv
 
 from lightning_rl.envs import checks, wrappers
@@ -73,7 +73,9 @@ class TorchRLEnvs(Envs):
 
     def step(self, actions: Array) -> Outcome:
         action, spec = torch.as_tensor(actions, device=self._env.device), self._action_spec
-        if isinstance(spec, OneHot):
+        if self.spaces.joint_actions:
+            action = torch.as_tensor(self.spaces.env_actions(actions), device=action.device)
+        elif isinstance(spec, OneHot):
             action = torch.nn.functional.one_hot(action, spec.n)
         self._state.set(self._env.action_key, action.to(spec.dtype).reshape(spec.shape))
         with self._own_generator():
@@ -103,6 +105,8 @@ class TorchRLEnvs(Envs):
         rows = zip(*(state[key].cpu().numpy() for key in self._keys), strict=True)
         observation = np.stack([self.spaces.encode(row if row[1:] else row[0]) for row in rows])
         mask = state["action_mask"].cpu().numpy().astype(bool) if self._is_masked else None
+        if mask is not None and self.spaces.dimensions:
+            mask = np.stack([self.spaces.mask(row, "action_mask") for row in mask]).astype(bool)
         return observation, mask
 
     def _close(self) -> None:
@@ -155,6 +159,8 @@ def _as_space(spec: Any, *, is_action: bool = False) -> spaces.Space[Any]:
     shape = tuple(spec.shape[1:])
     if isinstance(spec, OneHot) and is_action:
         return spaces.Discrete(spec.n)
+    if isinstance(spec, MultiCategorical) and is_action:
+        return spaces.MultiDiscrete(spec.nvec[0].cpu().numpy())
     if isinstance(spec, Categorical) and shape in ((), (1,)):
         return spaces.Discrete(spec.n)
     if spec.dtype == torch.uint8:

@@ -2,12 +2,13 @@
 
 from typing import Any, Protocol
 
+import torch
 from lightning.pytorch import Trainer
 from torch import nn
 
 from lightning_rl._lightning.metrics import datamodule_of
 from lightning_rl._utils import protocols
-from lightning_rl.networks.inference import ArrayInference
+from lightning_rl.networks.inference import first_weight, infer
 from lightning_rl.theory.truth import Solution
 from lightning_rl.types import Array, Policy, Transition
 
@@ -31,7 +32,8 @@ def online_data(trainer: Trainer, user: str) -> OnlineData:
 
 
 def errors_of(network: nn.Module, solution: Solution) -> dict[str, float]:
-    q = ArrayInference()(network, solution.observations)
+    observations = torch.from_numpy(solution.observations).to(first_weight(network).device)
+    q = infer(network, observations).cpu().numpy()
     errors = {"q_error": solution.q_error(q), "suboptimal_share": solution.suboptimal_share(q)}
     if solution.weights is not None:
         layers = [weight.detach().cpu().double().numpy() for weight in network.parameters()]

@@ -11,6 +11,7 @@ from lightning_rl._torchrl.layout import as_transition
 from lightning_rl._utils import protocols
 from lightning_rl.callbacks._measure import OnlineData, errors_of
 from lightning_rl.callbacks.target_update import require_target_update
+from lightning_rl.errors import ConfigurationError
 from lightning_rl.functional import action_value
 from lightning_rl.networks.inference import infer
 from lightning_rl.types import HasTargetNetwork
@@ -25,6 +26,11 @@ class OuterLoopDiagnostics(Callback):
     """
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if getattr(pl_module, "sizes", None):
+            raise ConfigurationError(
+                "OuterLoopDiagnostics needs one discrete choice at each step, and these actions "
+                "are factored. Remove it."
+            )
         self._clock = require_target_update(trainer)
         self._outer_loop = self._clock.outer_loops(trainer)
         self._previous = copy.deepcopy(cast(HasTargetNetwork, pl_module).target_network)

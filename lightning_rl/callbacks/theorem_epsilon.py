@@ -61,7 +61,11 @@ class TheoremEpsilon(EpsilonSchedule):
         module: Any = pl_module
         data = online_data(trainer, "TheoremEpsilon")
         self._clock, self._gamma = require_target_update(trainer), module.gamma
-        actions = data.num_actions
+        if not isinstance(actions := data.num_actions, int):
+            raise ConfigurationError(
+                "TheoremEpsilon needs one discrete choice at each step, and these actions are "
+                "factored. Use EpsilonDecay."
+            )
         self._constants: dict[str, Any] = {
             "level": zhang.require_level(self.level, self._gamma),
             "buffer_size": int(data.replay_buffer.storage.max_size) * trainer.world_size,

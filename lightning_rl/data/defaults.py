@@ -134,7 +134,7 @@ def for_online(
     }
     if spaces.factors and not is_fixed:
         derived["warmup_env_steps"] = max(warmup, min(budget // 10, 10_000))
-        derived["n_step"] = 3 if cuts else 1
+        derived["n_step"] = 1
     if env.is_atari:
         derived |= _ON_ATARI | {"warmup_env_steps": min(6_400, budget // 5)}
         derived["buffer_size"] = min(budget, _MOST_TRANSITIONS)

@@ -16,7 +16,6 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_rl import functional as F
-from lightning_rl._lightning.compiled_update import CompiledUpdate, learn
 from lightning_rl._lightning.internals import arguments_of
 from lightning_rl._lightning.metrics import log_agreed
 from lightning_rl.callbacks.conservative import FeatureSelection, PenaltyDecay
@@ -35,10 +34,11 @@ from lightning_rl.networks.building import (
     require_outputs,
 )
 from lightning_rl.networks.conv import ConvNet
+from lightning_rl.networks.factors import Level
 from lightning_rl.networks.folds import Folds
 from lightning_rl.networks.inference import evaluating, run_network
 from lightning_rl.networks.noisy import Noise
-from lightning_rl.networks.q_network import tell_tree
+from lightning_rl.networks.q_network import QNetwork, tell_tree
 from lightning_rl.networks.rescaling import scales_in
 from lightning_rl.networks.scales import reward_unit
 from lightning_rl.policies import EpsilonGreedy
@@ -50,7 +50,6 @@ _WITH_FOLDS = {
     **dict.fromkeys(("noisy_std", "distribution", "munchausen", "augmentation")),
     **{"dueling": False, "cql_alpha": 0.0, "target_rule": "double"},
 }
-_ONE_CHOICE_ONLY = ("munchausen", "cql_alpha", "folds")
 _LARGE_IMAGE = 36
 _UPDATES_BETWEEN_SCALINGS = 16
 _UPDATES_BETWEEN_GATHERS = 64
@@ -86,8 +85,8 @@ class DQN(QModule):
         distribution: Learn the return's distribution: `lightning_rl.distributions.Categorical`,
             `Quantiles`, `ImplicitQuantiles`, or your own; ready, or as a factory.
         munchausen: If given, the settings of Munchausen targets.
-        compile_update: Whether to compile the loss, its gradient, the clipping and Adam's step
-            into one graph. What would skip a hook is left out, with a line that says why.
+        compile_update: Whether to compile the loss, its gradient and the clipping into one graph.
+            By default a long run of a dense network on a CPU is compiled.
         scale_observations: Whether to learn each observed number's centre and spread, and give the
             network their scaled form.
         scale_rewards: Whether to learn the size of the rewards, and train in that unit. Q-values
@@ -105,6 +104,7 @@ class DQN(QModule):
     target_network: nn.Module
     target_rule: str | F.TargetRule
     td_loss: F.Loss
+    _cql_weight: Tensor
     _has_unit = False
     _scaled_at: tuple[int, int] | None = None
     _recipes, _copy_name = RECIPES["DQN"], "target_network"
@@ -129,7 +129,7 @@ class DQN(QModule):
         noisy_std: float | None = None,
         distribution: Auto | Callable[[], ReturnDistribution] | ReturnDistribution | None = "auto",
         munchausen: Munchausen | None = None,
-        compile_update: bool = False,
+        compile_update: bool | Auto = "auto",
         scale_observations: bool | Auto = "auto",
         scale_rewards: bool | Auto = "auto",
         cql_alpha: float | Auto = "auto",
@@ -165,9 +165,7 @@ class DQN(QModule):
             before, after = augment(batch.observation), augment(batch.next_observation)
             batch = batch._replace(observation=before, next_observation=after)
         with Noise(self.network, self.target_network)() if self._is_noisy else nullcontext():
-            update = (
-                learn(self.trainer, self.loss, batch) if self.compile_update else self.loss(batch)
-            )
+            update = (self._compiled or self).loss(batch)
         if update.priority is not None:
             self.latest_priorities = update.priority
         self._note_update(update)
@@ -183,7 +181,12 @@ class DQN(QModule):
         q = self._q_values(outputs)
         taken = F.action_value(q, action, self.sizes)
         if self.distribution is None:
-            losses, error = self.td_loss(taken / unit, target / unit), (taken - target) / unit
+            value = (
+                self._level.takes_the_mean(taken / unit, batch.weight)
+                if self._level
+                else taken / unit
+            )
+            losses, error = self.td_loss(value, target / unit), (taken - target) / unit
         else:
             losses = error = self.distribution.loss(F.action_value(outputs, action), target)
         if losses.shape != taken.shape:
@@ -202,6 +205,11 @@ class DQN(QModule):
             if callable(rule := self.target_rule):
                 return rule(batch, discount, online, frozen)
             evaluator = (online if rule == "reversed_double" else frozen)(batch.next_observation)
+            if level := self._level:  # It is not frozen, or it would take a long run to settle.
+                lead = level() - self.target_network.level()  # type: ignore[operator]
+                evaluator = evaluator + (rule != "reversed_double") * lead * reward_unit(
+                    self.network
+                )
             selector = evaluator
             if rule != "max":
                 selector = (online if rule == "double" else frozen)(batch.next_observation)
@@ -311,6 +319,7 @@ class DQN(QModule):
 
     def _build_network(self, settings: SimpleNamespace) -> None:
         self.gamma = require_between("gamma", settings.gamma, 0, 1)
+        self._refuse_if_factored(folds=settings.folds, distribution=settings.distribution)
         if settings.folds:
             if part := self._against_folds(vars(settings)):
                 raise ConfigurationError(f"folds cannot be had with {part}. Remove one of them.")
@@ -336,11 +345,16 @@ class DQN(QModule):
             scale_observations=settings.scale_observations,
             scale_rewards=settings.scale_rewards,
             factors=self._factored_head(settings.ordered),
+            has_level=bool(self.sizes and settings.dueling),
         )
 
     @property
     def distribution(self) -> ReturnDistribution | None:
         return self._distribution[0]
+
+    @property
+    def _level(self) -> Level | None:
+        return self.network.level if self.sizes and isinstance(self.network, QNetwork) else None
 
     @property
     def only_shown(self) -> tuple[str, ...]:
@@ -366,16 +380,9 @@ class DQN(QModule):
     def _use_settings(self, settings: SimpleNamespace) -> None:
         super()._use_settings(settings)
         loss, rule = settings.loss, settings.target_rule
-        unfactored = {name: getattr(settings, name) for name in _ONE_CHOICE_ONLY}
-        unfactored |= {
-            "distribution": self.distribution,
-            "A target_rule of your own": callable(rule),
-        }
-        if self.sizes and (name := next((k for k, used in unfactored.items() if used), None)):
-            raise ConfigurationError(
-                f"{name} needs one discrete choice at each step, and these actions are factored. "
-                "Remove it."
-            )
+        inside, own_rule = self.distribution, callable(rule)
+        self._refuse_if_factored(munchausen=settings.munchausen, cql_alpha=settings.cql_alpha)
+        self._refuse_if_factored(distribution=inside, **{"A target_rule of your own": own_rule})
         if not callable(rule):
             require_choice("target_rule", rule, ("max", "double", "reversed_double"))
         elif part := "munchausen" if settings.munchausen else self.distribution and "distribution":
@@ -396,7 +403,8 @@ class DQN(QModule):
             self.augmentation.require_images(self.observation_shape)
         self.cql_alpha = require_between("cql_alpha", settings.cql_alpha, 0)
         # A tensor, as a number would be a constant of a compiled update.
-        self._cql_weight = torch.tensor(self.cql_alpha)
+        weight = torch.tensor(self.cql_alpha, device=self.device)
+        self.register_buffer("_cql_weight", weight, persistent=False)
 
     def _recipe_callbacks(self, data: object) -> dict[type, Callback]:
         wanted = super()._recipe_callbacks(data)
@@ -414,8 +422,6 @@ class DQN(QModule):
             self._scaled_at = None
             self._has_unit = False  # Remembered, as reading it makes a GPU wait.
             require_target_update(self.trainer)
-            if self.compile_update:
-                CompiledUpdate(self, DQN.training_step)
 
 
 def _as_settings(name: str, given: Any, kind: Any) -> Any:

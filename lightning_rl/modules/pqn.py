@@ -55,6 +55,8 @@ class PQN(QModule):
             network their scaled form.
         scale_rewards: Whether to learn the size of the rewards, and train in that unit. Q-values
             stay in the env's units.
+        compile_update: Whether to compile the loss, its gradient and the clipping into one graph.
+            By default a long run of a dense network on a CPU is compiled.
         ordered: For each dimension of a factored action, whether its Q-values are learnt as a
             smooth curve over its values. By default those of a Box are.
     """
@@ -77,10 +79,12 @@ class PQN(QModule):
         lr_scheduler: Auto | Callable[[Optimizer], LRScheduler] | None = "auto",
         scale_observations: bool | Auto = "auto",
         scale_rewards: bool | Auto = "auto",
+        compile_update: bool | Auto = "auto",
         ordered: Auto | Sequence[bool] | None = "auto",
     ) -> None:
         arguments = arguments_of(locals())
         super().__init__(observation_shape, num_actions, "Lower the learning rate.")
+        self.compile_update = arguments.pop("compile_update")  # A resume may change it.
         self.gamma = require_between("gamma", gamma, 0, 1)
         self.q_lambda = require_between("q_lambda", q_lambda, 0, 1)
         arguments["memory_size"] = require_count("memory_size", memory_size, minimum=0)
@@ -95,7 +99,7 @@ class PQN(QModule):
                 f"PQN learns from Targets, but got a {type(batch).__name__}. Use a "
                 "RolloutDataModule."
             )
-        self._note_update(update := self.loss(batch))
+        self._note_update(update := (self._compiled or self).loss(batch))
         return update.loss
 
     def loss(self, batch: Targets) -> Update:

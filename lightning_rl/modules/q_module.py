@@ -10,9 +10,11 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from lightning_rl._lightning.compiled_update import CompiledUpdate
+from lightning_rl._lightning.internals import is_fitting
 from lightning_rl._lightning.metrics import (
     announce,
     datamodule_of,
@@ -25,22 +27,26 @@ from lightning_rl._lightning.update import speed_up_adam
 from lightning_rl._torchrl.layout import observations_of
 from lightning_rl._utils.sizes import require_size
 from lightning_rl.callbacks.epsilon_decay import EpsilonDecay, EpsilonSchedule
+from lightning_rl.checkpoints.storing import SECTION
 from lightning_rl.errors import ConfigurationError, require_between
 from lightning_rl.modules.base import ValueModule
 from lightning_rl.modules.recipes import Recipe
 from lightning_rl.networks.building import build, require_visible_pixels
 from lightning_rl.networks.factors import Factors
+from lightning_rl.networks.folds import Folds
 from lightning_rl.networks.inference import first_weight, run_network
 from lightning_rl.networks.noisy import Noise
+from lightning_rl.networks.numpy_route import preferences
 from lightning_rl.networks.rescaling import learn_scales
 from lightning_rl.policies import NEEDS_MASK, Uniform
 from lightning_rl.schedules import LinearDecay
 from lightning_rl.spaces import Description, Spaces
 from lightning_rl.spaces.actions import BINS, Dimensions
 from lightning_rl.spaces.inputs import require_finite_rows
-from lightning_rl.types import Array, Episodes, NumActions, Rollout, Transition, Update
+from lightning_rl.types import Array, Auto, Episodes, NumActions, Rollout, Transition, Update
 
 EPSILON_WITHOUT_SCHEDULE = 0.05
+_UPDATES_THAT_REPAY_COMPILING = 10_000
 
 
 class QModule(ValueModule):
@@ -48,7 +54,10 @@ class QModule(ValueModule):
 
     greedy_policy: Any
     behaviour_policy: Any
+    compile_update: bool | Auto
     _grid: Tensor
+    _compiled: CompiledUpdate | None = None
+    _was_compiled: bool | None = None
     score_modes = {"val/return": "max", "val/estimate": "max", "val/loss": "min"}  # noqa: RUF012
 
     def __init__(self, observation_shape: Any, num_actions: Any, if_diverged: str) -> None:
@@ -93,6 +102,13 @@ class QModule(ValueModule):
                 "for each dimension of a factored action."
             )
         return Factors(self.sizes, ordered) if self.sizes and ordered and any(ordered) else None
+
+    def _refuse_if_factored(self, **parts: object) -> None:
+        if self.sizes and (name := next(filter(parts.get, parts), None)):
+            raise ConfigurationError(
+                f"{name} needs one discrete choice at each step, and these actions are factored. "
+                "Remove it."
+            )
 
     def _on_new_spaces(self) -> None:
         super()._on_new_spaces()
@@ -240,6 +256,7 @@ class QModule(ValueModule):
 
     def on_train_start(self) -> None:
         super().on_train_start()
+        self._choose_route()
         if self.spaces is not None and not self.global_step:
             require_visible_pixels(self.network, self.spaces.description["observation"].get("high"))
         for config in self.trainer.lr_scheduler_configs:
@@ -255,6 +272,40 @@ class QModule(ValueModule):
                             f"The learning rate now falls over {now:,} updates, not {before:,}."
                         )
                         announce(self.trainer, f"{change} The new value holds from here.")
+
+    # Compiling
+
+    def _choose_route(self) -> None:
+        """A resume keeps the run's route, as the two round differently."""
+        is_on, self._compiled = self.compile_update, None
+        if is_on == "auto":
+            is_on = self._repays_compiling() if self._was_compiled is None else self._was_compiled
+        if is_on and self.automatic_optimization:
+            self._compiled = CompiledUpdate(self, is_asked_for=self.compile_update != "auto")
+
+    def _repays_compiling(self) -> bool:
+        """Convolutions gain nothing, and folds stop early."""
+        is_dense = not any(isinstance(part, nn.Conv2d | Folds) for part in self.network.modules())
+        is_long = self.trainer.estimated_stepping_batches >= _UPDATES_THAT_REPAY_COMPILING
+        has_batches = getattr(datamodule_of(self.trainer), "batch_size", 1) is not None
+        is_alone_on_a_cpu = self.device.type == "cpu" and self.trainer.world_size == 1
+        return is_dense and is_long and has_batches and is_alone_on_a_cpu
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint[SECTION]["is_compiled"] = self._compiled is not None and self._compiled.is_on
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        if is_fitting(self):
+            self._was_compiled = checkpoint[SECTION].get("is_compiled", False)
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        self._was_compiled = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_compiled": None}
 
     # Evaluating
 
@@ -273,11 +324,10 @@ class QModule(ValueModule):
         if self.needs_mask:  # The best action may be illegal.
             return {"q_values": q}
         if spaces.mask_key:
-            masks = torch.from_numpy(
-                self._masks(map(spaces.decode, observations.cpu().numpy()), None)
-            )
-        legal = q.cpu() if masks is None else q.cpu().masked_fill(~masks, -torch.inf)
-        chosen = spaces.best(legal.detach().numpy())
+            masks = self._masks(map(spaces.decode, observations.cpu().numpy()), None)
+        scores: Any = preferences(self.network, observations, q.dtype) if self.sizes else q
+        scores = scores.detach().cpu().numpy()
+        chosen = spaces.best(scores if masks is None else np.where(masks, scores, -np.inf))
         if dimensions := spaces.dimensions:
             names = (part.name for part in dimensions.parts)
             actions = dict(zip(names, dimensions.batches(spaces.action_rows(chosen)), strict=True))

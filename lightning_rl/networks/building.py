@@ -72,6 +72,7 @@ def build_q_network(
     scale_observations: bool = False,
     scale_rewards: bool = False,
     factors: Factors | None = None,
+    has_level: bool = False,
     outputs: str = "actions",
 ) -> nn.Module:
     """`network` with the parts that are asked for, which may ask it for more outputs."""
@@ -101,6 +102,7 @@ def build_q_network(
         scale_observations=scale_observations,
         scale_rewards=scale_rewards,
         factors=factors,
+        has_level=has_level,
     )
 
 

@@ -92,6 +92,11 @@ class Encoders(nn.Module):
         self.head = nn.Sequential(*dense_layers(inputs, later, num_actions, layer_norm=True))
 
     @property
+    def is_dense(self) -> bool:
+        """Whether it takes one array, and no picture."""
+        return self._vectors == [""]
+
+    @property
     def layers(self) -> nn.Sequential:
         """The dense layers after the encoders."""
         return self.head

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lightning_rl.networks.layers import full_precision
 
 _TERMS = 7
+_PACE_OF_THE_LEVEL = 100
 
 
 def smooth_curves(size: int) -> Tensor:
@@ -35,14 +36,41 @@ class Factors(nn.Module):
             count * (_TERMS if is_curve else size) for count, size, is_curve in self.runs
         ]
         self.in_features = sum(self.widths)
+        # The factor makes up for the mean over the dimensions, which shrinks each one's gradient.
         for size in {size for _, size, is_curve in self.runs if is_curve}:
-            self.register_buffer(f"curves_{size}", smooth_curves(size))
+            self.register_buffer(f"curves_{size}", 2 * len(sizes) ** 0.5 * smooth_curves(size))
 
-    def forward(self, outputs: Tensor) -> Tensor:
-        pieces = list(outputs.split(self.widths, -1))
+    def curves(self, size: int) -> Tensor:
+        return getattr(self, f"curves_{size}")
+
+    def forward(self, outputs: Tensor, *, relative: bool = False) -> Tensor:
+        """To choose by, `relative` leaves out the level that would round neighbours into ties."""
+        pieces, first = list(outputs.split(self.widths, -1)), int(relative)
         for index, (count, size, is_curve) in enumerate(self.runs):
             if is_curve:
                 terms = pieces[index].unflatten(-1, (count, -1))
                 with full_precision(terms):
-                    pieces[index] = (terms @ getattr(self, f"curves_{size}")).flatten(-2)
+                    pieces[index] = (terms[..., first:] @ self.curves(size)[first:]).flatten(-2)
         return torch.cat(pieces, -1) if pieces[1:] else pieces[0]
+
+
+class Level(nn.Module):
+    """What the Q-values of all states share, in the unit of reward (Naik et al. 2024).
+
+    Under dense rewards it is hundreds of times what one dimension's choice is worth, and a network
+    that has to chase it learns little else. So one fast weight takes the mean TD error of each
+    batch, and the network takes only how the samples differ.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(()))
+
+    def forward(self) -> Tensor:
+        return _PACE_OF_THE_LEVEL * self.weight
+
+    def takes_the_mean(self, q: Tensor, importance: Tensor | None) -> Tensor:
+        """The same `q`, of whose gradient the part that all samples share goes here alone."""
+        mean = q.mean() if importance is None else (importance * q).sum() / importance.sum()
+        swap = self() - mean
+        return q + (swap - swap.detach())

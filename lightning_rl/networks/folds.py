@@ -67,7 +67,6 @@ class Folds(QNetwork):
     """
 
     body: nn.ModuleDict
-    why_not_compiled = "the parts of a network with folds stop learning one by one"
 
     def __init__(
         self,
@@ -130,7 +129,7 @@ class Folds(QNetwork):
         usual = value + spread * (propensities / propensities.amax(-1, True) - 1)
         return usual, value + self.effects[members], logged_q, best_q
 
-    def forward(self, observations: Observations, members: slice = _ALL) -> Tensor:
+    def forward(self, observations: Observations, members: slice = _ALL) -> Tensor:  # type: ignore[override]
         opinion = self.opinion(observations, members)
         q, *others = self.candidates(opinion, members)
         for index, other in enumerate(others, 1):

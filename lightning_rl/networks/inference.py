@@ -7,11 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_rl._lightning.numpy_layers import NumPyLayers
 from lightning_rl._lightning.torch_internals import first_parameter, parts_in_training, set_training
-from lightning_rl.networks.encoders import MLP
-from lightning_rl.networks.layers import FullPrecisionLinear
-from lightning_rl.types import Array
 
 
 def run_network(network: nn.Module, observations: Any, dtype: torch.dtype, *more: Tensor) -> Tensor:
@@ -55,17 +51,3 @@ def evaluating(network: nn.Module) -> Iterator[None]:
             yield
     finally:
         set_training(training, True)
-
-
-class ArrayInference:
-    """`infer` from NumPy to NumPy. A plain `MLP` on a CPU never leaves NumPy."""
-
-    def __init__(self) -> None:
-        self._shortcut = NumPyLayers(linear_types=(nn.Linear, FullPrecisionLinear))
-
-    def __call__(self, network: nn.Module, observations: Array) -> Array:
-        if type(network) is MLP and (q := self._shortcut(network, observations)) is not None:
-            return q
-        weight = first_weight(network)
-        inputs = torch.from_numpy(observations).to(weight.device)
-        return infer(network, inputs, weight.dtype).cpu().numpy()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lightning_rl.distributions import ImplicitQuantiles, ReturnDistribution
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.functional import with_state_value
-from lightning_rl.networks.factors import Factors
+from lightning_rl.networks.factors import Factors, Level
 from lightning_rl.networks.inference import first_weight, run_network
 from lightning_rl.networks.scales import ObservationScale, RewardScale
 from lightning_rl.spaces.trees import Tree
@@ -38,11 +38,12 @@ class QNetwork(nn.Module):
         scale_observations: bool = False,
         scale_rewards: bool = False,
         factors: Factors | None = None,
+        has_level: bool = False,
     ) -> None:
         super().__init__()
         self.body, self.num_actions = body, num_actions
         self.dueling, self.distribution = dueling, distribution
-        self.factors = factors
+        self.factors, self.level = factors, Level() if has_level else None
         self.tree: Tree | None = None
         if isinstance(observation_shape, dict):
             self._leaf_names: list[str] | None = list(observation_shape)
@@ -58,9 +59,19 @@ class QNetwork(nn.Module):
         """The dense layers with which `body` ends, if it is an `Encoders` or an `MLP`."""
         return self.body.layers  # type: ignore[return-value]
 
-    def forward(self, observations: Observations) -> Tensor:
+    @property
+    def takes_one_array(self) -> bool:
+        return self._leaf_names is None
+
+    def forward(self, observations: Observations, *, relative: bool = False) -> Tensor:
+        """`relative` is as for `Factors`."""
+        if relative and (factors := self.factors) is not None:
+            return factors(
+                self._body_outputs(observations)[:, -factors.in_features :], relative=True
+            )
         if (distribution := self.distribution) is None:
             q = self._from_body(observations)
+            q = q if self.level is None else q + self.level()
         elif isinstance(distribution, ImplicitQuantiles):
             # Evenly spaced fractions, so that acting draws no random numbers.
             count, device = distribution.num_fractions, first_weight(self).device
@@ -74,11 +85,14 @@ class QNetwork(nn.Module):
         """Those of each action's distribution, `(B, A, K)`, in the learnt unit of reward."""
         return self._from_body(observations, *fractions).unflatten(1, (self.num_actions, -1))
 
-    def _from_body(self, observations: Observations, *fractions: Tensor) -> Tensor:
+    def _body_outputs(self, observations: Observations, *fractions: Tensor) -> Tensor:
         leaves = self.leaves(observations)
         if self.observation_scales:
             leaves = [scale(x) for scale, x in zip(self.observation_scales, leaves, strict=True)]
-        outputs = run_network(self.body, self.joined(leaves), first_weight(self).dtype, *fractions)
+        return run_network(self.body, self.joined(leaves), first_weight(self).dtype, *fractions)
+
+    def _from_body(self, observations: Observations, *fractions: Tensor) -> Tensor:
+        outputs = self._body_outputs(observations, *fractions)
         if (factors := self.factors) is not None:
             value, terms = outputs.tensor_split([-factors.in_features], 1)
             outputs = torch.cat([value, factors(terms)], 1)

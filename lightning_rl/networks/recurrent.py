@@ -46,21 +46,24 @@ class Recurrent(nn.Module):
         self.cell = nn.GRUCell(size + self.num_actions, size)
         outputs = factors.in_features if factors else self.num_actions
         layers = dense_layers(2 * size, [size], outputs, layer_norm=True)
-        self.head = nn.Sequential(*layers, *[factors] if factors else ())
+        self.head = nn.Sequential(*layers)
+        self.factors = factors
         self.reward_scale = RewardScale() if scale_rewards else None
         # The units start with a range of time scales (Tallec and Ollivier 2018). With PyTorch's
         # own start each forgets half a step, and no gradient reaches an early cue.
         spans = torch.linspace(0, math.log(_LONGEST_INITIAL_MEMORY), size)
         self.cell.bias_hh.detach()[size : 2 * size] = spans
 
-    def forward(self, observations: Any, memory: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """One step: the Q-values, and the GRU's new state."""
+    def forward(
+        self, observations: Any, memory: Tensor | None = None, *, relative: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """One step: the Q-values, and the GRU's new state. `relative` is as for `Factors`."""
         features = self._features(observations)
         if memory is None:
             memory = features.new_zeros(len(features), self.size + self.num_actions)
         hidden, last_action = memory.split([self.size, self.num_actions], 1)
         hidden = self.cell(torch.cat([features, last_action], 1), hidden)
-        return self.head(torch.cat([features, hidden], 1)) * reward_unit(self), hidden
+        return self._q_values(features, hidden, relative=relative), hidden
 
     def memory_after(self, hidden: Tensor, actions: Tensor) -> Tensor:
         codes = multi_hot(actions.reshape(*hidden.shape[:-1], -1), self.sizes)
@@ -78,7 +81,11 @@ class Recurrent(nn.Module):
         for given, keeps in zip(inputs.unbind(1), goes_on.unbind(1), strict=True):
             states.append(hidden := self.cell(given, hidden * keeps))
         hidden = torch.stack(states, 1)
-        return self.head(torch.cat([features, hidden], 2)) * reward_unit(self), hidden
+        return self._q_values(features, hidden), hidden
+
+    def _q_values(self, features: Tensor, hidden: Tensor, *, relative: bool = False) -> Tensor:
+        q = self.head(torch.cat([features, hidden], -1))
+        return (self.factors(q, relative=relative) if self.factors else q) * reward_unit(self)
 
     def _features(self, observations: Any) -> Tensor:
         return self.norm(run_network(self.torso, observations, self.norm.weight.dtype)).relu()

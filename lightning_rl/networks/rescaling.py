@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rl.networks.encoders import convolutions_for
+from lightning_rl.networks.factors import Level
 from lightning_rl.networks.inference import evaluating, first_weight
 from lightning_rl.networks.layers import full_precision
 from lightning_rl.networks.q_network import QNetwork
@@ -93,6 +94,7 @@ def _change_unit(
     before = _outputs(network, probe)
     layers = [part for part in network.modules() if isinstance(part, nn.Linear)]
     last = list(layers[-1].parameters()) if layers else []
+    last += [part.weight for part in network.modules() if isinstance(part, Level)]
     scale.spread.mul_(factor)
     if _makes_up(network, probe, before, last, 1 / factor, twin_of) or factor > 1:
         return True

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 _LARGEST_TABLE = 1024
 _KNEE = 4.0
-_MOST_KNEES = 1e12
+MOST_KNEES = 1e12
 # In multiples of a typical distance. Rare rewards matter more than rare observations.
 _FENCE, _FENCE_OF_REWARDS = 10, 30
 _RARE, _FEW = 0.05, 4
@@ -51,7 +51,7 @@ class ObservationScale(nn.Module):
 
     def forward(self, values: Tensor) -> Tensor:
         z = (values - self.center) * self.gain
-        knees = (z.abs() / self.knee).clamp(1.0, _MOST_KNEES)
+        knees = (z.abs() / self.knee).clamp(1.0, MOST_KNEES)
         return z.clamp(-self.knee, self.knee) * (1 + knees.log())
 
     @property

@@ -59,7 +59,10 @@ class CrossFitting(Callback):
         if not (is_last or self._is_check(updates)):
             return
         self._keep_the_better(trainer, pl_module, network)
-        network.learning = _still_learning(network, updates, len(self._split.log))
+        if (
+            learning := _still_learning(network, updates, len(self._split.log))
+        ) != network.learning:
+            network.learning = learning  # Any new object would have a compiled update made anew.
         if not network.learning:
             trainer.should_stop = True
         if self._given or (network.learning and not is_last):

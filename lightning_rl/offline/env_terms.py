@@ -15,6 +15,10 @@ def terms_of(spaces: Spaces) -> TableTerms:
     actions: list[Any] = list(range(start, start + count))
     if (joint := spaces.joint_actions) is not None:
         actions = [" ".join(map(str, each.ravel())) for each in joint.table]
+    return terms_with(spaces, actions)
+
+
+def terms_with(spaces: Spaces, actions: list[Any]) -> TableTerms:
     columns = [column for leaf in spaces.leaves for column in _columns(leaf)]
     return TableTerms({"columns": columns, "actions": actions})
 

@@ -82,7 +82,7 @@ class Log:
         """Each action as the user knows it."""
         if self.spaces.table:
             return self.spaces.table.actions.labels
-        actions = self.spaces.env_actions(np.arange(self.spaces.require_discrete_actions()))
+        actions = self.spaces.action_rows(np.arange(self.spaces.require_discrete_actions()))
         return [each.item() if each.ndim == 0 else str(each.tolist()) for each in actions]
 
     @property

@@ -15,7 +15,7 @@ from minari.data_collector import EpisodeBuffer
 from minari.dataset.minari_storage import MinariStorage
 from minari.storage import get_dataset_path
 
-from lightning_rl.envs.reading import MASK_KEY, describe_spaces
+from lightning_rl.envs.reading import MASK_KEY, Reading, describe_spaces
 from lightning_rl.errors import ConfigurationError, LightningRLError, NonFiniteError
 from lightning_rl.offline.log import Log
 from lightning_rl.spaces import Description, Spaces
@@ -39,7 +39,9 @@ def read_dataset(name: str, path: Path, like: Spaces | None) -> Log:
             raise ValueError("it does not state its spaces, and Minari would run its env for them")
         dataset = minari.MinariDataset(folder)
         if like is None or like.description["observation"].get("is_row"):
-            like = Spaces(describe_spaces(dataset.observation_space, dataset.action_space))
+            like = Spaces(
+                describe_spaces(dataset.observation_space, dataset.action_space, Reading.of({}))
+            )
         like.require_discrete_actions()
         if not dataset.total_steps:
             raise ValueError("it has no steps")
@@ -56,7 +58,7 @@ def read_dataset(name: str, path: Path, like: Spaces | None) -> Log:
 
 def _steps(dataset: minari.MinariDataset, like: Spaces, masks: list[Any]) -> Iterator[Steps]:
     """It adds each episode's action masks to `masks`."""
-    actions = like.env_actions(np.arange(like.require_discrete_actions()))
+    actions = like.action_rows(np.arange(like.require_discrete_actions()))
     indices = {tuple(np.ravel(action).tolist()): index for index, action in enumerate(actions)}
     for episode in dataset.iterate_episodes():
         if not (count := len(episode)):
@@ -76,7 +78,9 @@ def _steps(dataset: minari.MinariDataset, like: Spaces, masks: list[Any]) -> Ite
         if given is not None and len(given) == count + 1:
             legal = np.array([like.mask(each, MASK_KEY) for each in given], bool)
         masks.append(None if legal is None else legal[:-1])
-        taken = np.reshape(episode.actions, (count, -1)).tolist()
+        taken: Any = episode.actions
+        taken = like.dimensions.rows_of(taken, count) if like.dimensions else taken
+        taken = np.reshape(taken, (count, -1)).tolist()
         terminated, truncated = np.array([episode.terminations, episode.truncations], bool)
         truncated[-1] |= not terminated[-1]
         action = np.array([indices[tuple(each)] for each in taken])
@@ -97,7 +101,7 @@ def write_dataset(
 ) -> Path:
     """`name` is an id, or the path of a new folder. Each episode comes with its first mask."""
     is_path = name.startswith((".", "~")) or Path(name).is_absolute()
-    folder = Path(name).expanduser() if is_path else get_dataset_path(name)
+    folder = Path(name).expanduser().absolute() if is_path else get_dataset_path(name)
     if folder.exists():
         raise ConfigurationError(f"{folder} exists already. Name another dataset, or delete it.")
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -143,15 +147,17 @@ def _joined(kind: str, parts: dict[Any, Space[Any]]) -> Space[Any]:
 
 
 def _space(space: Description) -> Space[Any]:
+    if "parts" in space:
+        return _joined(space["type"], {key: _space(part) for key, part in space["parts"]})
     if space["type"] == "Discrete":
         return spaces.Discrete(space["n"], start=space["start"])
     if space["type"] == "Box":
-        shape, dtype = tuple(space["shape"]), space["stored_as"]
+        shape, dtype = tuple(space["shape"]), space.get("stored_as") or space["dtype"]
         ends = space.get("low", -np.inf), space.get("high", np.inf)
         low, high = (np.resize(end, shape).astype(dtype) for end in ends)
         return spaces.Box(low, high, shape, dtype)
     shape = space.get("env_shape", space.get("shape"))
     if space["type"] == "MultiBinary":
         return spaces.MultiBinary(shape)
-    sizes, starts = space.get("sizes", space["n"]), space.get("starts", space.get("start"))
+    sizes, starts = space.get("sizes") or space["n"], space.get("starts", space.get("start"))
     return spaces.MultiDiscrete(np.reshape(sizes, shape), start=np.reshape(starts, shape))

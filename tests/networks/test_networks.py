@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.networks import MLP, ConvNet
-from lightning_rl.networks.inference import ArrayInference
+from lightning_rl.networks.numpy_route import Preferences
 from tests.helpers import lean_dqn
 
 
@@ -38,7 +38,7 @@ def test_convnet_equals_a_literal_one_and_leaves_its_input_alone():
 
 def test_acting_uses_eval_mode_and_restores_train_mode():
     network = nn.Sequential(nn.BatchNorm1d(2), nn.Dropout(0.9))
-    q = ArrayInference()(network, np.ones((1, 2), np.float32))
+    q = Preferences()(network, np.ones((1, 2), np.float32))
     np.testing.assert_allclose(q, 1, atol=1e-4)
     assert network[0].num_batches_tracked == 0
     assert all(part.training for part in network.modules())

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchrl.data import ReplayBuffer
 from torchrl.data.replay_buffers import Sampler
 
-from lightning_rl._torchrl.interfaces import StepWriter
+from lightning_rl._torchrl.interfaces import StepWriter, samples_plainly
 from lightning_rl.data.replay.priorities import PrioritySampler
 from lightning_rl.data.replay.storage import StepStorage
 from lightning_rl.steps import Steps
@@ -67,6 +67,9 @@ class Replay:
     def _draw(self, batches: int) -> Sequence[Any]:
         if (size := self._batch_size) is None:
             sample, info = self.buffer[:], {}
+        elif samples_plainly(self.buffer):  # The same draw, without TorchRL's layers of calls.
+            index = torch.randint(len(self.storage), (batches * size,), generator=self._generator)
+            sample, info = self.storage.transitions(index.numpy()), {}
         else:
             sample, info = self.buffer.sample(batches * size, return_info=True)
         self._awaiting_priorities = info["index"] if "priority_weight" in info else None

@@ -11,7 +11,7 @@ import polars as pl
 from lightning_rl._utils import files
 from lightning_rl._utils.spreadsheets import as_cell
 from lightning_rl.errors import ConfigurationError
-from lightning_rl.offline.env_terms import terms_of
+from lightning_rl.offline.env_terms import terms_of, terms_with
 from lightning_rl.offline.log import pieces_to_value
 from lightning_rl.offline.tables import cells, columns, deadlines, features
 from lightning_rl.offline.tables.formats import PARQUET_SUFFIXES
@@ -28,7 +28,8 @@ ACTION_COLUMN, VALUE_PREFIX, MARK_COLUMN = "best_action", "q_", "unlike_training
 
 def as_table(episodes: Iterable[tuple[Steps, Any]], spaces: Spaces) -> pl.DataFrame:
     """Each episode comes with its first action mask."""
-    terms = terms_of(spaces)
+    factors = spaces.factors
+    terms = terms_with(spaces, [*range(len(factors.table))]) if factors else terms_of(spaces)
     if len(terms.columns) > _MOST_COLUMNS:
         raise ConfigurationError(
             f"An observation has {len(terms.columns):,} numbers, too many for a table. Write a "
@@ -44,7 +45,7 @@ def as_table(episodes: Iterable[tuple[Steps, Any]], spaces: Spaces) -> pl.DataFr
     table = {
         "episode": np.repeat(np.arange(len(lengths)), lengths),
         "step": np.arange(lengths.sum()) - np.repeat(firsts, lengths),
-        "action": np.array(terms.actions.labels)[steps.action[:, 0]],
+        **_action_columns(steps.action[:, 0], spaces, terms),
         "reward": steps.reward[:, 0],
         "terminated": steps.terminated[:, 0],
         "truncated": steps.truncated[:, 0],
@@ -61,6 +62,17 @@ def as_table(episodes: Iterable[tuple[Steps, Any]], spaces: Spaces) -> pl.DataFr
     return pl.DataFrame(table)
 
 
+def _action_columns(chosen: Array, spaces: Spaces, terms: TableTerms) -> dict[str, Array]:
+    """One of labels, or for factored actions one for each dimension."""
+    if (factors := spaces.factors) is None:
+        return {"action": np.array(terms.actions.labels)[chosen]}
+    found = {}
+    for part, batch in zip(factors.parts, factors.batches(chosen), strict=True):
+        name, entries = ".".join(map(str, ("action", *part.path))), batch.reshape(len(batch), -1).T
+        found |= {f"{name}_{i}" if entries[1:].size else name: c for i, c in enumerate(entries)}
+    return found
+
+
 def predict_table(
     source: Any,
     output: Path,
@@ -69,6 +81,7 @@ def predict_table(
     decimal: str | None,
 ) -> int:
     """`q_values` takes batches of encoded observations. Returns the number of rows."""
+    spaces.require_discrete_actions("Predicting for a table")
     terms = terms_of(spaces)
     sheet = deadlines.counted_for_decisions(Sheet.read(source, terms.columns, decimal), terms)
     names = columns.matching(sheet, terms, None if spaces.table else sheet.names)
