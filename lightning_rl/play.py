@@ -17,7 +17,7 @@ from lightning_rl.checkpoints import storing
 from lightning_rl.checkpoints.trust import require_no_code_beside, users_modules
 from lightning_rl.data.defaults import EPISODE_CAP
 from lightning_rl.data.evaluation.episodes import film_episode, play_episodes
-from lightning_rl.envs.saved import saved_source
+from lightning_rl.envs.saved import for_evaluation, saved_source
 from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigurationError, require_count
 from lightning_rl.modules import DQN, PQN, NeuralTD, load_any_module
@@ -60,7 +60,7 @@ def play(
     for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
         os.environ.setdefault(driver, "dummy")  # Else pygame looks for a screen, and complains.
     with saved_policy(ckpt_path, trust=trust) as (model, data):
-        source = saved_env(ckpt_path, data, env)
+        source = saved_env(ckpt_path, for_evaluation(data), env)
         if max_episode_steps is None:
             max_episode_steps = data.get("max_eval_episode_steps", EPISODE_CAP)
         cap = require_size("--max_episode_steps", max_episode_steps, "total_env_steps")
@@ -70,7 +70,7 @@ def play(
             model.set_spaces(envs.spaces.description)
             played = play_episodes(
                 envs, policy, seeds, max_steps=cap, epsilon=epsilon, warn_if_cut=False
-            )
+            ).episodes
         for number, (score, length) in enumerate(zip(played.score, played.length, strict=True), 1):
             cut = " (--max_episode_steps)" if length == cap else ""
             print(f"Episode {number}: score {score:g} in {int(length):,} env steps{cut}")

@@ -1,6 +1,6 @@
 """The batches that datamodules yield, and what they and the callbacks need of each other."""
 
-from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -29,6 +29,12 @@ NumActions = int | tuple[int, ...]
 Auto = Literal["auto"]
 """The default of an argument whose value is derived from the data or from other arguments."""
 
+if TYPE_CHECKING:
+    Frame = Any
+    """A DataFrame of pandas or of polars."""
+else:
+    Frame = str  # For any class here, jsonargparse would read the named file as its config.
+
 
 class Transition(NamedTuple):
     """One transition, or a batch of them along the first dimension."""
@@ -50,6 +56,8 @@ class Transition(NamedTuple):
     """The place of the sample in its replay buffer."""
     action_mask: Tensor | None = None
     """Which actions were legal at `observation`, if a log knows that."""
+    imitation: Tensor | None = None
+    """For a demonstration, the weight with which its action is to be preferred; else 0."""
 
     def to(self, device: torch.device | str) -> "Transition":
         """The batch on `device`. A copy to a GPU does not block."""

@@ -87,7 +87,7 @@ def test_the_shortcuts_change_no_bit(clipping, monkeypatch):
     with_shortcuts = weights()
     for name in ("__setattr__", "clip_gradients"):
         monkeypatch.delattr(LowOverheadModule, name)
-    monkeypatch.setattr(shortcuts, "SHORT_ROUTES", {})
+    monkeypatch.setattr(shortcuts, "_step", torch.optim.Adam.step)
     assert_same(with_shortcuts, weights())
 
 

@@ -14,13 +14,14 @@ _VALIDATIONS = 10
 _THREADS_AT_IMPORT = torch.get_num_threads()
 
 
-def validate_now_and_then(trainer: Any) -> None:
-    """A run is one epoch, which Lightning would validate only at its end."""
+def validate_now_and_then(trainer: Any) -> bool:
+    """Lightning would validate a run only at its end. Returns whether that was the default."""
     # Only its identity tells Lightning's default from a 1.0 that the user gave.
     is_default = trainer.val_check_interval is _determine_batch_limits(None, "")
     is_one_epoch = type(trainer.limit_train_batches) is float and trainer.limit_train_batches == 1
-    if is_default and is_one_epoch and trainer.check_val_every_n_epoch == 1:
+    if is_default := is_default and is_one_epoch and trainer.check_val_every_n_epoch == 1:
         trainer.val_check_interval = 1 / _VALIDATIONS
+    return is_default
 
 
 def drop_stock_checkpoints(trainer: Any) -> bool:

@@ -55,6 +55,7 @@ def show_beside_hyperparameters(trainer: Trainer, stage: str) -> None:
     if (score := next((each for each in scores if each is not None), None)) is not None:
         for board in tensorboards(trainer):
             board.log_metrics({"hp_metric": float(score)}, step=current_step(trainer))
+            board.experiment.flush()  # Whoever watches the run sees each score at once.
 
 
 def announce(trainer: Trainer, text: str) -> None:

@@ -31,7 +31,9 @@ class Unchanged:
         self._views = [table.values() for table in tables]
         self._tables = [*hooks, *map(vars, parts)]
         self._members = [*chain.from_iterable(self._views)]
-        self._tensors = [each for each in self._members if type(each) in (Tensor, nn.Parameter)]
+        self._tensors: list[Any] = [
+            each for each in self._members if type(each) in (Tensor, nn.Parameter)
+        ]
         self._then = self._now()
 
     def _now(self) -> list[int]:

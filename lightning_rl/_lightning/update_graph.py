@@ -40,7 +40,7 @@ class UpdateGraph:
             weight.grad = gradient
         return self._update_type._make(outputs[len(self._weights) :])
 
-    def _inputs(self, batch: Any) -> list[Tensor]:
+    def _inputs(self, batch: Any) -> list[Any]:
         return [column.contiguous() for column in batch if column is not None] + [
             *self._held.values()
         ]

@@ -22,6 +22,7 @@ class Stream(IntEnum):
     SAMPLES = 6
     GLOBAL = 7
     RECORDING = 8
+    VERDICT = 9
 
 
 def derive_seed(seed: int, stream: Stream, *place: int) -> int:

@@ -14,7 +14,7 @@ from lightning_rl.errors import (
     require_between,
     require_choice,
 )
-from lightning_rl.types import EnvStepClock
+from lightning_rl.types import Auto, EnvStepClock
 
 _CURVES = {"linear": schedules.linear, "geometric": schedules.geometric}
 
@@ -50,10 +50,12 @@ class EpsilonSchedule(Callback):
 class EpsilonDecay(EpsilonSchedule):
     """Moves ε from `start` to `end`, and holds it there. Equal values give a constant ε.
 
-    By default the decay takes three tenths of the budget with which the run began.
+    By default the decay takes three tenths of the budget with which the run began, or half as much
+    for factored actions.
 
     Args:
-        start: ε at the start of the run.
+        start: ε at the start of the run. By default 1, or 0.1 after earlier training or
+            demonstrations.
         end: ε once the decay is over.
         env_steps: The length of the decay in env steps, over all ranks and warm-up included.
         outer_loops: The length of the decay in outer loops; ε is then constant within each.
@@ -63,7 +65,7 @@ class EpsilonDecay(EpsilonSchedule):
 
     def __init__(
         self,
-        start: float = 1.0,
+        start: float | Auto = "auto",
         end: float = 0.05,
         *,
         env_steps: int | None = None,
@@ -71,7 +73,7 @@ class EpsilonDecay(EpsilonSchedule):
         curve: Literal["linear", "geometric"] = "linear",
         budget_share: float | None = None,
     ) -> None:
-        self.start = require_between("The start of ε", start, 0, 1)
+        self.start = start if start == "auto" else require_between("The start of ε", start, 0, 1)
         self.end = require_between("The end of ε", end, 0, 1)
         self.curve = require_choice("curve", curve, _CURVES)
         self.env_steps = optional_count("env_steps", env_steps)
@@ -86,7 +88,7 @@ class EpsilonDecay(EpsilonSchedule):
                 f"budget_share, but got env_steps={env_steps}, outer_loops={outer_loops} and "
                 f"budget_share={budget_share}. Set the others to null."
             )
-        if curve == "geometric" and start != end and min(start, end) == 0:
+        if curve == "geometric" and start != end and 0 in (start, end):
             raise ConfigurationError(
                 "A geometric ε cannot start or end at 0. Use a small value, or curve='linear'."
             )
@@ -102,12 +104,18 @@ class EpsilonDecay(EpsilonSchedule):
     def epsilon(self, trainer: Trainer) -> float:
         if self.start == self.end:
             return self.end
+        module, start = trainer.lightning_module, self.start
+        if start == "auto":
+            is_shown = getattr(datamodule_of(trainer), "has_demonstrations", False)
+            start = max(0.1, self.end) if is_shown or getattr(module, "starts_warm", False) else 1.0
         if self.outer_loops:
             progress = require_target_update(trainer).outer_loops(trainer) / self.outer_loops
         else:
             clock = self._clock
             length = self.env_steps or (self.budget_share or 0) * clock.total_env_steps
-            length = length or max(1, clock.first_budget * 3 // 10)
+            length = length or max(
+                1, clock.first_budget * 3 // (20 if getattr(module, "sizes", None) else 10)
+            )
             # No hook runs between the warm-up and the first collection after it.
             progress = max(clock.env_steps, clock.policy_starts_at) / length
-        return _CURVES[self.curve](self.start, self.end, progress)
+        return _CURVES[self.curve](start, self.end, progress)

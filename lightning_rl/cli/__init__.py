@@ -32,6 +32,7 @@ _COMMANDS = {
     "record": "Write a checkpoint's episodes as a table or a Minari dataset.",
     "estimate": "Judge from a log what a checkpoint's policy is worth.",
     "export": "Write the policy as a file that needs no lightning_rl.",
+    "tune": "Search for better settings, and check them on new seeds.",
     "study": "Run a sweep over settings and seeds, with tables and a figure.",
     "bounds": "Compute what the papers' theorems ask for and promise.",
 }

@@ -202,6 +202,12 @@ class CommandLine:
             return {}
         classes = {"model": "DQN"} if self.command == "fit" else {}
         classes["data"] = self._data_name
+        if self.value("data.source") is not None and self.chooses("data.total_env_steps"):
+            raise ConfigurationError(
+                "--data.source learns from a log alone, and --data.total_env_steps is the budget "
+                "of a run in an env. Use --data.total_updates, or to start a run in an env from "
+                "the log, give it as --data.demonstrations."
+            )
         return {
             key: {"class_path": f"lightning_rl.{name}"}
             for key, name in classes.items()

@@ -7,6 +7,7 @@ from jsonargparse import auto_cli
 
 from lightning_rl.checkpoints.trust import users_modules
 from lightning_rl.cli.parser import FunctionParser
+from lightning_rl.errors import require_extra
 from lightning_rl.export import export
 from lightning_rl.modules import load_any_module
 from lightning_rl.offline.commands import estimate, record
@@ -22,6 +23,11 @@ def run(command: str, args: list[str]) -> None:
         "export": _export,
         "bounds": {"td": _td_bounds, "dqn": _dqn_bounds},
     }
+    if command == "tune":
+        require_extra("tune", "optuna", "tune")
+        from lightning_rl.cli.tune import tune
+
+        return tune(args)
     if command == "study":
         from lightning_rl.cli.study import study  # It imports the plotting libraries.
 

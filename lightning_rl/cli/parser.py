@@ -71,8 +71,14 @@ class Parser(LightningArgumentParser):
         now, hint = settings.get(name), setting_types(self).get(name)
         if path and (isinstance(now, dict) or hint in (dict, dict | None)):
             return {name: _with_entry(now, path, read_value(text), flag)}
-        if path and isinstance(now, list) and now and isinstance(now[-1], dict):
-            return {name: [*now[:-1], _with_entry(now[-1], path, read_value(text), flag)]}
+        if (
+            path
+            and isinstance(now, list)
+            and now
+            and (name == "wrappers" or isinstance(now[-1], dict))
+        ):
+            last = {"class_path": now[-1]} if isinstance(now[-1], str) else now[-1]
+            return {name: [*now[:-1], _with_entry(last, path, read_value(text), flag)]}
         return None
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:

@@ -41,7 +41,9 @@ _PARTS = (
 # The parser reads none of these as a config.
 _FILE_KEYS = (
     "data.env_kwargs.",
+    "data.eval_env_kwargs.",
     "data.wrappers.",
+    "data.demonstrations",
     "data.source",
     "data.policy",
     "initial_weights",
@@ -88,7 +90,7 @@ def _check(key: str, value: Any, typed: set[str]) -> None:
 
 
 def _check_name(key: str, name: str) -> None:
-    if key in ("env", "wrappers"):
+    if key in ("env", "eval_env", "wrappers"):
         require_only_envs(name)
     elif key == "policy":
         require_harmless(name)

@@ -51,7 +51,7 @@ def study(
                 trial.require_unchanged()
             mine, is_outdated = trials[part::parts], any(trial.is_outdated for trial in trials)
             if not is_outdated:
-                with _stopping_like_ctrl_c():
+                with stopping_like_ctrl_c():
                     runner.run_trials(mine, main, jobs, on_cpu)
             with runner.taking_turns(folder):  # Shards may end together.
                 results = Results(plan, trials)
@@ -90,7 +90,7 @@ def _shard(text: str) -> tuple[int, int]:
 
 
 @contextlib.contextmanager
-def _stopping_like_ctrl_c() -> Iterator[None]:
+def stopping_like_ctrl_c() -> Iterator[None]:
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield

@@ -1,5 +1,6 @@
 """What the datamodules that act in envs share: collecting, evaluating and resuming."""
 
+import copy
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -13,11 +14,15 @@ from lightning_rl._utils import protocols
 from lightning_rl._utils.seeds import Stream, derive_seed
 from lightning_rl._utils.sizes import require_size
 from lightning_rl.checkpoints.loading import load_datamodule
+from lightning_rl.checkpoints.specs import plain_or_named
 from lightning_rl.checkpoints.supervision import say_inexact
 from lightning_rl.data.collector import LateRestartCollector, LeanCollector
 from lightning_rl.data.evaluation.episodes import film_episode
 from lightning_rl.data.evaluation.evaluator import Evaluator
+from lightning_rl.data.evaluation.judging import Judging, Ledger
 from lightning_rl.data.evaluation.scores import FinalInfo, Scoreboard
+from lightning_rl.data.evaluation.verdict import Curve
+from lightning_rl.data.fixed_policies import uniform_policy
 from lightning_rl.data.pace import Pace
 from lightning_rl.data.saved import rebuilt_arguments
 from lightning_rl.data.stream import StreamDataModule
@@ -60,6 +65,12 @@ class ActingDataModule(StreamDataModule):
     def _use_envs(self, env: EnvSource, clip_rewards: bool | None) -> None:
         self._env, self.kind = env, "atari" if env.is_atari else "env"
         self.clip_rewards = env.is_atari if clip_rewards is None else clip_rewards
+
+    def _use_eval_env(self, env: Any, kwargs: dict[str, Any] | None) -> dict[str, Any]:
+        """Returns the two arguments as plain data."""
+        self._eval_env = self._env.for_evaluation(env, kwargs, self.spaces)
+        name = None if env is None else self._eval_env.name
+        return {"eval_env": name, "eval_env_kwargs": plain_or_named(kwargs)}
 
     def _use_count_of_envs(self, num_envs: int, workers: int) -> None:
         self.num_envs = require_size("num_envs", num_envs)
@@ -110,7 +121,18 @@ class ActingDataModule(StreamDataModule):
         self._meet_module(self.spaces.description)
         self._saved_pace = None
         self._choose_policies()
+        self._eval_env.use_workers(
+            self._env.workers, one_env_each=self._env.workers == self.num_envs
+        )
         super().setup(stage)
+        if stage == "fit":
+            self._ledger, self._usual_interval, self._has_trained = Ledger(), 0.0, False
+
+    @property
+    def _starts_warm(self) -> bool:
+        return self.acts_with_module and getattr(
+            self.trainer.lightning_module, "starts_warm", False
+        )
 
     @property
     def _gamma(self) -> float:
@@ -161,7 +183,7 @@ class ActingDataModule(StreamDataModule):
         due = pace.steps_due(self._rows_left())
         while (stored := pace.steps_stored) < due:
             policy, rows = self._policy, due - stored
-            if stored < pace.warmup_steps_left:
+            if stored < pace.warmup_steps_left and not self._starts_warm:
                 policy, rows = self._warmup_policy, pace.warmup_steps_left - stored
                 if self.warmup_hold > 1:
                     spell, rows_held = divmod(stored, self.warmup_hold)
@@ -172,6 +194,7 @@ class ActingDataModule(StreamDataModule):
             self._collector_is_ahead = False
         self.env_steps += pace.count_stored_steps() * self._env_steps_per_row
         pace.updates_left_in_round -= 1
+        self._pace_validations()
 
     def _collect(self, policy: Policy, rows: int) -> Steps:
         """If this fails, the run can be saved as it was before."""
@@ -204,6 +227,7 @@ class ActingDataModule(StreamDataModule):
         episodes, score, length, *final = sum_over_ranks(self.trainer, mine)
         if not episodes:
             return {}
+        self._ledger.curve.add_training(self.env_steps, self.total_env_steps, episodes, score)
         self.trainer.progress_bar_metrics["train/return"] = score / episodes
         means = {"return": score / episodes, "episode_length": length / episodes}
         means |= self._final_info.means(final, episodes, warns=True)
@@ -216,8 +240,44 @@ class ActingDataModule(StreamDataModule):
         self._keep_off_training_envs()
         if protocols.fits(module := trainer.lightning_module, Agent):
             greedy = as_policy(module.greedy_policy, self.spaces, explores=False)
-            return self._evaluator.play(trainer, greedy, self.seed, self._episode_cap())
+            mine = self._evaluator.play(
+                trainer, greedy, self.seed, self._episode_cap(), self.first_budget
+            )
+            if is_fitting(trainer) and not trainer.sanity_checking:
+                self._ledger.add(self._evaluator.latest, self.env_steps)
+            return mine
         return self._evaluator.values(trainer, self._policy, self.seed, self._gamma)
+
+    def _pace_validations(self) -> None:
+        """Leave out those that cannot be afforded, unless the user has set a count."""
+        trainer, self._has_trained = self.trainer, True
+        if self._validates_by_default and self._evaluator.val_episodes == "auto":
+            self._usual_interval = self._usual_interval or trainer.val_check_batch or 0
+            if not any(each.reduce_on_plateau for each in trainer.lr_scheduler_configs):
+                trainer.val_check_batch = self._ledger.interval(
+                    self._usual_interval, self.env_steps
+                )
+            if self._is_worth_validating():
+                trainer.val_check_batch = 1
+
+    def _is_worth_validating(self) -> bool:
+        """After the batch that is being made, whatever the interval."""
+        return False
+
+    def give_verdict(self) -> None:
+        """Say how the module's policy compares with a random one, at the end of a fit or a test."""
+        trainer, module = self.trainer, self.trainer.lightning_module
+        if not trainer.is_global_zero or trainer.fast_dev_run or not protocols.fits(module, Agent):  # type: ignore[attr-defined]
+            return
+        judging = Judging(
+            trainer, self._evaluator, self.seed, uniform_policy(self.spaces), self._episode_cap()
+        )
+        if not is_fitting(trainer):
+            judging.after_test()
+        elif self._ledger.curve.validation and self._has_trained:
+            self._keep_off_training_envs()
+            greedy = as_policy(module.greedy_policy, self.spaces, explores=False)
+            judging.after_fit(greedy, self._ledger, self.env_steps, self.episode_scores)
 
     def _episode_cap(self) -> int | None:
         """One below the evaluator's own, if any."""
@@ -232,7 +292,7 @@ class ActingDataModule(StreamDataModule):
         seed = derive_seed(self.seed, Stream.VALIDATION, 0)
         policy = as_policy(policy, self.spaces, explores=False)
         self._keep_off_training_envs()
-        film = partial(film_episode, self._env, policy, seed, max_steps=max_env_steps)
+        film = partial(film_episode, self._eval_env, policy, seed, max_steps=max_env_steps)
         return self.supervisor.attempt(film)
 
     def _keep_off_training_envs(self) -> None:
@@ -256,11 +316,12 @@ class ActingDataModule(StreamDataModule):
         return load_datamodule(cls, rebuilt_arguments, *args, **kwargs)
 
     def state_dict(self) -> State:
-        pace = {} if self._pace is None else {"pace": dataclasses.asdict(self._pace)}
-        return super().state_dict() | pace
+        parts: State = {} if self._pace is None else {"pace": self._pace, "ledger": self._ledger}
+        return super().state_dict() | {name: dataclasses.asdict(p) for name, p in parts.items()}
 
     def _restart_streams(self, saved: Mapping[str, Any]) -> None:
-        self._saved_pace = saved["pace"]
+        self._saved_pace, ledger = saved["pace"], copy.deepcopy(saved["ledger"])
+        self._ledger = Ledger(**ledger | {"curve": Curve(**ledger["curve"])})
         self.pace.resume_empty(saved["pace"], self._rows_for_a_batch, self._rows_left())
         if not self._rows_for_a_batch:
             self.pace.drop_round()

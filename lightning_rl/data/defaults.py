@@ -28,8 +28,6 @@ _ON_ATARI = {
     "n_step": 5,
     "cut_at_exploration": False,
     "warmup_hold": 1,
-    "val_episodes": 10,
-    "test_episodes": 30,
     "max_val_episode_steps": EPISODE_CAP,
     "eval_epsilon": 0.001,
 }
@@ -83,6 +81,9 @@ def _require_agreeing(given: Mapping[str, Any]) -> None:
         ),
         "env_workers, single_instance and native_vector need the default collector. Remove "
         "collector.": needs_ours and has_collector,
+        "demonstrations need the default buffer and no fixed policy. Remove one of them.": (
+            given["demonstrations"] is not None and (has_policy or places[0])
+        ),
         "single_instance allows one env. Set num_envs to 1.": (
             given["single_instance"] and given.get("num_envs", 1) > 1
         ),
@@ -127,8 +128,7 @@ def for_online(
         # A longer return that is not cut would value the exploring policy.
         "n_step": _N_STEP if cuts or is_fixed else 1,
         "cut_at_exploration": cuts,
-        "val_episodes": min(max(budget // 2_000, 10), 50),
-        "test_episodes": 100,
+        **dict.fromkeys(("val_episodes", "test_episodes"), "auto"),
         "max_val_episode_steps": min(max(budget // 20, 1_000), EPISODE_CAP),
         "eval_epsilon": 0.0,
     }
@@ -142,6 +142,8 @@ def for_online(
             derived["updates_per_collect"] = max(1, per_collect // _ENV_STEPS_PER_COLLECT)
     elif has_screens(spaces.network_shape):
         derived |= _ON_SCREENS
+    if given["demonstrations"] is not None:
+        derived["warmup_env_steps"] = 0
     rows = budget // num_envs
     derived["n_step"] = max(1, min(derived["n_step"], rows // _ROWS_IN_A_TINY_RUN))
     if "max_eval_episode_steps" in given:

@@ -20,6 +20,7 @@ from lightning_rl.checkpoints.specs import plain_or_named
 from lightning_rl.data import defaults
 from lightning_rl.data.acting import ActingDataModule
 from lightning_rl.data.collector import LeanCollector
+from lightning_rl.data.demonstrations import Demonstrations
 from lightning_rl.data.evaluation.evaluator import Evaluator
 from lightning_rl.data.evaluation.policy_values import horizon
 from lightning_rl.data.fixed_policies import fixed_policy, is_function, uniform_policy
@@ -35,7 +36,7 @@ from lightning_rl.envs.source import EnvSource, Wrapper
 from lightning_rl.errors import ConfigurationError, NotYetError
 from lightning_rl.policies import EpsilonGreedy
 from lightning_rl.steps import Steps
-from lightning_rl.types import Agent, Auto, NumActions, Policy, State, Transition
+from lightning_rl.types import Agent, Auto, Frame, NumActions, Policy, State, Transition
 
 # One `sample` call serves several updates, but no more than stays in the processor's cache.
 _BYTES_PER_DRAW = 4_000_000
@@ -86,8 +87,9 @@ class OnlineDataModule(ActingDataModule):
         replay_buffer: A buffer of your own, in place of the one that the `buffer_` options size.
         buffer_dir: A folder in which to keep the buffer's frames memory-mapped, not in RAM.
         buffer_on_device: Whether to keep the buffer's frames on the training device.
-        val_episodes: Episodes in each validation, over all ranks.
-        test_episodes: Episodes in a test, over all ranks.
+        val_episodes: Episodes in each validation, over all ranks. By default as many as fit in a
+            share of the budget, and a validation that does not fit is left out.
+        test_episodes: Episodes in a test, over all ranks. By default 100, or more short ones.
         max_eval_episode_steps: Env steps after which an evaluation episode is stopped.
         max_val_episode_steps: The same for the validations within a fit, which would spend long on
             an env that never ends. It rises to twice the longest training episode.
@@ -113,6 +115,10 @@ class OnlineDataModule(ActingDataModule):
         eval_epsilon: How often a validation or a test acts at random.
         actions: `joint` makes discrete dimensions one choice among their combinations, and
             `factored` gives each its own Q-values. By default up to 1,024 combinations are joint.
+        eval_env: The env of validations, tests and `play`, if it is not `env`.
+        eval_env_kwargs: Laid over `env_kwargs` for that env.
+        demonstrations: A log, as `OfflineDataModule` takes one. Its steps go into the replay, and
+            a `DQN` learns from them and imitates them before it acts.
     """
 
     _store: Replay
@@ -120,7 +126,7 @@ class OnlineDataModule(ActingDataModule):
         *("env", "env_kwargs", "wrappers", "atari", "clip_rewards", "policy", "policy_epsilon"),
         *("num_envs", "n_step", "warmup_env_steps", "sampler", "replay_buffer", "as_tensordict"),
         *("cut_at_exploration", "observations", "action_masks", "single_instance", "warmup_hold"),
-        *("native_vector", "actions"),
+        *("native_vector", "actions", "demonstrations"),
     )
 
     def __init__(
@@ -166,6 +172,9 @@ class OnlineDataModule(ActingDataModule):
         eval_epsilon: float | Auto = "auto",
         max_val_episode_steps: int | Auto = "auto",
         actions: ActionForm = "auto",
+        eval_env: str | Callable[..., Any] | None = None,
+        eval_env_kwargs: dict[str, Any] | None = None,
+        demonstrations: str | Path | Frame | None = None,
     ) -> None:
         given, left_open = defaults.sorted_out(arguments_of(locals()))
         if observations == "auto":  # NeuralTD takes one array.
@@ -204,14 +213,17 @@ class OnlineDataModule(ActingDataModule):
         self._derived = [name for name in left_open if name not in ("sampler", "actions")]
         # Where the work is done is no part of a run: a resume may change it without a word.
         self._env_workers, self._buffer_on_device = env_workers, buffer_on_device
-        places = "collector", "env_workers", "buffer_dir", "buffer_on_device"
+        places: tuple[str, ...] = "collector", "env_workers", "buffer_dir", "buffer_on_device"
+        places += ("demonstrations",)
         plain = {
             name: plain_or_named(each) for name, each in settings.items() if name not in places
         }
         plain |= {"env": source.name, **source.settings, **self._parts.settings}
         plain |= {"info_keys": list(source.reading.info_keys), "clip_rewards": self.clip_rewards}
         plain["policy"] = str(policy) if isinstance(policy, Path) else plain["policy"]
-        self._record_hyperparameters(**plain)
+        plain |= self._use_eval_env(eval_env, eval_env_kwargs)
+        self._demonstrations = Demonstrations(demonstrations, self.spaces)
+        self._record_hyperparameters(**plain | {"demonstrations": self._demonstrations.name})
         self._take_settings()
 
     # The way of the data
@@ -223,7 +235,10 @@ class OnlineDataModule(ActingDataModule):
             steps = self._collect(policy, rows)
             replay.add(steps.for_learning(clip_rewards=self.clip_rewards))
         progress = self.env_steps / self.total_env_steps
-        return replay.sample(self.pace.updates_left_in_round + 1, progress)
+        batch = replay.sample(self.pace.updates_left_in_round + 1, progress)
+        return self._demonstrations.marked(
+            batch, replay.storage, self.env_steps / self.first_budget
+        )
 
     def _collect(self, policy: Policy, rows: int) -> Steps:
         """With the steps that explored marked, if returns are cut at those."""
@@ -243,6 +258,14 @@ class OnlineDataModule(ActingDataModule):
     def _scalars(self) -> dict[str, float]:
         buffer = self._store.buffer
         return {"train/buffer_fill": len(buffer) / buffer.storage.max_size, **super()._scalars()}
+
+    def _is_worth_validating(self) -> bool:
+        """What the demonstrations alone have taught."""
+        return not self.env_steps and not self.pace.updates_left_in_round
+
+    @property
+    def has_demonstrations(self) -> bool:
+        return self._demonstrations.name is not None
 
     def _episode_cap(self) -> int | None:
         if not is_fitting(self.trainer):
@@ -295,7 +318,7 @@ class OnlineDataModule(ActingDataModule):
         self._rows_for_a_batch = self.n_step
         counts = {name: settings[name] for name in _OF_THE_EVALUATOR}
         self._evaluator = Evaluator(
-            self._env, self.clip_rewards, **counts, epsilon=settings.eval_epsilon
+            self._eval_env, self.clip_rewards, **counts, epsilon=settings.eval_epsilon
         )
 
     def _choose_policies(self) -> None:
@@ -321,8 +344,13 @@ class OnlineDataModule(ActingDataModule):
         self._batch_share = self.batch_size and -(-self.batch_size // sharing)
         one_collection = -(-self.env_steps_per_collect // pace.width) * envs
         self._buffer_share = -(-self.buffer_size // sharing) if self.buffer_size else one_collection
+        self._buffer_share += self._demonstrations.share(self.trainer, envs, self.n_step)
         self._store = self._new_replay()
         self._earlier_rows = len(self._store.buffer)
+        if self.has_demonstrations:
+            self._demonstrations.fill(self._store, self.clip_rewards, self.cut_at_exploration)
+            pace.updates_left_in_round = self._demonstrations.updates(self.first_budget)
+            pace.fill_steps_left = 0
         if self._batches_left() == 0:
             copies = self.trainer.world_size // sharing
             each = f" on each of {copies} ranks" if copies > 1 else ""

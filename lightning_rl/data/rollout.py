@@ -20,7 +20,7 @@ from lightning_rl.envs.atari import AtariOptions
 from lightning_rl.envs.reading import ActionForm, Reading
 from lightning_rl.envs.source import EnvSource, Wrapper
 from lightning_rl.steps import Steps
-from lightning_rl.types import Agent, Rollout, State, Targets
+from lightning_rl.types import Agent, Auto, Rollout, State, Targets
 
 
 class RolloutDataModule(ActingDataModule):
@@ -41,8 +41,9 @@ class RolloutDataModule(ActingDataModule):
         atari: The preprocessing of an Atari id.
         clip_rewards: Whether the learner sees each reward clipped to [-1, 1]; scores never are.
             By default only for an Atari id.
-        val_episodes: Episodes in each validation, over all ranks.
-        test_episodes: Episodes in a test, over all ranks.
+        val_episodes: Episodes in each validation, over all ranks. By default as many as fit in a
+            share of the budget, and a validation that does not fit is left out.
+        test_episodes: Episodes in a test, over all ranks. By default 100, or more short ones.
         max_eval_episode_steps: Env steps after which an evaluation episode is stopped.
         observations: `structured` keeps each leaf of a Dict or Tuple, and `flat` joins them.
         action_masks: `any` obeys a mask in `info`, in a Dict observation or from the env's
@@ -54,6 +55,8 @@ class RolloutDataModule(ActingDataModule):
         eval_epsilon: How often a validation or a test acts at random.
         actions: `joint` makes discrete dimensions one choice among their combinations, and
             `factored` gives each its own Q-values. By default up to 1,024 combinations are joint.
+        eval_env: The env of validations, tests and `play`, if it is not `env`.
+        eval_env_kwargs: Laid over `env_kwargs` for that env.
     """
 
     _store: "LatestRollout"
@@ -77,8 +80,8 @@ class RolloutDataModule(ActingDataModule):
         wrappers: Sequence[Wrapper] = (),
         atari: AtariOptions | None = None,
         clip_rewards: bool | None = None,
-        val_episodes: int = 10,
-        test_episodes: int = 20,
+        val_episodes: int | Auto = "auto",
+        test_episodes: int | Auto = "auto",
         max_eval_episode_steps: int = 27_000,
         observations: Literal["flat", "structured"] = "structured",
         action_masks: Literal["any", "none"] = "any",
@@ -88,6 +91,8 @@ class RolloutDataModule(ActingDataModule):
         native_vector: bool = False,
         eval_epsilon: float = 0.0,
         actions: ActionForm = "auto",
+        eval_env: str | Callable[..., Any] | None = None,
+        eval_env_kwargs: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(total_env_steps, seed, counts)
         self.rollout_steps = require_size("rollout_steps", rollout_steps, "total_env_steps")
@@ -105,13 +110,17 @@ class RolloutDataModule(ActingDataModule):
         if native_vector:
             source.use_native_vector()
         episodes = val_episodes, test_episodes, max_eval_episode_steps
-        self._evaluator = Evaluator(source, self.clip_rewards, *episodes, epsilon=eval_epsilon)
+        of_evaluation = self._use_eval_env(eval_env, eval_env_kwargs)
+        self._evaluator = Evaluator(
+            self._eval_env, self.clip_rewards, *episodes, epsilon=eval_epsilon
+        )
         names = ("num_envs", "rollout_steps", "minibatches", "epochs", "clip_rewards")
         self._record_hyperparameters(
             env=source.name,
             **{name: getattr(self, name) for name in names},
             **source.settings,
             **read,
+            **of_evaluation,
             info_keys=list(reading.info_keys),
             native_vector=bool(native_vector),
             eval_epsilon=self._evaluator.epsilon,

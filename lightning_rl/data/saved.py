@@ -17,6 +17,7 @@ def rebuilt_arguments(saved: dict[str, Any]) -> dict[str, Any]:
                 f"load_from_checkpoint(path, {name}=...)."
             )
     require_only_envs(saved.get("env", ""), saved.get("wrappers") or ())
+    require_only_envs(saved.get("eval_env") or "")
     require_harmless(saved.get("policy") or "uniform")
     parts = {"atari": AtariOptions, "sampler": PrioritySampler}
     return saved | {name: part(**saved[name]) for name, part in parts.items() if saved.get(name)}

@@ -152,7 +152,7 @@ class StreamDataModule(LightningDataModule):
         if stage == "fit":
             launchers.require_all_ranks(self.trainer)
             defaults.require_fresh_scores(self.trainer)
-            defaults.validate_now_and_then(self.trainer)
+            self._validates_by_default = defaults.validate_now_and_then(self.trainer)
             self.first_budget = self.total_env_steps
             self.env_steps = self._batches = 0
             self._start_run()

@@ -35,6 +35,16 @@ def saved_source(settings: Mapping[str, Any], env: str | None = None) -> EnvSour
     return EnvSource(saved, settings["env_kwargs"], wrappers, atari, Reading.of(settings))
 
 
+def for_evaluation(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A datamodule's hyperparameters, with the env of its validations in place of its own."""
+    kwargs = (settings.get("env_kwargs") or {}) | (settings.get("eval_env_kwargs") or {})
+    return {
+        **settings,
+        "env": settings.get("eval_env") or settings.get("env"),
+        "env_kwargs": kwargs,
+    }
+
+
 def require_only_envs(env: str, wrappers: Sequence[Any] = ()) -> None:
     """Refuse any of these names that stands for something other than an env or a wrapper."""
     paths = [each if isinstance(each, str) else each["class_path"] for each in wrappers]

@@ -90,6 +90,23 @@ class EnvSource:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _made=weakref.WeakSet())
 
+    def for_evaluation(
+        self, env: Any, kwargs: Mapping[str, Any] | None, like: Spaces
+    ) -> "EnvSource":
+        """Itself, or one with another env or further arguments, and the same spaces."""
+        if env is None and not kwargs:
+            return self
+        atari, merged = self._atari if self.is_atari else None, self._kwargs | dict(kwargs or {})
+        other = EnvSource(env or self.env, merged, self._wrappers, atari, self.reading)
+        other.use_workers(min(1, self.workers), one_env_each=True)
+        forms = [(s.network_shape, s.description["action"]) for s in (other.layout()[0], like)]
+        if forms[0] != forms[1]:
+            raise ConfigurationError(
+                "The eval_env has observations shaped {} and the actions {}, but the training env "
+                "has {} and {}. Give them the same spaces.".format(*forms[0], *forms[1])
+            )
+        return other
+
     def human_normalised(self, score: float) -> float | None:
         """For the Atari games that have published scores."""
         return None if self._game is None else human_normalised(self._game["game"], score)

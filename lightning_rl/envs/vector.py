@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -67,6 +67,9 @@ class Envs(ABC):
     is_untried_beside_others: bool = False
     """If so, a failure of the next reset is put down to there being several envs."""
     is_open: bool = True
+    can_rest: bool = False
+    resting: Collection[int] = ()
+    """If they `can_rest`, the envs that `step` leaves as they are."""
 
     def reset(self, seeds: Mapping[int, int]) -> None:
         """Restart the envs whose indices are the keys, each from its own seed."""
@@ -145,6 +148,8 @@ class GymEnvs(Envs):
     observation is overwritten by an env that reuses its array.
     """
 
+    can_rest = True
+
     def __init__(self, envs: Sequence[gym.Env[Any, Any]], reading: Reading | None = None) -> None:
         self.envs = envs
         self.num_envs = len(envs)
@@ -189,6 +194,9 @@ class GymEnvs(Envs):
         ended: dict[int, None] = {}
         final_info = None
         for index, action in enumerate(self.spaces.each_env_action(actions)):
+            if index in self.resting:
+                observation[index], reward[index] = self.observation[index], 0
+                continue
             result = self.envs[index].step(action)
             if len(result) != 5:
                 raise checks.old_api_error(f"step() returns {len(result)} values and not 5")

@@ -7,7 +7,7 @@ import pickle
 import signal
 import threading
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from multiprocessing import forkserver
 from multiprocessing.connection import wait
@@ -30,6 +30,8 @@ _SECONDS_TO_CLOSE = 2.0
 class WorkerEnvs(Envs):
     """Each worker runs the loop that one process would, on its share, so the steps are the same."""
 
+    can_rest = True
+
     def __init__(self, make: Callable[[int], Envs], num_envs: int, workers: int) -> None:
         self.num_envs = num_envs
         shares = [
@@ -49,7 +51,9 @@ class WorkerEnvs(Envs):
 
     def step(self, actions: Array) -> Outcome:
         columns = zip(
-            Outcome._fields, zip(*self._ask("advance", actions), strict=True), strict=True
+            Outcome._fields,
+            zip(*self._ask("advance", actions, self.resting), strict=True),
+            strict=True,
         )
         return Outcome._make(joined(name, parts, self._shapes) for name, parts in columns)
 
@@ -146,7 +150,8 @@ class _Host(gym.Env[Any, Any]):
             self._is_seeded = True
             self._envs.reset(mine)
 
-    def advance(self, actions: Array) -> Outcome:
+    def advance(self, actions: Array, resting: Collection[int]) -> Outcome:
+        self._envs.resting = {self._share.index(env) for env in resting if env in self._share}
         return self._envs.step(actions[self._share])
 
     def branch(self, seeds: Sequence[int]) -> None:

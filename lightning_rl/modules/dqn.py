@@ -17,7 +17,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_rl import functional as F
 from lightning_rl._lightning.internals import arguments_of
-from lightning_rl._lightning.metrics import log_agreed
+from lightning_rl._lightning.metrics import datamodule_of, log_agreed
 from lightning_rl.callbacks.conservative import FeatureSelection, PenaltyDecay
 from lightning_rl.callbacks.target_update import TargetUpdate, require_target_update
 from lightning_rl.distributions import ReturnDistribution
@@ -173,7 +173,7 @@ class DQN(QModule):
 
     def loss(self, batch: Transition) -> Update:
         """The TD loss of a batch against the frozen network, in the learnt unit of reward."""
-        if isinstance(self.network, Folds):
+        if isinstance(self.network, Folds) and self._is_cross_fitted:
             return members_loss(self.network, self.target_network, batch, self.gamma, self.td_loss)
         action, unit = self.action_indices(batch.action), reward_unit(self.network)
         target = self.targets(batch)
@@ -193,6 +193,8 @@ class DQN(QModule):
             raise ConfigurationError("loss must give one value a sample. Use reduction='none'.")
         if self.cql_alpha:
             losses = losses + self._cql_weight * F.cql_penalty(q / unit, action, batch.action_mask)
+        if batch.imitation is not None:
+            losses = losses + batch.imitation * F.cql_penalty(q / unit, action)
         priority = None if batch.weight is None else error.detach().abs()
         return Update(F.weighted_mean(losses, batch.weight), taken, priority)
 
@@ -357,9 +359,27 @@ class DQN(QModule):
         return self.network.level if self.sizes and isinstance(self.network, QNetwork) else None
 
     @property
+    def _is_cross_fitted(self) -> bool:
+        return isinstance(self.network, Folds) and self.network.correction is None
+
+    def _go_online(self) -> None:
+        """Members that have learnt from a log stay as they are, and are corrected."""
+        if isinstance(self.network, Folds) and self.network.correction is None:
+            self.network.add_correction()
+            self._adopt_network()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if any(name.startswith("network.correction.") for name in checkpoint.get("state_dict", ())):
+            self._adopt(
+                {name: checkpoint["hyper_parameters"][name] for name in self._of_the_weights}
+            )
+            self._go_online()
+        super().on_load_checkpoint(checkpoint)
+
+    @property
     def only_shown(self) -> tuple[str, ...]:
         """Scores that must not pick `best.ckpt`: no fold may choose what it is to judge."""
-        return ("val/estimate",) * isinstance(self.network, Folds)
+        return ("val/estimate",) * self._is_cross_fitted
 
     def _on_new_network(self) -> None:
         network, actions = self.network, self.num_outputs
@@ -422,6 +442,8 @@ class DQN(QModule):
             self._scaled_at = None
             self._has_unit = False  # Remembered, as reading it makes a GPU wait.
             require_target_update(self.trainer)
+            if self.has_learnt and getattr(datamodule_of(self.trainer), "acts_with_module", False):
+                self._go_online()
 
 
 def _as_settings(name: str, given: Any, kind: Any) -> Any:

@@ -1,12 +1,10 @@
-"""What the modules that learn Q-values share: acting, optimising and scoring."""
+"""What the modules that learn Q-values share: exploring, optimising and scoring."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
@@ -23,50 +21,38 @@ from lightning_rl._lightning.metrics import (
     log_scalars,
 )
 from lightning_rl._lightning.ranks import gather_rows, sum_over_ranks
+from lightning_rl._lightning.resuming import validate_now
 from lightning_rl._lightning.update import speed_up_adam
-from lightning_rl._torchrl.layout import observations_of
-from lightning_rl._utils.sizes import require_size
 from lightning_rl.callbacks.epsilon_decay import EpsilonDecay, EpsilonSchedule
+from lightning_rl.checkpoints.learning_rate import change_learning_rate
 from lightning_rl.checkpoints.storing import SECTION
 from lightning_rl.errors import ConfigurationError, require_between
-from lightning_rl.modules.base import ValueModule
-from lightning_rl.modules.recipes import Recipe
+from lightning_rl.modules.chooser import Chooser
 from lightning_rl.networks.building import build, require_visible_pixels
-from lightning_rl.networks.factors import Factors
 from lightning_rl.networks.folds import Folds
-from lightning_rl.networks.inference import first_weight, run_network
 from lightning_rl.networks.noisy import Noise
-from lightning_rl.networks.numpy_route import preferences
 from lightning_rl.networks.rescaling import learn_scales
-from lightning_rl.policies import NEEDS_MASK, Uniform
 from lightning_rl.schedules import LinearDecay
-from lightning_rl.spaces import Description, Spaces
-from lightning_rl.spaces.actions import BINS, Dimensions
-from lightning_rl.spaces.inputs import require_finite_rows
-from lightning_rl.types import Array, Auto, Episodes, NumActions, Rollout, Transition, Update
+from lightning_rl.types import Auto, Episodes, Rollout, Transition, Update
 
 EPSILON_WITHOUT_SCHEDULE = 0.05
 _UPDATES_THAT_REPAY_COMPILING = 10_000
 
 
-class QModule(ValueModule):
+class QModule(Chooser):
     """The base of `DQN` and `PQN`."""
 
-    greedy_policy: Any
-    behaviour_policy: Any
     compile_update: bool | Auto
-    _grid: Tensor
     _compiled: CompiledUpdate | None = None
     _was_compiled: bool | None = None
+    has_learnt = False
+    """Whether the weights come from earlier training, here or in a checkpoint."""
+    starts_warm = False
+    """Whether the latest run began with such weights. It then explores little."""
     score_modes = {"val/return": "max", "val/estimate": "max", "val/loss": "min"}  # noqa: RUF012
 
     def __init__(self, observation_shape: Any, num_actions: Any, if_diverged: str) -> None:
-        super().__init__(observation_shape, if_diverged)
-        count = partial(require_size, "num_actions", limit="discrete_values")
-        self.sizes = tuple(map(count, num_actions)) if np.ndim(num_actions) else None
-        """For factored actions, the number of values in each dimension."""
-        self.num_outputs = count(sum(self.sizes) if self.sizes is not None else num_actions)
-        self.num_actions: NumActions = self.sizes or self.num_outputs
+        super().__init__(observation_shape, num_actions, if_diverged)
         self._epsilon_is_set = False
 
     def _recipe_callbacks(self, data: object) -> dict[type, Callback]:
@@ -77,118 +63,6 @@ class QModule(ValueModule):
         if is_open and not is_noisy and getattr(data, "acts_with_module", False):
             return {EpsilonSchedule: EpsilonDecay(**self.recipe["epsilon"])}
         return {}
-
-    # Factored actions
-
-    @property
-    def recipe(self) -> Recipe:
-        return self._recipes["factored" if self.sizes else self._kind]
-
-    @property
-    def _factors(self) -> Dimensions | None:
-        return (self.spaces or Spaces.of_floats((1,), self.num_actions)).factors
-
-    @property
-    def _ordered_by_default(self) -> tuple[bool, ...] | None:
-        """Until the module has met its env, only their size tells a Box's dimensions."""
-        factors = self.spaces and self.spaces.factors
-        ordered = factors.is_box if factors else tuple(size == BINS for size in self.sizes or ())
-        return ordered if any(ordered) else None
-
-    def _factored_head(self, ordered: Sequence[bool] | None) -> Factors | None:
-        if ordered is not None and len(ordered) != len(self.sizes or ()):
-            raise ConfigurationError(
-                f"ordered is {ordered}, but num_actions is {self.num_actions}. Give it one flag "
-                "for each dimension of a factored action."
-            )
-        return Factors(self.sizes, ordered) if self.sizes and ordered and any(ordered) else None
-
-    def _refuse_if_factored(self, **parts: object) -> None:
-        if self.sizes and (name := next(filter(parts.get, parts), None)):
-            raise ConfigurationError(
-                f"{name} needs one discrete choice at each step, and these actions are factored. "
-                "Remove it."
-            )
-
-    def _on_new_spaces(self) -> None:
-        super()._on_new_spaces()
-        if factors := self._factors:
-            self._settle()
-            self._tell_factors(factors)
-
-    def _tell_factors(self, factors: Dimensions | None) -> None:
-        if factors is None:
-            return
-        grid = np.vstack([factors.grid, np.subtract(factors.sizes, 1)])
-        grid = torch.tensor(grid, dtype=torch.float32, device=first_weight(self.network).device)
-        self.register_buffer("_grid", grid, persistent=False)
-        for policy in (self.greedy_policy, self.behaviour_policy):
-            if isinstance(getattr(policy, "uniform", None), Uniform):
-                policy.uniform = Uniform(factors)
-
-    def action_indices(self, action: Tensor) -> Tensor:
-        """A batch's actions as indices: `(B,)`, or of the nearest value in each dimension."""
-        if self.sizes is None:
-            return action.reshape(-1).long()
-        first, step, last = self._grid
-        places = (action.reshape(-1, len(self.sizes)) - first) / step
-        return places.round().clamp(min=0).minimum(last).long()
-
-    # Using the network
-
-    def forward(self, observations: Tensor) -> Tensor:
-        """Q-values `(B, A)` for encoded observations. If factored, each dimension's in turn."""
-        return run_network(self.network, observations, self.dtype)  # type: ignore[arg-type]
-
-    def act(self, observation: Any, *, action_mask: Any = None) -> Any:
-        """The env's greedy action for one observation, as the env returned it.
-
-        That is an `int`, or the env's own array, tuple or dict. A model that learnt from a table
-        takes a mapping of its columns, and returns one of its labels.
-        """
-        masks = None if action_mask is None else [action_mask]
-        if self._known_spaces.dimensions is None:
-            return self.act_batch([observation], action_masks=masks).item()
-        chosen = self.greedy_policy.greedy(*self._encoded([observation], masks))
-        return self._known_spaces.each_env_action(chosen)[0]
-
-    def act_batch(self, observations: Any, *, action_masks: Any = None) -> Any:
-        """`act` for a list of observations, or for the batch of a vector env."""
-        chosen = self.greedy_policy.greedy(*self._encoded(observations, action_masks))
-        spaces = self._known_spaces
-        if spaces.table and not spaces.dimensions:
-            return np.array(spaces.table.actions.labels)[chosen]
-        return spaces.env_actions(chosen)
-
-    def _encoded(self, observations: Any, action_masks: Any) -> tuple[Array, Array | None]:
-        rows = self._known_spaces.rows_of(observations)
-        if action_masks is not None and len(action_masks) != len(rows):
-            raise ConfigurationError(
-                f"There are {len(rows)} observations and {len(action_masks)} action_masks. Give "
-                "one mask for each observation."
-            )
-        encoded = np.concatenate([self.encode(row) for row in rows])
-        return encoded, self._masks(rows, action_masks)
-
-    @property
-    def _known_spaces(self) -> Spaces:
-        if self.spaces is None and isinstance(self.observation_shape, Mapping):
-            raise ConfigurationError("The model has not met its env yet. Fit it first.")
-        return self.spaces or Spaces.of_floats(self.observation_shape, self.num_actions)
-
-    def _masks(self, observations: Iterable[Any], given: Any) -> Array | None:
-        spaces = self._known_spaces
-        if given is None and spaces.table and spaces.description["observation"].get("is_row"):
-            given = map(spaces.table.mask_of, observations)
-        if given is None and self.needs_mask:
-            raise ConfigurationError(NEEDS_MASK)
-        observed = spaces.mask_key and [row[spaces.mask_key] for row in observations]
-        if not (sources := [each for each in (given, observed) if each is not None]):
-            return None
-        masks = np.all([[spaces.mask(row, "action_mask") for row in each] for each in sources], 0)
-        if not masks.any(axis=1).all():
-            raise ConfigurationError("The action_mask allows no action. Leave one legal.")
-        return masks
 
     @property
     def epsilon(self) -> float:
@@ -272,6 +146,7 @@ class QModule(ValueModule):
                             f"The learning rate now falls over {now:,} updates, not {before:,}."
                         )
                         announce(self.trainer, f"{change} The new value holds from here.")
+        self._validate_loaded_weights()
 
     # Compiling
 
@@ -291,18 +166,52 @@ class QModule(ValueModule):
         is_alone_on_a_cpu = self.device.type == "cpu" and self.trainer.world_size == 1
         return is_dense and is_long and has_batches and is_alone_on_a_cpu
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        checkpoint[SECTION]["is_compiled"] = self._compiled is not None and self._compiled.is_on
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        if is_fitting(self):
-            self._was_compiled = checkpoint[SECTION].get("is_compiled", False)
+    # Starting from earlier work, and ending
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        self._was_compiled = None
+        if stage == "fit":
+            self._was_compiled, self.starts_warm = None, self.has_learnt
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        is_compiled = self._compiled is not None and self._compiled.is_on
+        checkpoint[SECTION].update(is_compiled=is_compiled, starts_warm=self.starts_warm)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        may_change = is_fitting(self) and "optimizer" not in self._open
+        if may_change and (rate := change_learning_rate(checkpoint, self.hparams["optimizer"])):
+            announce(self.trainer, f"The learning rate is now that of a run begun at {rate:g}.")
+        super().on_load_checkpoint(checkpoint)
+        section = checkpoint[SECTION]
+        self.has_learnt = bool(checkpoint["global_step"] or section["starts_warm"])
+        if is_fitting(self):
+            self._was_compiled, self.starts_warm = section["is_compiled"], section["starts_warm"]
+
+    def _validate_loaded_weights(self) -> None:
+        """So that `best.ckpt` is never worse than they are."""
+        trainer, data = self.trainer, datamodule_of(self.trainer)
+        if self.starts_warm and not trainer.ckpt_path and getattr(data, "acts_with_module", False):
+            announce(
+                trainer,
+                "The weights have learnt before, so there is no random warm-up. The replay and the "
+                "schedules start again. To go on with a run, give its last.ckpt as ckpt_path.",
+            )
+            if trainer.enable_validation:
+                validate_now(trainer)
+
+    def on_fit_end(self) -> None:
+        self.has_learnt |= self.global_step > 0 and not self.trainer.fast_dev_run  # type: ignore[attr-defined]
+        self._give_verdict()
+
+    def on_test_end(self) -> None:
+        super().on_test_end()
+        if self.trainer.test_loop.verbose:
+            self._give_verdict()
+
+    def _give_verdict(self) -> None:
+        if give := getattr(datamodule_of(self.trainer), "give_verdict", None):
+            give()
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_compiled": None}
@@ -316,37 +225,6 @@ class QModule(ValueModule):
         if describe := getattr(datamodule_of(self.trainer), "evaluation_extras", None):
             means |= describe(score / count, count)
         log_agreed(self, {f"{stage}/{name}": value for name, value in means.items()})
-
-    def predict_step(self, batch: Tensor, batch_idx: int = 0) -> dict[str, Tensor]:
-        """Q-values for encoded observations, and the greedy actions if those need no mask."""
-        observations, spaces = require_finite_rows(observations_of(batch)), self._known_spaces
-        q, masks = self(observations), None
-        if self.needs_mask:  # The best action may be illegal.
-            return {"q_values": q}
-        if spaces.mask_key:
-            masks = self._masks(map(spaces.decode, observations.cpu().numpy()), None)
-        scores: Any = preferences(self.network, observations, q.dtype) if self.sizes else q
-        scores = scores.detach().cpu().numpy()
-        chosen = spaces.best(scores if masks is None else np.where(masks, scores, -np.inf))
-        if dimensions := spaces.dimensions:
-            names = (part.name for part in dimensions.parts)
-            actions = dict(zip(names, dimensions.batches(spaces.action_rows(chosen)), strict=True))
-        else:
-            actions = {"actions": spaces.env_actions(chosen)}
-        return {"q_values": q} | {k: torch.from_numpy(v).to(q.device) for k, v in actions.items()}
-
-    def set_spaces(self, description: Description) -> None:
-        """Learn how to translate the env's observations and actions. The datamodule calls this."""
-        spaces = Spaces(description)
-        needed = (spaces.network_shape, spaces.network_actions)
-        if needed != (self.observation_shape, self.num_actions):
-            raise ConfigurationError(
-                f"The env has observations shaped {needed[0]} and {needed[1]} actions, "
-                f"but the model was built for {self.observation_shape} and {self.num_actions}. "
-                f"Build it as {type(self).__name__}(data.observation_shape, data.num_actions)."
-            )
-        self._require_same_terms(spaces)
-        self.spaces = spaces
 
 
 def _batches_between_validations(trainer: Any, monitor: str | None) -> int:

@@ -57,7 +57,6 @@ _DQN_ON_ATARI: Recipe = {
 _DQN_FACTORED: Recipe = {
     **_DQN,
     "network": _part("lightning_rl.networks.Encoders", hidden_sizes=(256, 256)),
-    "epsilon": {"budget_share": 0.15},
 }
 _CQL: Recipe = {
     **_DQN,

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lightning_rl.networks.encoders import MLP
 from lightning_rl.networks.q_network import Observations, QNetwork, Shape
 
 PARTS = ("propensities", "logged", "best")
@@ -94,6 +95,7 @@ class Folds(QNetwork):
         self.effects = nn.Buffer(torch.zeros(count, 1, num_actions))
         """Each action's mean advantage, for the `constant` candidate."""
         self.learning: Sequence[str] = PARTS
+        self.correction: MLP | None = None
         self.looks_ahead = True
         """False where nothing follows any decision."""
 
@@ -134,7 +136,18 @@ class Folds(QNetwork):
         q, *others = self.candidates(opinion, members)
         for index, other in enumerate(others, 1):
             q = torch.where(self.choice[members, None, None] == index, other, q)
-        return untried_last(q.mean(0), opinion.propensities.mean(0), self.unit)
+        q = untried_last(q.mean(0), opinion.propensities.mean(0), self.unit)
+        if self.correction is None:
+            return q
+        return q + self.unit * self.correction(self.inputs(observations))
+
+    def add_correction(self) -> None:
+        """To go on learning in an env, where it adds a network that starts at 0 to its members."""
+        inputs = self.body["best"].weights[0].shape[1]  # type: ignore[index]
+        self.requires_grad_(False)
+        self.correction = MLP((inputs,), self.num_actions).to(self.unit)
+        for weight in self.correction.layers[-1].parameters():
+            nn.init.zeros_(weight)
 
 
 class Member(nn.Module):

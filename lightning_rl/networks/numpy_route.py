@@ -27,6 +27,8 @@ class Preferences:
     It computes on views of the network's weights where it can, and else calls the network.
     """
 
+    _is_unchanged: Unchanged
+
     def __init__(self) -> None:
         self._network: nn.Module | None = None
         self._layers: list[Layer] | None = None

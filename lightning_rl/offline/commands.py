@@ -37,12 +37,12 @@ from lightning_rl.offline.estimates import (
 from lightning_rl.offline.findings import Interval, written
 from lightning_rl.offline.log import Log
 from lightning_rl.offline.recording import record_episodes
-from lightning_rl.offline.sources import MINARI_ID, TABLE_SUFFIXES, Frame, name_of, read_log
+from lightning_rl.offline.sources import MINARI_ID, TABLE_SUFFIXES, name_of, read_log
 from lightning_rl.offline.tables.options import TableOptions
 from lightning_rl.play import saved_env, saved_policy
 from lightning_rl.spaces.table_terms import Labels, listed
 from lightning_rl.steps import Steps
-from lightning_rl.types import Array
+from lightning_rl.types import Array, Frame
 
 __all__ = ["estimate", "predict_table", "record"]
 

@@ -37,11 +37,11 @@ from lightning_rl.offline.estimates import UPDATES, Estimate, actions_of, apprai
 from lightning_rl.offline.findings import Limits, cautious_value, findings
 from lightning_rl.offline.judge import Judge
 from lightning_rl.offline.report import Report
-from lightning_rl.offline.sources import Frame, name_of, read_log, require_alike
+from lightning_rl.offline.sources import name_of, read_log, require_alike
 from lightning_rl.offline.split import Split
 from lightning_rl.offline.tables.options import TableOptions
 from lightning_rl.spaces import Spaces
-from lightning_rl.types import Agent, Array, Auto, Episodes, HeldOut, State
+from lightning_rl.types import Agent, Array, Auto, Episodes, Frame, HeldOut, State
 
 _BATCHES_PER_DRAW = 32
 _FEWEST_UPDATES, _MOST_UPDATES = 1000, 6000

@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning_rl._utils import files
 from lightning_rl.errors import ConfigurationError, require_extra
@@ -14,13 +14,6 @@ from lightning_rl.spaces import Spaces
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".gz", ".parquet", ".pq")
 """Those that are written. A workbook is only read."""
 MINARI_ID = re.compile(r"([-\w]+/)*[-\w]+-v\d+")
-
-
-if TYPE_CHECKING:
-    Frame = Any
-    """A DataFrame of pandas or of polars."""
-else:
-    Frame = str  # For any class here, jsonargparse would read the named file as its config.
 
 
 def is_table(source: Any) -> bool:

@@ -162,7 +162,7 @@ class Dimensions:
         places = slice(None) if np.size(given) == len(mask) else self.maskable
         mask[places] = as_mask(given, np.size(given), name)
         # Where one dimension has no legal value there is no legal action.
-        return mask & np.logical_or.reduceat(mask, self.offsets).all()
+        return mask if np.logical_or.reduceat(mask, self.offsets).all() else np.zeros_like(mask)
 
 
 class JointActions:

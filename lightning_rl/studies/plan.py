@@ -129,6 +129,8 @@ class Study:
     x_scale: str
     across: str | None
     """The axis of games or tasks, over which the trials are also pooled."""
+    flags: Sequence[str] = ()
+    """Arguments of `fit` that come before those of each point."""
 
     @property
     def scalars(self) -> list[str]:
@@ -137,7 +139,7 @@ class Study:
     def arguments(self, point: Point) -> list[str]:
         """Those of `fit`. One thread unless a setting says otherwise, whatever runs beside it."""
         flags = [f"--{key}={_flag_text(value)}" for key, value in point.settings.items()]
-        return ["--threads=1", *(f"--config={path}" for path in self.configs), *flags]
+        return ["--threads=1", *(f"--config={path}" for path in self.configs), *self.flags, *flags]
 
 
 def _flag_text(value: Any) -> str:

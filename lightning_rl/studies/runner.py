@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import psutil
 import torch
@@ -88,44 +88,72 @@ def taking_turns(out: Path) -> contextlib.ExitStack:
     return files.locked(out / ".turn.lock")
 
 
+class Pool:
+    """Runs trials side by side: by default one on each GPU, or else one on each core."""
+
+    def __init__(self, command: Command, jobs: int | None, *, uses_gpus: bool) -> None:
+        self._command, self._gpus = command, torch.accelerator.device_count() if uses_gpus else 0
+        self._free_slots = list(range(jobs or self._gpus or _cores()))
+        can_fork = not self._gpus and "forkserver" in multiprocessing.get_all_start_methods()
+        self._context: Any = multiprocessing.get_context("forkserver" if can_fork else "spawn")
+        self._context.set_forkserver_preload(_PRELOADED)
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+        self.running: dict[int, tuple[Any, Trial, int]] = {}
+        self._lifeline, self._our_end = self._context.Pipe(duplex=False)
+
+    @property
+    def has_room(self) -> bool:
+        return bool(self._free_slots)
+
+    def start(self, trial: Trial, *, on_cpu: bool = False) -> None:
+        slot = self._free_slots.pop(0)
+        placement = (
+            [f"--trainer.devices=[{slot % self._gpus}]"] if self._gpus and not on_cpu else []
+        )
+        _make_folder(trial)
+        work = trial.alone(), self._command, placement, self._lifeline
+        (process := self._context.Process(target=_work, args=work)).start()
+        self.running[process.sentinel] = process, trial, slot
+
+    def stop(self, trial: Trial) -> None:
+        for process, other, _ in self.running.values():
+            if other is trial:
+                process.terminate()
+
+    def wait(self, seconds: float | None = None) -> Iterator[Trial]:
+        """The trials that end next. One that has failed has the reason in its `error_path`."""
+        for sentinel in wait(list(self.running), seconds):
+            process, trial, slot = self.running.pop(sentinel)  # type: ignore[arg-type]
+            process.join()
+            self._free_slots.append(slot)
+            if trial.status != "finished":
+                _note_failure(trial, process.exitcode)
+            yield trial
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._our_end.close()  # Each trial then saves and ends.
+        for process, *_rest in self.running.values():
+            process.join()
+
+
 def run_trials(
     trials: Sequence[Trial], command: Command, jobs: int | None, on_cpu: Collection[Point]
 ) -> None:
-    """By default one trial runs on each GPU, or on each core if none can use a GPU."""
-    gpus = 0 if all(trial.point in on_cpu for trial in trials) else torch.accelerator.device_count()
-    free_slots = list(range(jobs or gpus or _cores()))
-    can_fork = not gpus and "forkserver" in multiprocessing.get_all_start_methods()
-    context: Any = multiprocessing.get_context("forkserver" if can_fork else "spawn")
-    context.set_forkserver_preload(_PRELOADED)
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
-
     waiting = deque(trial for trial in trials if trial.status != "finished")
-    running: dict[int, tuple[Any, Trial, int]] = {}
-    bar = progress_bar(len(trials) - len(waiting), len(trials), "trials")
-    lifeline, our_end = context.Pipe(duplex=False)
-    try:
-        while waiting or running:
-            while waiting and free_slots:
-                trial, slot = waiting.popleft(), free_slots.pop(0)
-                takes_gpu = gpus and trial.point not in on_cpu
-                placement = [f"--trainer.devices=[{slot % gpus}]"] if takes_gpu else []
-                _make_folder(trial)
-                work = trial.alone(), command, placement, lifeline
-                process = context.Process(target=_work, args=work)
-                process.start()
-                running[process.sentinel] = process, trial, slot
-            for sentinel in wait(list(running)):
-                process, trial, slot = running.pop(sentinel)  # type: ignore[arg-type]
-                process.join()
-                free_slots.append(slot)
+    with (
+        Pool(command, jobs, uses_gpus=any(trial.point not in on_cpu for trial in trials)) as pool,
+        progress_bar(len(trials) - len(waiting), len(trials), "trials") as bar,
+    ):
+        while waiting or pool.running:
+            while waiting and pool.has_room:
+                pool.start(trial := waiting.popleft(), on_cpu=trial.point in on_cpu)
+            for trial in pool.wait():
                 if trial.status != "finished":
-                    bar.write(f"Failed: {trial.folder}: {_note_failure(trial, process.exitcode)}")
+                    bar.write(f"Failed: {trial.folder}: {trial.error_path.read_text('utf-8')}")
                 bar.update()
-    finally:
-        bar.close()
-        our_end.close()  # Each trial then saves and ends.
-        for process, *_ in running.values():
-            process.join()
 
 
 def _make_folder(trial: Trial) -> None:
@@ -146,12 +174,11 @@ def _cores() -> int:
     return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
 
 
-def _note_failure(trial: Trial, exit_code: int) -> str:
+def _note_failure(trial: Trial, exit_code: int) -> None:
     log = trial.log_path.read_text("utf-8", "replace") if trial.log_path.exists() else ""
     last_line = log.strip().rpartition("\n")[2] if exit_code > 0 else ""
     reason = last_line or f"its process ended with code {exit_code}"
     files.write_text(reason, trial.error_path)
-    return reason
 
 
 def _work(trial: Trial, command: Command, placement: list[str], lifeline: Connection) -> None:

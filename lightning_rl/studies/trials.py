@@ -9,7 +9,7 @@ import re
 import shutil
 import unicodedata
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -29,7 +29,7 @@ Command = Callable[[list[str]], None]
 
 _RECORD_NAME = "trial.json"
 _MOST_BYTES_IN_A_NAME = 120
-_INPUTS = ("data.source", "data.policy", "initial_weights")
+_INPUTS = ("data.source", "data.policy", "data.demonstrations", "initial_weights")
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,9 @@ class Trial:
         """What the trial logged, once it has finished."""
         record = self._record()
         return record.get("scalars") if record.get("is_tested") or not self._needs_test else None
+
+    def curve_so_far(self, scalar: str) -> Sequence[Sequence[float]]:
+        return _read_scalars(self._run_folder).get(scalar, ()) if self._run_folder.exists() else ()
 
     @property
     def status(self) -> str:

@@ -6,10 +6,20 @@ import lightning as L
 import pytest
 import torch
 from torch import nn
-from torch.optim import SGD, Adam, AdamW
+from torch.optim import LBFGS, Adam, AdamW
 from torch.optim.lr_scheduler import OneCycleLR
 
-from lightning_rl import DQN, EpsilonDecay, RunCheckpoints, TargetUpdate
+from examples.maintenance import MAINTENANCE
+from lightning_rl import (
+    DQN,
+    PQN,
+    EpsilonDecay,
+    OfflineDataModule,
+    OnlineDataModule,
+    RolloutDataModule,
+    RunCheckpoints,
+    TargetUpdate,
+)
 from lightning_rl.data import PrioritySampler
 from lightning_rl.distributions import Categorical, ImplicitQuantiles, Quantiles
 from lightning_rl.errors import NonFiniteError
@@ -18,6 +28,7 @@ from lightning_rl.q_learning import Munchausen
 from lightning_rl.schedules import LinearDecay
 from tests.helpers import AfterUpdate, assert_same, lean_data, make_trainer
 from tests.jobs import Job
+from tests.test_any_action import Restricts
 
 # With the default eps, Adam makes a whole step of a gradient that is only rounding.
 ADAM = partial(Adam, lr=1e-3, eps=1e-4)
@@ -76,18 +87,75 @@ def notices(capsys):
 
 @pytest.fixture
 def traced_only(monkeypatch):
-    """The graphs are traced and run as they are, which saves the minute of building code."""
-    real = partial(torch.compile, backend="eager")
+    """The graphs are traced and run as they are, which saves the time of building code."""
+    real, graphs = partial(torch.compile, backend="eager"), []
     monkeypatch.setattr(torch, "compile", lambda code, options, **rest: real(code, **rest))
+    monkeypatch.setattr(torch._inductor, "compile", lambda graph, *_: graphs.append(graph) or graph)
+    return graphs
+
+
+def assert_one_graph(capsys):
+    said = capsys.readouterr().out
+    assert (said.count("Compiling the update"), "compile_update" in said) == (1, False), said
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("parts", [RAINBOW, *PARTS.values()], ids=["combined", *PARTS])
-def test_a_hundred_compiled_updates_are_one_graph_and_give_the_plain_weights(parts, capsys):
-    counters = torch._dynamo.utils.counters
-    counters.clear()
+def test_a_hundred_compiled_updates_give_the_plain_weights(parts, capsys):
     assert_alike(run(True, **parts), run(False, **parts))
-    assert (counters["stats"]["unique_graphs"], notices(capsys)) == (1, [])
+    assert_one_graph(capsys)
+
+
+def other_learner(name, compiled):
+    L.seed_everything(0, verbose=False)
+    kind, options = DQN, {"optimizer": ADAM, "compile_update": compiled}
+    if name in ("folds", "cql"):
+        MAINTENANCE.write("log.csv", episodes=20)
+        data = OfflineDataModule("log.csv", total_updates=100, batch_size=20)
+        options |= {"cql_alpha": 1.0} if name == "cql" else {}
+    elif name == "factored":
+        data = OnlineDataModule(
+            Restricts, total_env_steps=400, warmup_env_steps=200, updates_per_collect=4
+        )
+    else:
+        kind, options = PQN, options | {"memory_size": 8 * (name == "memory")}
+        data = RolloutDataModule("CartPole-v1", total_env_steps=100, num_envs=4, rollout_steps=4)
+    model = kind(data.observation_shape, data.num_actions, **options)
+    epsilon = [] if name in ("folds", "cql") else [EpsilonDecay(1.0, 1.0)]
+    make_trainer(*epsilon).fit(model, data)
+    return model
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["factored", "pqn", "memory", "cql", "folds"])
+def test_so_do_those_of_factored_actions_pqn_and_logs(name, capsys):
+    compiled, plain = (other_learner(name, on).state_dict() for on in (True, False))
+    torch.testing.assert_close(compiled, plain, rtol=1e-3, atol=1e-4)
+    assert_one_graph(capsys)
+
+
+def test_a_long_run_compiles_by_itself_and_a_resume_keeps_its_route(traced_only, monkeypatch):
+    monkeypatch.setattr("lightning_rl.modules.q_module._UPDATES_THAT_REPAY_COMPILING", 10)
+    for first, then, graphs in (9, 20, 0), (10, 11, 2):
+        saver = partial(RunCheckpoints, f"run{first}")
+        run("auto", saver(), updates=first)
+        run("auto", saver(), updates=then, trainer={"ckpt_path": f"run{first}/last.ckpt"})
+        assert len(traced_only) == graphs
+
+
+def change_gamma(model):
+    model.gamma = 0.1
+
+
+def freeze_a_layer(model):
+    model.network.layers[0].requires_grad_(False)
+
+
+@pytest.mark.parametrize(("asked", "change"), [(True, change_gamma), ("auto", freeze_a_layer)])
+def test_a_change_during_the_run_is_followed(asked, change, traced_only, monkeypatch, capsys):
+    monkeypatch.setattr("lightning_rl.modules.q_module._UPDATES_THAT_REPAY_COMPILING", 1)
+    assert_alike(*(run(on, *after_two(change), updates=6) for on in (asked, False)))
+    assert (len(traced_only), len(notices(capsys))) == ((2, 0) if asked is True else (1, 1))
 
 
 @pytest.mark.usefixtures("traced_only")
@@ -114,8 +182,9 @@ def test_a_step_size_of_zero_a_reset_and_a_look_at_the_loss_do_what_they_do_plai
     assert notices(capsys) == []
 
 
-@pytest.mark.usefixtures("traced_only")
-def test_a_compiled_run_resumes_to_the_bit():
+@pytest.mark.parametrize("builds_code", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_compiled_run_resumes_to_the_bit(builds_code, request):
+    builds_code or request.getfixturevalue("traced_only")
     compiled = partial(run, True, updates=12, lr_scheduler=partial(LinearDecay, updates=12))
     compiled(RunCheckpoints("run"), trainer={"max_steps": 5})
     resumed = compiled(RunCheckpoints("run"), trainer={"ckpt_path": "run/last.ckpt"})
@@ -129,7 +198,7 @@ def on_two_ranks():
 
 @pytest.mark.slow
 def test_on_two_ranks_the_loss_is_compiled_and_ddp_keeps_the_gradients():
-    assert Job(2, work=on_two_ranks).output().count("only the loss and its gradient, as DDP") == 1
+    assert Job(2, work=on_two_ranks).output().count("only the loss, as DDP") == 1
 
 
 @pytest.mark.usefixtures("traced_only")
@@ -182,7 +251,7 @@ def hook_the_optimizer(model):
     def shrink(*_):
         next(model.network.parameters()).detach().mul_(0.9)
 
-    model.trainer.optimizers[0].register_step_post_hook(shrink)
+    model.trainer.optimizers[0].register_step_pre_hook(shrink)
 
 
 @pytest.mark.usefixtures("traced_only")
@@ -191,10 +260,14 @@ def hook_the_optimizer(model):
     [
         ([Halves()], {}, "Halves has its own on_after_backward"),
         ([], {"kind": Doubled}, "Doubled has its own training_step"),
-        ([], {"optimizer": partial(SGD, lr=0.1)}, "the optimiser is SGD"),
+        ([], {"optimizer": partial(LBFGS, max_iter=1)}, "LBFGS may ask"),
         ([], {"trainer": {"accumulate_grad_batches": 2}}, "gradients are accumulated"),
-        ([], {"network": lambda _, outputs: Branching(4, outputs)}, "torch.compile failed"),
-        (after_two(hook_a_layer), {}, "nothing, as a layer has a hook"),
+        (
+            [],
+            {"network": lambda _, outputs: Branching(4, outputs)},
+            "Branching is a layer of your own",
+        ),
+        (after_two(hook_a_layer), {}, "aside, as a layer has a hook"),
         (after_two(hook_a_weight), {}, "a weight has a hook"),
         (after_two(hook_the_module), {}, "DQN has its own on_after_backward"),
         (after_two(hook_the_optimizer), {}, "the optimiser has a hook"),

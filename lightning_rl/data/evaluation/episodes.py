@@ -54,6 +54,21 @@ def play_one(envs: Envs, actor: Actor, seed: int, max_steps: int) -> list[Step]:
     return steps
 
 
+class Played(NamedTuple):
+    """Whole episodes, one entry each."""
+
+    score: Array
+    length: Array
+    start: Array
+    """The sum of the first observation, which tells whether seeds give different starts."""
+    env_steps: Array
+    """What it cost. Some envs step on until the last of those beside them has ended."""
+
+    @property
+    def episodes(self) -> Episodes:
+        return Episodes(torch.tensor(self.score.tolist()), torch.tensor(self.length.tolist()))
+
+
 def play_episodes(
     envs: Envs,
     policy: Policy,
@@ -63,37 +78,47 @@ def play_episodes(
     epsilon: float = 0.0,
     warn_if_cut: bool = True,
     final_info: FinalInfo | None = None,
-) -> Episodes:
-    """Play one whole episode from each seed, acting at random with the chance `epsilon`.
+) -> Played:
+    """Play one whole episode from each seed, acting at random with the probability `epsilon`.
 
     Each env plays exactly one episode a wave. Taking the first episodes to finish instead would
     favour the short ones.
     """
-    scores, lengths, cut = [], [], 0
+    waves, cut = [np.zeros((4, 0))], 0
     for first in range(0, len(seeds), envs.num_envs):
         wave = seeds[first : first + envs.num_envs]
         envs.reset({index: wave[index % len(wave)] for index in range(envs.num_envs)})
         actor = Actor(policy, np.random.default_rng(wave))
         coins = [np.random.default_rng([seed, Stream.POLICY]) for seed in wave if epsilon]
-        playing = np.arange(envs.num_envs) < len(wave)
-        score, length = np.zeros(envs.num_envs), np.zeros(envs.num_envs)
+        playing, envs.resting = (
+            np.arange(envs.num_envs) < len(wave),
+            range(len(wave), envs.num_envs),
+        )
+        score, length = np.zeros((2, envs.num_envs))
+        start = envs.observation.reshape(envs.num_envs, -1).sum(1, dtype=float)
         for _, _, outcome in play(envs, actor, max_steps, coins, epsilon):
             score += np.where(playing, outcome.reward, 0)
             length += playing
             if final_info is not None and outcome.final_info is not None:
                 final_info.add(outcome.final_info[playing])
-            playing &= ~(outcome.terminated | outcome.truncated)
-            if not playing.any():
-                break
-        cut += int(playing.sum())
-        scores += score[: len(wave)].tolist()
-        lengths += length[: len(wave)].tolist()
+            if (ended := outcome.terminated | outcome.truncated).any():
+                playing &= ~ended
+                envs.resting = set(np.flatnonzero(~playing).tolist())
+                if not playing.any():
+                    break
+        cut, envs.resting = cut + int(playing.sum()), ()
+        cost = (
+            length
+            if envs.can_rest
+            else np.full_like(length, length.max() * len(length) / len(wave))
+        )
+        waves.append(np.stack([score, length, start, cost])[:, : len(wave)])
     if cut and warn_if_cut:
         warn(
             f"Evaluation stopped an episode at the cap of {max_steps:,} env steps, and counts its "
             "score so far. To raise the cap, set data.max_eval_episode_steps."
         )
-    return Episodes(torch.tensor(scores), torch.tensor(lengths))
+    return Played(*np.hstack(waves))
 
 
 def _random_action(envs: Envs, env: int, rng: Generator) -> Any:

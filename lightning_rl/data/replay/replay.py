@@ -65,6 +65,7 @@ class Replay:
         return self._drawn.popleft()
 
     def _draw(self, batches: int) -> Sequence[Any]:
+        info: dict[Any, Any]
         if (size := self._batch_size) is None:
             sample, info = self.buffer[:], {}
         elif samples_plainly(self.buffer):  # The same draw, without TorchRL's layers of calls.

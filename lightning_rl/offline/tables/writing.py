@@ -66,7 +66,7 @@ def _action_columns(chosen: Array, spaces: Spaces, terms: TableTerms) -> dict[st
     """One of labels, or for factored actions one for each dimension."""
     if (factors := spaces.factors) is None:
         return {"action": np.array(terms.actions.labels)[chosen]}
-    found = {}
+    found: dict[str, Array] = {}
     for part, batch in zip(factors.parts, factors.batches(chosen), strict=True):
         name, entries = ".".join(map(str, ("action", *part.path))), batch.reshape(len(batch), -1).T
         found |= {f"{name}_{i}" if entries[1:].size else name: c for i, c in enumerate(entries)}

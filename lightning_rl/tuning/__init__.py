@@ -1,0 +1,1 @@
+"""`tune`: a search for better settings, on Optuna."""
