@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-all lint benchmark benchmark-rejax benchmark-d3rlpy check-devices
+.PHONY: install demo test test-all lint docs benchmark benchmark-rejax benchmark-d3rlpy check-devices
 
 install: .venv/.installed
 
@@ -35,6 +35,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/mkdocs build --strict
 
 benchmark: install
 	$(BIN)/python -m benchmarks

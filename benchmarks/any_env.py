@@ -49,6 +49,18 @@ PROBLEMS = {
     "colour-and-flag": Problem("benchmarks.problems.ColourAndFlag", 10_000, unit=10),
     "two-shops": Problem("benchmarks.problems.TwoShops", 60_000),
 }
+CONTROL = {
+    "pendulum": Problem("Pendulum-v1", 30_000),
+    "mountaincar-continuous": Problem("MountainCarContinuous-v0", 100_000),
+    "lunarlander-continuous": Problem("LunarLanderContinuous-v3", 300_000),
+    "bipedalwalker": Problem("BipedalWalker-v3", 500_000, 20),
+    "halfcheetah": Problem("HalfCheetah-v5", 1_000_000, 20),
+    "hopper": Problem("Hopper-v5", 1_000_000, 20),
+    "dosing": Problem("benchmarks.problems.Dosing", 50_000, unit=20),
+    "rota": Problem("benchmarks.problems.Rota", 50_000, unit=100),
+}
+"""Those with factored actions. The last two are scored as a share of their optimum."""
+ALL = PROBLEMS | CONTROL
 
 
 def make(problem: Problem) -> gym.Env[Any, Any]:
@@ -124,7 +136,7 @@ def score(problem: Problem, act: Any) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("contender", choices=["ours", "sb3"])
-    parser.add_argument("--problems", nargs="+", default=list(PROBLEMS), choices=list(PROBLEMS))
+    parser.add_argument("--problems", nargs="+", default=list(PROBLEMS), choices=list(ALL))
     parser.add_argument("--seeds", nargs="+", type=int, default=[301, 302, 303])
     parser.add_argument("--out", type=Path, default=Path("any_env.jsonl"))
     options = parser.parse_args()
@@ -137,9 +149,9 @@ def main() -> None:
             key, began = [options.contender, name, seed], time.process_time()
             known = [json.loads(line) for line in options.out.read_text().splitlines()]
             if (row := next((row for row in known if row["run"] == key), None)) is None:
-                act = (ours if options.contender == "ours" else sb3)(PROBLEMS[name], seed)
+                act = (ours if options.contender == "ours" else sb3)(ALL[name], seed)
                 seconds = round(time.process_time() - began)
-                row = {"run": key, "score": score(PROBLEMS[name], act), "seconds": seconds}
+                row = {"run": key, "score": score(ALL[name], act), "seconds": seconds}
                 with options.out.open("a") as file:
                     print(json.dumps(row), file=file)
             scores.append(row["score"])

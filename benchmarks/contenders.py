@@ -14,7 +14,7 @@ import lightning as L
 import numpy as np
 import torch
 from stable_baselines3 import DQN as SB3DQN
-from stable_baselines3.common.env_util import make_atari_env
+from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack
 from torch.nn import functional as F
 
@@ -56,7 +56,7 @@ def lightning_rl(
     data = OnlineDataModule(
         work.env,
         total_env_steps=work.total_env_steps * trainer_options.get("devices", 1),
-        num_envs=1,
+        num_envs=work.num_envs,
         batch_size=work.batch_size,
         buffer_size=work.buffer_size,
         warmup_env_steps=work.warmup_env_steps,
@@ -98,6 +98,7 @@ def lightning_rl(
 
 def stable_baselines3(work: Workload, folder: Path) -> float:
     env = VecFrameStack(make_atari_env(work.env, seed=0), 4) if work.is_atari else work.env
+    env = make_vec_env(work.env, work.num_envs) if work.num_envs > 1 else env
     model = SB3DQN(
         "CnnPolicy" if work.is_atari else "MlpPolicy",
         env,
@@ -106,7 +107,7 @@ def stable_baselines3(work: Workload, folder: Path) -> float:
         batch_size=work.batch_size,
         buffer_size=work.buffer_size,
         learning_starts=work.warmup_env_steps,
-        train_freq=work.env_steps_per_collect,
+        train_freq=work.env_steps_per_collect // work.num_envs,
         gradient_steps=work.updates_per_collect,
         target_update_interval=work.env_steps_per_refresh,
         exploration_initial_eps=work.epsilon,

@@ -47,8 +47,12 @@ def race(name: str, repeats: int) -> str:
         "plain": contenders.lightning_rl,
         "SB3": contenders.stable_baselines3,
         "compiled": partial(contenders.lightning_rl, compiled=True),
-        "bare loop": contenders.bare_loop,
     }
+    if work.num_envs == 1:
+        entrants["bare loop"] = contenders.bare_loop
+    else:
+        alone = dataclasses.replace(work, num_envs=1)
+        entrants["SB3 with one env"] = lambda _, folder: contenders.stable_baselines3(alone, folder)
     rejax = contenders.Rejax()
     if rejax.takes(work):
         entrants["Rejax"] = rejax

@@ -34,6 +34,7 @@ class Workload:
     max_gradient_norm: float = 10.0
     """Stable-Baselines3 always clips, so all do."""
     device: str = "cpu"
+    num_envs: int = 1
 
     @property
     def is_atari(self) -> bool:
@@ -55,6 +56,9 @@ class Workload:
 
 WORKLOADS = {
     "cartpole-small": Workload("CartPole-v1", (120, 84), 128, 10, 1, 500, 2.5e-4, 10_000, 1000),
+    "cartpole-ten": Workload(
+        "CartPole-v1", (120, 84), 128, 10, 1, 500, 2.5e-4, 10_000, 1000, num_envs=10
+    ),
     "cartpole-wide": Workload("CartPole-v1", (256, 256), 64, 256, 128, 256, 2.3e-3, 3072),
     "pong": Workload("PongNoFrameskip-v4", None, 32, 4, 1, 1000, 1e-4, 800, 512),
 }

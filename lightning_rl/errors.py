@@ -1,4 +1,4 @@
-"""The errors that a user can mend, and the argument checks that raise them."""
+"""The errors that a user can fix, and the argument checks that raise them."""
 
 import difflib
 import importlib.util
@@ -11,7 +11,7 @@ __all__ = ["CheckpointError", "ConfigurationError", "LightningRLError", "NonFini
 
 
 class LightningRLError(Exception):
-    """An error whose message names its cause and its mend; the CLI prints it without a trace."""
+    """An error whose message names its cause and its fix; the CLI prints it without a trace."""
 
 
 class ConfigurationError(LightningRLError, ValueError):

@@ -20,10 +20,10 @@ def geometric(start: float, end: float, progress: float) -> float:
 
 
 class LinearDecay(LRScheduler):
-    """Lowers the step size in a straight line over the whole run.
+    """Lowers the learning rate in a straight line over the whole run.
 
     Args:
-        end_factor: The last step size, as a share of the first.
+        end_factor: The last learning rate, as a share of the first.
         updates: Updates until the end is reached. By default, all that the budget allows.
     """
 

@@ -119,6 +119,9 @@ def run_command(command):
         case ["lightning-rl", *args] if any(arg.endswith("help") for arg in args):
             with pytest.raises(SystemExit, match="0"):
                 main(args)
+        case ["lightning-rl", "tune", *args]:  # Its trials are processes, which have no ceilings.
+            small = ["--data.total_env_steps=64", "--data.updates_per_collect=1", "--seeds=2"]
+            main(["tune", *args, *small, "--trials=2", "--finalists=1"])
         case ["lightning-rl", *args]:
             main(args)
         case ["python", "-c", code]:
@@ -148,9 +151,7 @@ def first_run(tmp_path_factory):
 
 def as_case(page):
     """The pages that start Atari games or studies take a minute each."""
-    marks = [pytest.mark.slow] * (
-        page.stem in ("scores", "claims", "atari", "rainbow", "papers", "studies")
-    )
+    marks = [pytest.mark.slow] * (page.stem in ("claims", "atari", "papers", "studies", "tuning"))
     return pytest.param(page, id=page.stem, marks=marks)
 
 

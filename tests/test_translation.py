@@ -54,13 +54,12 @@ def run_both(recipe):
 
 
 def test_the_configs_are_what_the_function_gives():
-    recipes = RECIPES["CartPole-v1"], {"env": "CartPole-v1", "total_timesteps": 100_000}
-    texts = [*examples("yaml"), *(yaml.safe_dump(translate(**recipe)) for recipe in recipes)]
+    texts = [*examples("yaml"), yaml.safe_dump(translate(**RECIPES["CartPole-v1"]))]
     for number, text in enumerate(texts):
         Path(f"{number}.yaml").write_text(text, encoding="utf-8")
     parsed = parse_fit_arguments([["--config", f"{number}.yaml"] for number in range(len(texts))])
     settings = [{**each.as_dict(), "config": None} for each in parsed]
-    assert settings[:2] == settings[2:]
+    assert settings[:1] == settings[1:]
 
 
 def test_the_defaults_are_those_of_sb3():

@@ -25,7 +25,7 @@ _MODULE_METHODS = _CALLBACK_HOOKS | {
 _RULES = ("td_loss", "target_rule")
 _SETTINGS = (*_RULES, "gamma", "cql_alpha", "munchausen", "training")
 _MODE = itemgetter("training")
-_PLAIN_LAYERS = (nn.Linear, nn.LayerNorm, nn.ReLU, nn.Sequential, nn.ModuleList)
+_PLAIN_LAYERS = (nn.Linear, nn.ReLU, nn.Sequential, nn.ModuleList)
 _OF_THE_TRAINER = attrgetter(
     "gradient_clip_val", "gradient_clip_algorithm", "accumulate_grad_batches"
 )

@@ -163,6 +163,6 @@ class _TensorDictPolicy:
         restore_device_chance(device, before)
         if action is None:
             raise ConfigurationError(
-                f"The policy {type(self.network).__name__} wrote no 'action'. Mend its out_keys."
+                f"The policy {type(self.network).__name__} wrote no 'action'. Fix its out_keys."
             )
         return observations.action_indices(action, len(seen), self._spaces)

@@ -201,7 +201,7 @@ def _while_alive(workers: list[Any], take: Callable[[], Steps]) -> Steps:
             if worker.exitcode is not None:
                 raise LightningRLError(
                     f"Env worker {index} died with exit code {worker.exitcode}; its own error, if "
-                    "it gave one, is above. The checkpoints are intact: mend the cause and resume."
+                    "it gave one, is above. The checkpoints are intact: fix the cause and resume."
                 )
         if result.done():
             break

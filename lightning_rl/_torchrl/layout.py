@@ -155,10 +155,10 @@ def as_transition(batch: Any, dtype: torch.dtype, gamma: float) -> Transition:
         batch = Transition(*batch)
     dtype = torch.float64 if dtype == torch.float64 else torch.float32
     expected = {"reward": dtype, "terminated": torch.bool, "discount": dtype, "weight": dtype}
-    mended = {
+    fixed = {
         name: column.reshape(-1).to(wanted)
         for name, wanted in expected.items()
         if (column := getattr(batch, name)) is not None
         and (column.dtype != wanted or column.ndim != 1)
     }
-    return batch._replace(**mended) if mended else batch
+    return batch._replace(**fixed) if fixed else batch

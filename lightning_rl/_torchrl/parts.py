@@ -127,7 +127,7 @@ def _transform_from(spec: Mapping[str, Any]) -> Any:
         return import_allowed(spec["class_path"], Transform)(**arguments)
     except (CheckpointError, KeyError, TypeError) as error:
         raise ConfigurationError(
-            f"The transform {dict(spec)} cannot be built ({error}). Mend its class_path "
+            f"The transform {dict(spec)} cannot be built ({error}). Fix its class_path "
             "or its init_args."
         ) from None
 

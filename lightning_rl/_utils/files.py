@@ -80,7 +80,7 @@ def claim(folder: Path) -> contextlib.ExitStack:
         ) from None
     except OSError as error:
         raise CheckpointError(
-            f"Cannot write in {folder}: {error.strerror}. Free some space, mend the permissions, "
+            f"Cannot write in {folder}: {error.strerror}. Free some space, fix the permissions, "
             "or use another folder."
         ) from error
 
@@ -114,7 +114,7 @@ def write_whole(write: Callable[[IO[bytes]], object], path: Path) -> None:
         kind = "checkpoint" if path.suffix in (".ckpt", ".pt") else "file"
         raise CheckpointError(
             f"Cannot write {path}: {getattr(cause, 'strerror', None) or cause}. The previous "
-            f"{kind} is intact, if there is one. Free some space or mend the permissions."
+            f"{kind} is intact, if there is one. Free some space or fix the permissions."
         ) from error
     finally:
         with contextlib.suppress(OSError):

@@ -58,7 +58,7 @@ class Place(NamedTuple):
     def is_ram(self) -> bool:
         return self.directory is None and self.device.type != "cuda"
 
-    def require_room(self, needed: int, what: str, setting: str, mend: str, gap: str = " ") -> None:
+    def require_room(self, needed: int, what: str, setting: str, fix: str, gap: str = " ") -> None:
         """Refuse `what` if its bytes do not fit. `setting` is what makes it so large."""
         ranks, where = self.ranks_on_node, ""
         if self.directory is not None:
@@ -72,7 +72,7 @@ class Place(NamedTuple):
             each = f" on each of {ranks} ranks" if ranks > 1 else ""
             raise ConfigurationError(
                 f"{what} needs {gigabytes(needed * ranks)} ({setting}{each}) but "
-                f"{gigabytes(free)} are free{where}.{gap}{mend}"
+                f"{gigabytes(free)} are free{where}.{gap}{fix}"
             )
 
     def require_room_for_replay(self, needed: int, setting: str) -> None:

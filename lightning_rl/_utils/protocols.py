@@ -12,12 +12,12 @@ def fits(part: object, protocol: Callable[..., PartT]) -> TypeGuard[PartT]:
     return not _lacking(part, protocol)
 
 
-def require(part: object, protocol: Callable[..., PartT], user: str, mend: str = "") -> PartT:
+def require(part: object, protocol: Callable[..., PartT], user: str, fix: str = "") -> PartT:
     """`part`, if it has each member of `protocol`. `user` names who needs them."""
     if lacking := _lacking(part, protocol):
         who = "the Trainer's data" if part is None else type(part).__name__
         names = " and ".join(f"`{name}`" for name in lacking)
-        raise ConfigurationError(f"{user} needs {names}, which {who} lacks. {mend or 'Add that.'}")
+        raise ConfigurationError(f"{user} needs {names}, which {who} lacks. {fix or 'Add that.'}")
     return cast(PartT, part)
 
 

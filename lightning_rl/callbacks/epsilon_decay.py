@@ -96,9 +96,9 @@ class EpsilonDecay(EpsilonSchedule):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         if stage == "fit" and not self.outer_loops and self.start != self.end:
-            mend = "Use an OnlineDataModule. With a plain DataLoader, remove the callback."
+            fix = "Use an OnlineDataModule. With a plain DataLoader, remove the callback."
             self._clock = protocols.require(
-                datamodule_of(trainer), EnvStepClock, "EpsilonDecay", mend
+                datamodule_of(trainer), EnvStepClock, "EpsilonDecay", fix
             )
 
     def epsilon(self, trainer: Trainer) -> float:

@@ -43,8 +43,8 @@ class TheoremEpsilon(EpsilonSchedule):
         given = {"initial_error": initial_error, "suboptimal_share": suboptimal_share}
         for name, value in given.items():
             if (value is None) == (name in _INPUTS[equation]):
-                mend = "needs it. Give it" if value is None else "measures it. Remove it"
-                raise ConfigurationError(f"{name} is {value}, but eq. {equation} {mend}.")
+                fix = "needs it. Give it" if value is None else "measures it. Remove it"
+                raise ConfigurationError(f"{name} is {value}, but eq. {equation} {fix}.")
         if initial_error is not None:
             require_positive("initial_error", initial_error)
         if suboptimal_share is not None:
@@ -110,8 +110,8 @@ class TheoremEpsilon(EpsilonSchedule):
 
     def _warn_if_degenerate(self, outer_loop: int, value: float) -> None:
         if not 0 <= value <= 1:
-            mend = "Lower" if value > 1 else "Raise"
-            detail = f"it gives {value:.4g} in outer loop {outer_loop}. {mend} level or kappa."
+            fix = "Lower" if value > 1 else "Raise"
+            detail = f"it gives {value:.4g} in outer loop {outer_loop}. {fix} level or kappa."
             self._warn(f"clipped to {int(value > 1)}", detail)
         is_flat = self.equation == 26 and self._predicted(0) == self._predicted(1)
         if is_flat or (outer_loop == 1 and 0 <= value == self._by_outer_loop.get(0)):

@@ -98,7 +98,7 @@ def _data_settings(settings: State) -> None:
         if settings["warmup_env_steps"] is None:
             settings["warmup_env_steps"] = min(1000, settings["total_env_steps"] // 10)
     if "n_step" in settings or "rollout_steps" in settings:
-        settings["actions"] = "joint" if settings.get("policy") is None else "factored"
+        settings["actions"] = "joint"
     if settings.get("action_masks") == "info":
         settings["action_masks"] = "any"
 

@@ -57,7 +57,7 @@ _EXPECTED_WARNINGS = (
 
 
 def main(args: Sequence[str] | None = None) -> None:
-    """Run one command. A mistake that the user can mend exits with a message and status 2."""
+    """Run one command. A mistake that the user can fix exits with a message and status 2."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every encoding has an ε.
     command, *rest = (sys.argv[1:] if args is None else args) or ["--help"]

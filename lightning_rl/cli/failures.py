@@ -16,7 +16,7 @@ _LOST_RANK = re.compile(r"Connection (closed|reset) by peer")
 
 
 def message_for(error: BaseException) -> str | None:
-    """What to tell the user, if they can mend the cause without reading code."""
+    """What to tell the user, if they can fix the cause without reading code."""
     causes = list(_causes(error))
     for word in (_our_own, _of_the_machine, _of_lightning):
         if message := next(filter(None, map(word, causes)), None):
@@ -47,7 +47,7 @@ def _of_the_machine(error: BaseException) -> str | None:
     if isinstance(error, OSError) and (is_disk_fault(error) or is_refused):
         return (
             f"Cannot write {error.filename or 'the logs'}: {error.strerror}. Any checkpoint is "
-            "intact. Free some space or mend the permissions, and then resume."
+            "intact. Free some space or fix the permissions, and then resume."
         )
     is_runtime = isinstance(error, RuntimeError)
     if isinstance(error, MemoryError) or (is_runtime and _NO_MEMORY.search(str(error))):

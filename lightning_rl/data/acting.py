@@ -72,6 +72,10 @@ class ActingDataModule(StreamDataModule):
         name = None if env is None else self._eval_env.name
         return {"eval_env": name, "eval_env_kwargs": plain_or_named(kwargs)}
 
+    @property
+    def _form_of_actions(self) -> dict[str, str]:
+        return {"actions": "factored" if self.spaces.factors else "joint"}
+
     def _use_count_of_envs(self, num_envs: int, workers: int) -> None:
         self.num_envs = require_size("num_envs", num_envs)
         if self.num_envs > self.total_env_steps:
@@ -288,7 +292,7 @@ class ActingDataModule(StreamDataModule):
         return self._evaluator.extras(self.trainer, score, episodes)
 
     def film(self, policy: Policy, max_env_steps: int) -> list[Array]:
-        """A picture for each step of the first validation episode."""
+        """An image for each step of the first validation episode."""
         seed = derive_seed(self.seed, Stream.VALIDATION, 0)
         policy = as_policy(policy, self.spaces, explores=False)
         self._keep_off_training_envs()
@@ -318,6 +322,10 @@ class ActingDataModule(StreamDataModule):
     def state_dict(self) -> State:
         parts: State = {} if self._pace is None else {"pace": self._pace, "ledger": self._ledger}
         return super().state_dict() | {name: dataclasses.asdict(p) for name, p in parts.items()}
+
+    def _compare_settings(self, saved: Mapping[str, Any]) -> None:
+        """Where the form of the actions matters, the module finds that its weights do not fit."""
+        super()._compare_settings({name: v for name, v in saved.items() if name != "actions"})
 
     def _restart_streams(self, saved: Mapping[str, Any]) -> None:
         self._saved_pace, ledger = saved["pace"], copy.deepcopy(saved["ledger"])

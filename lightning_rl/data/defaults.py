@@ -134,7 +134,10 @@ def for_online(
     }
     if spaces.factors and not is_fixed:
         derived["warmup_env_steps"] = max(warmup, min(budget // 10, 10_000))
+        # A longer return carries more of later choices than of one dimension's own.
         derived["n_step"] = 1
+        # Many held forces throw a body over, and it then learns to move on its back.
+        derived["warmup_hold"] = max(1, _HOLD // len(spaces.factors.is_box) ** 2) if holds else 1
     if env.is_atari:
         derived |= _ON_ATARI | {"warmup_env_steps": min(6_400, budget // 5)}
         derived["buffer_size"] = min(budget, _MOST_TRANSITIONS)

@@ -46,10 +46,10 @@ def fixed_policy(
     return function if _takes_rng(function) else OneAtATime(function, spaces)
 
 
-def is_function(choice: Any) -> bool:
+def gives_own_actions(choice: Any) -> bool:
     """Whether it gives the env's own actions, and so no index of a combination."""
     is_ours = choice is None or hasattr(choice, "greedy_policy") or names_a_checkpoint(choice)
-    return not (is_ours or choice in ("uniform", "optimal"))
+    return not is_ours
 
 
 def names_a_checkpoint(choice: Any) -> bool:

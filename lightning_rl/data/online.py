@@ -23,7 +23,7 @@ from lightning_rl.data.collector import LeanCollector
 from lightning_rl.data.demonstrations import Demonstrations
 from lightning_rl.data.evaluation.evaluator import Evaluator
 from lightning_rl.data.evaluation.policy_values import horizon
-from lightning_rl.data.fixed_policies import fixed_policy, is_function, uniform_policy
+from lightning_rl.data.fixed_policies import fixed_policy, gives_own_actions, uniform_policy
 from lightning_rl.data.pace import Pace
 from lightning_rl.data.replay.frames import OneHots
 from lightning_rl.data.replay.priorities import GivesPriorities, PrioritySampler
@@ -98,7 +98,7 @@ class OnlineDataModule(ActingDataModule):
         cut_at_exploration: Whether an n-step return ends before a later action that was not the
             greedy one (Watkins's rule), so that it values the greedy policy.
         observations: `flat` joins a Dict or Tuple into one vector. `structured` keeps each leaf's
-            shape, and pictures as bytes, and leaves out those with no fixed shape, such as text.
+            shape, and images as bytes, and leaves out those with no fixed shape, such as text.
             That is the default, except with `policy`.
         action_masks: `any` obeys a mask in `info`, in a Dict observation or from the env's
             `action_masks()`. `none` obeys none.
@@ -126,7 +126,7 @@ class OnlineDataModule(ActingDataModule):
         *("env", "env_kwargs", "wrappers", "atari", "clip_rewards", "policy", "policy_epsilon"),
         *("num_envs", "n_step", "warmup_env_steps", "sampler", "replay_buffer", "as_tensordict"),
         *("cut_at_exploration", "observations", "action_masks", "single_instance", "warmup_hold"),
-        *("native_vector", "actions", "demonstrations"),
+        *("native_vector", "demonstrations"),
     )
 
     def __init__(
@@ -179,7 +179,7 @@ class OnlineDataModule(ActingDataModule):
         given, left_open = defaults.sorted_out(arguments_of(locals()))
         if observations == "auto":  # NeuralTD takes one array.
             given["observations"] = "structured" if policy is None else "flat"
-        given["actions"] = "factored" if is_function(policy) else actions
+        given["actions"] = "factored" if gives_own_actions(policy) else actions
         source = EnvSource(env, env_kwargs, wrappers, atari, Reading.of(given))
         if source.is_atari and atari is None:
             source = EnvSource(env, atari=defaults.ATARI_SCREENS, reading=source.reading)
@@ -221,7 +221,7 @@ class OnlineDataModule(ActingDataModule):
         plain |= {"env": source.name, **source.settings, **self._parts.settings}
         plain |= {"info_keys": list(source.reading.info_keys), "clip_rewards": self.clip_rewards}
         plain["policy"] = str(policy) if isinstance(policy, Path) else plain["policy"]
-        plain |= self._use_eval_env(eval_env, eval_env_kwargs)
+        plain |= self._use_eval_env(eval_env, eval_env_kwargs) | self._form_of_actions
         self._demonstrations = Demonstrations(demonstrations, self.spaces)
         self._record_hyperparameters(**plain | {"demonstrations": self._demonstrations.name})
         self._take_settings()

@@ -63,7 +63,7 @@ class RolloutDataModule(ActingDataModule):
     _fixed_on_resume = (
         *("env", "env_kwargs", "wrappers", "atari", "clip_rewards", "num_envs"),
         *("rollout_steps", "minibatches", "epochs", "observations", "action_masks"),
-        *("native_vector", "actions"),
+        "native_vector",
     )
 
     def __init__(
@@ -119,7 +119,7 @@ class RolloutDataModule(ActingDataModule):
             env=source.name,
             **{name: getattr(self, name) for name in names},
             **source.settings,
-            **read,
+            **read | self._form_of_actions,
             **of_evaluation,
             info_keys=list(reading.info_keys),
             native_vector=bool(native_vector),

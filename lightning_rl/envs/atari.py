@@ -57,7 +57,7 @@ class AtariOptions:
     """How the emulator's screens become observations. Screens are always grey.
 
     Args:
-        sticky_action_probability: The chance that an emulator frame repeats the previous action.
+        sticky_action_probability: How often an emulator frame repeats the previous action.
             By default the id's own: 0.25 for `ALE/...-v5`, 0 for `...NoFrameskip-v4`.
         frame_skip: Emulator frames in one env step, whatever the id says.
         max_pool: Whether a screen is the maximum of the last two emulator frames.
@@ -110,10 +110,10 @@ def registered_game(env_id: str, options: AtariOptions) -> dict[str, Any] | None
     for name, value in given.items():
         is_skip = name == "frameskip" and value in (*_STOCK_FRAME_SKIPS, options.frame_skip)
         if not (name in _HONOURED or is_skip or value in (None, *_HARMLESS.get(name, ()))):
-            mend = "Set data.atari.frame_skip to it, or pass" if name == "frameskip" else "Pass"
+            fix = "Set data.atari.frame_skip to it, or pass" if name == "frameskip" else "Pass"
             raise ConfigurationError(
                 f"{env_id} is registered with {name}={value!r}, which ale-py's vector env would "
-                f"drop. {mend} a function that builds the env with gymnasium.make."
+                f"drop. {fix} a function that builds the env with gymnasium.make."
             )
     return {**_DEFAULTS_OF_AN_ID, **spec.kwargs}
 

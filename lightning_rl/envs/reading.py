@@ -22,7 +22,7 @@ class Reading:
     """The defaults are those of an `OnlineDataModule`."""
 
     keeps_structure: bool = True
-    """Trees stay trees, every kind of picture stays bytes, and a leaf such as text is left out."""
+    """Trees stay trees, every kind of image stays bytes, and a leaf such as text is left out."""
     obeys_masks: bool = True
     """A mask comes from `info`, else from a Dict observation, else from a method of the env."""
     actions: str = "auto"
@@ -119,7 +119,7 @@ def _bounds(space: spaces.Box | spaces.MultiBinary) -> dict[str, Any]:
 
 
 def _has_channels_last(first: int, middle: int, last: int) -> bool:
-    """A square picture tells by itself; otherwise the channels are the smaller end."""
+    """A square image tells by itself; otherwise the channels are the smaller end."""
     if (first == middle) != (middle == last):
         return first == middle
     return last < first

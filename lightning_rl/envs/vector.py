@@ -96,7 +96,7 @@ class Envs(ABC):
         return None
 
     def render(self) -> Any:
-        """A picture of the first env, or `None`. See `EnvSource.make_filmed`."""
+        """An image of the first env, or `None`. See `EnvSource.make_filmed`."""
         return None
 
     def lift_time_limit(self) -> None:  # noqa: B027

@@ -162,7 +162,7 @@ class ValueModule(NetworkOwner):
                 raise CheckpointError(
                     f"The checkpoint was trained with {name}={saved}, but this run has {now}. "
                     "Use the env and data.observations, or the columns, that it was trained on; "
-                    "or start a new run in another folder."
+                    "for joint actions, data.actions='joint'; or start a new run in another folder."
                 )
             if is_fitting:
                 raise CheckpointError(

@@ -95,7 +95,7 @@ class DQN(QModule):
             actions that the data does not hold; 1 on a log without folds, and else 0.
         augmentation: The random shift and brightness of the images in each update, if any.
         folds: On a log, into how many folds its episodes are split, with dense networks for each
-            that the fold can judge. It is 5, or 0 for a single network: on pictures, in an env, and
+            that the fold can judge. It is 5, or 0 for a single network: on images, in an env, and
             with any argument that only a single network can follow.
         ordered: For each dimension of a factored action, whether its Q-values are learnt as a
             smooth curve over its values. By default those of a Box are.

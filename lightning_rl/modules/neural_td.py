@@ -242,8 +242,8 @@ class NeuralTD(ValueModule):
         if norm > 1 + _NORM_TOLERANCE:
             self._watches_norms = False
             warn(
-                f"A feature vector has norm {norm:.3g}, outside the unit ball that the step size "
-                "and the theory assume. Pass features=lightning_rl.networks.UnitBall."
+                f"A feature vector has norm {norm:.3g}, outside the unit ball that the learning "
+                "rate and the theory assume. Pass features=lightning_rl.networks.UnitBall."
             )
 
     def configure_optimizers(self) -> torch.optim.Optimizer:

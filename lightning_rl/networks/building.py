@@ -29,7 +29,7 @@ def build(argument: str, factory: Callable[..., Any], *inputs: Any) -> Any:
     except LightningRLError:
         raise
     except (ValueError, TypeError) as error:
-        fix = "Mend its settings."
+        fix = "Fix its settings."
         if inputs and isinstance(inputs[0], Mapping):
             fix = "It gets a dict of shapes. For one array, set data.observations to 'flat'."
         raise ConfigurationError(f"The {argument} cannot be built: {error}. {fix}") from error

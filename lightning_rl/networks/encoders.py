@@ -19,7 +19,7 @@ _CONVOLUTIONS = {
 
 
 def convolutions_for(shape: Sequence[int]) -> tuple[tuple[int, int, int], ...]:
-    """None for a vector, or for a grid too small to have a picture's structure."""
+    """None for a vector, or for a grid too small to have an image's structure."""
     side = min(shape[-2:]) if 2 <= len(shape) <= 4 else 0
     return next((layers for least, layers in _CONVOLUTIONS.items() if side >= least), ())
 
@@ -61,7 +61,7 @@ class MLP(nn.Module):
 class Encoders(nn.Module):
     """An encoder for each leaf of the observation, and dense layers on all that they give.
 
-    A picture or a grid gets convolutions to suit its size, and stacked frames count as channels.
+    An image or a grid gets convolutions to suit its size, and stacked frames count as channels.
     All other leaves share a dense layer, which for a one-hot value is an embedding.
 
     Args:
@@ -93,7 +93,7 @@ class Encoders(nn.Module):
 
     @property
     def is_dense(self) -> bool:
-        """Whether it takes one array, and no picture."""
+        """Whether it takes one array, and no image."""
         return self._vectors == [""]
 
     @property

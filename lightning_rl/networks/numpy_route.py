@@ -89,7 +89,7 @@ def _layers_of(part: Any, *, is_outermost: bool = True) -> Iterator[Layer]:
     elif kind is nn.LayerNorm and len(part.normalized_shape) == 1:
         weight = _view(part.weight)
         mean = np.full((len(weight), 1), 1 / len(weight), weight.dtype)
-        yield partial(_normalised, weight, _view(part.bias), mean, part.eps)
+        yield partial(_normalised, weight, _view(part.bias), mean, part)
     elif kind is nn.ReLU:
         yield partial(np.maximum, 0)
     elif kind is ObservationScale and part.center.ndim == 1:
@@ -113,9 +113,9 @@ def _linear(weight: Array, bias: Array, x: Array) -> Array:
     return x
 
 
-def _normalised(weight: Array, bias: Array, mean: Array, eps: float, x: Array) -> Array:
+def _normalised(weight: Array, bias: Array, mean: Array, norm: nn.LayerNorm, x: Array) -> Array:
     x = x - np.dot(x, mean)
-    x /= np.sqrt(np.dot(x * x, mean) + eps)
+    x /= np.sqrt(np.dot(x * x, mean) + norm.eps)
     x *= weight
     x += bias
     return x

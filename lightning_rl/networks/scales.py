@@ -29,7 +29,7 @@ def without_outliers(values: Tensor) -> Tensor:
 
 
 class ObservationScale(nn.Module):
-    """z = (x − center)·gain for each number of a vector or each channel of a picture.
+    """z = (x − center)·gain for each number of a vector or each channel of an image.
 
     Beyond `knee`, z grows only logarithmically: an error code does little harm, and a number that
     outgrows its early range keeps its order. So each is scaled once, by the first batch in which it

@@ -89,7 +89,7 @@ def appraise(log: Log, model: Any, seed: int, updates: int) -> Appraisal:
         )
         if (folds >= 0).all() and len(folds) == len(record["episodes"]):  # type: ignore[index]
             return _appraisal(split, network, gamma, Judge.own_choice, method)
-        # Another log may have been kept under other habits than the members know.
+        # Another log may have been kept under another behaviour policy than the members know.
         critic = fit_critic(split, gamma, seed, updates)
         return _appraisal(split, critic, gamma, partial(_of_member, network, log), method)
     actions, among = actions_of(model.greedy_policy, log), ~seen.surely_used(record, folds)

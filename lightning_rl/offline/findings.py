@@ -196,6 +196,6 @@ def cautious_value(found: Finding, limits: Limits) -> float:
     value, margin = found.value.mean, found.value.margin
     # As if each venture beyond the log ended like the worst in it.
     ventures = min(found.risk, 1) * max(value - limits.worst, 0)
-    # Where a few episodes decide, an apparent gain is no reason to leave the log's habits.
+    # Where a few episodes decide, an apparent gain is no reason to leave the behaviour policy.
     doubt = margin * found.departure * ENOUGH_EPISODES / max(found.effective_episodes, 10)
     return value - ventures - doubt - margin**2 / limits.size

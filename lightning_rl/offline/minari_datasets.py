@@ -71,7 +71,7 @@ def _steps(dataset: minari.MinariDataset, like: Spaces, masks: list[Any]) -> Ite
             )
         seen = np.stack([like.encode(row) for row in rows])
         if not (np.isfinite(seen).all() and np.isfinite(episode.rewards).all()):
-            raise NonFiniteError(f"Episode {episode.id} holds NaN or an infinite value. Mend it.")
+            raise NonFiniteError(f"Episode {episode.id} holds NaN or an infinite value. Fix it.")
         given = [row[like.mask_key] for row in rows] if like.mask_key else None
         given = (episode.infos or {}).get(MASK_KEY, given)
         legal = None

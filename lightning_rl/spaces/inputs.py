@@ -33,5 +33,5 @@ def require_finite_rows(observations: BatchT) -> BatchT:
     if not finite.all():
         rows = finite.reshape(len(finite), -1).all(1).tolist()
         which = f"Row {rows.index(False)} of the observations" if rows[1:] else "The observation"
-        raise NonFiniteError(f"{which} holds NaN or an infinite value. Mend it or leave it out.")
+        raise NonFiniteError(f"{which} holds NaN or an infinite value. Fix it or leave it out.")
     return observations

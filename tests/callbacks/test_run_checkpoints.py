@@ -314,7 +314,7 @@ def test_conflicts_and_damage_are_named_and_change_nothing(capsys):
             main(["fit", f"--ckpt_path={LAST}", *flags])
         return capsys.readouterr().err
 
-    assert "model.optimizer is" in refusal("--model.optimizer.lr=0.5")
+    assert "model.optimizer is" in refusal("--model.optimizer.eps=0.5")
     assert "model.gamma is 0.5, but the saved run has" in refusal("--model.gamma=0.5")
     assert "data.n_step is 2" in refusal("--data.n_step=2")
     assert "seed_everything is 7" in refusal("--seed_everything=7")

@@ -131,7 +131,7 @@ def test_fast_dev_run_leaves_nothing_behind():
     ("arguments", "message"),
     [
         (["--data.env=CartPol-v1"], "Did you mean 'CartPole-v1'?"),
-        (["--data.env=Pendulum-v1"], "needs a Discrete space"),
+        (["--data.env=Pendulum-v1", "--model.cql_alpha=1"], "needs one discrete choice"),
         (["--model.gamma=2"], "gamma must be a number in [0, 1], but is 2"),
         (["--model.gama=0.9"], "Did you mean 'gamma'?"),
         (["--model.target_rule=duble"], "duble"),

@@ -100,10 +100,9 @@ def test_the_command_its_saved_config_and_the_program_give_one_agent(
     assert_same(weights(f"runs/{run}-0"), model.state_dict())
     config = saved(f"runs/{run}")
     assert config["format_version"] == 3
-    assert "auto" not in [
-        *config["model"]["init_args"].values(),
-        *config["data"]["init_args"].values(),
-    ]
+    arguments = config["model"]["init_args"] | config["data"]["init_args"]
+    decided_during_the_run = {"compile_update", "val_episodes", "test_episodes"}
+    assert {name for name, value in arguments.items() if value == "auto"} <= decided_during_the_run
     assert config["model"]["init_args"]["optimizer"]["init_args"]["lr"] > 0
 
 

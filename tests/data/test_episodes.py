@@ -24,7 +24,9 @@ def test_evaluation_is_greedy():
     log = []
     model = frozen_dqn([[0, 1]])
     model.epsilon = 1.0
-    make_trainer().test(model, lean_data(lambda: Counter(log=log), total_env_steps=10))
+    make_trainer().test(
+        model, lean_data(lambda: Counter(log=log), total_env_steps=10), verbose=False
+    )
     assert {action for _, action in log} == {1}
 
 
@@ -42,4 +44,5 @@ def test_training_validation_and_test_have_different_seeds():
     chosen = [
         seed for seed in seeds[1:] if seed is not None
     ]  # The first env only shows its spaces.
-    assert len(set(chosen)) == len(chosen) == 2 + 10 + 20
+    # The verdict plays one episode of the policy, and from the same seed a random one.
+    assert len(set(chosen)) == 2 + 10 + 1 + 20

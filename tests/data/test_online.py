@@ -188,7 +188,6 @@ def test_a_nan_from_the_env_stops_the_run_at_its_step(what):
     ("options", "message"),
     [
         ({"env": "CartPol-v1"}, "Did you mean 'CartPole-v1'"),
-        ({"env": "Pendulum-v1"}, "continuous"),
         ({"env": "nowhere:Thing-v0"}, "nowhere cannot be imported"),
         ({"env": gym.make("CartPole-v1")}, "callable that returns a new env"),
         ({"env_kwargs": {"colour": 1}}, "colour"),

@@ -126,7 +126,7 @@ def test_every_combination_is_played_and_act_gives_the_envs_own_array(actions):
 
 def test_too_many_combinations_are_refused():
     with pytest.raises(ConfigurationError, match="131,072 combinations"):
-        short(partial(Shows, actions=spaces.MultiBinary(17)))
+        short(partial(Shows, actions=spaces.MultiBinary(17)), actions="joint")
 
 
 @pytest.mark.parametrize(

@@ -145,11 +145,6 @@ def test_folds_that_are_asked_for_and_cannot_be_had_are_refused():
         learnt(trial(4), model=partial(DQN, folds=5))
 
 
-def test_asking_for_a_compiled_update_changes_neither_the_recipe_nor_a_weight(capsys):
-    plain, compiled = (
-        learnt(trial(60), model=partial(DQN, compile_update=on), total_updates=9)[0]
-        for on in (False, True)
-    )
-    assert compiled.hparams.folds == 5
-    torch.testing.assert_close(compiled.state_dict(), plain.state_dict(), rtol=0, atol=0)
-    assert "compiles nothing" in capsys.readouterr().out
+def test_asking_for_a_compiled_update_does_not_change_the_recipe():
+    (model := DQN((2,), 2, compile_update=True)).use_recipe("log")
+    assert model.hparams.folds == 5

@@ -129,7 +129,7 @@ def _random_action(envs: Envs, env: int, rng: Generator) -> Any:
 def film_episode(
     source: EnvSource, policy: Policy, seed: int, *, max_steps: int, epsilon: float = 0.0
 ) -> list[Array]:
-    """A picture for each step of one episode."""
+    """An image for each step of one episode."""
     with chance_of_its_own(seed), closing(source.make_filmed()) as envs:
         envs.reset(dict.fromkeys(range(envs.num_envs), seed))
         frames = [_frame(source, envs)]
@@ -150,7 +150,7 @@ def _frame(source: EnvSource, envs: Envs) -> Array:
         raise ConfigurationError(f"{source.name} cannot render: {error}") from error
     if frame is None:
         raise ConfigurationError(
-            f"{source.name} gives no pictures. For a clip, let it take render_mode='rgb_array' "
+            f"{source.name} gives no images. For a clip, let it take render_mode='rgb_array' "
             "and return an image from render()."
         )
     return np.array(frame)

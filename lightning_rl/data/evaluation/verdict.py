@@ -1,4 +1,4 @@
-"""Whether a policy has learnt: its score beside a random policy's, in words and as a picture."""
+"""Whether a policy has learnt: its score beside a random policy's, in words and as an image."""
 
 import math
 from collections.abc import Sequence

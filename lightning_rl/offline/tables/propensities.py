@@ -27,7 +27,7 @@ def read(
         given, name = cells.numbers(sheet, column).astype(float), f"The column {column!r}"
         if (is_wrong := (given <= 0) | (given > 1)).any():
             problem = (
-                "a propensity is above 0 and at most 1. Mend it, or set table.propensity to ''."
+                "a propensity is above 0 and at most 1. Fix it, or set table.propensity to ''."
             )
             sheet.refuse(column, int(is_wrong.argmax()), problem)
     else:
