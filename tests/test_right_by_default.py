@@ -227,6 +227,7 @@ def test_an_atari_id_gets_the_atari_recipe():
 
     stated = config["data"]["init_args"]
     del stated["env"], stated["observations"], stated["atari"]["sticky_action_probability"]
+    del stated["val_episodes"], stated["test_episodes"]  # By default they follow the budget.
     assert stated.pop("sampler")["class_path"].endswith("PrioritySampler")
     assert data.hparams.sampler["alpha"] == 0.5
     assert_within(stated, data.hparams)

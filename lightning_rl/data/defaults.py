@@ -35,7 +35,7 @@ _ON_ATARI = {
 _ON_SCREENS = {"batch_size": 32, "updates_per_collect": 1, "n_step": 1}
 _ENVS, _ATARI_ENVS = 8, 16
 _ENV_STEPS_PER_COLLECT = 8
-_N_STEP = 8
+_N_STEP, _BUDGET_FOR_EACH_STEP = 8, 50_000
 _LEAST_UPDATES = 6_000
 _MOST_TRANSITIONS, _MOST_BUFFER_BYTES = 1_000_000, 2 * 10**9
 _HOLD = 32
@@ -134,8 +134,8 @@ def for_online(
     }
     if spaces.factors and not is_fixed:
         derived["warmup_env_steps"] = max(warmup, min(budget // 10, 10_000))
-        # A longer return carries more of later choices than of one dimension's own.
-        derived["n_step"] = 1
+        # Long returns blur fine settings, and only the tasks that take long runs need them.
+        derived["n_step"] = min(derived["n_step"], budget // _BUDGET_FOR_EACH_STEP)
         # Many held forces throw a body over, and it then learns to move on its back.
         derived["warmup_hold"] = max(1, _HOLD // len(spaces.factors.is_box) ** 2) if holds else 1
     if env.is_atari:

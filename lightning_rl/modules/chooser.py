@@ -129,7 +129,7 @@ class Chooser(ValueModule):
 
     @property
     def recipe(self) -> Recipe:
-        return self._recipes["factored" if self.sizes else self._kind]
+        return self._recipes["many_dimensions" if len(self.sizes or ()) > 3 else self._kind]
 
     @property
     def _factors(self) -> Dimensions | None:

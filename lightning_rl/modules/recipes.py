@@ -54,7 +54,7 @@ _DQN_ON_ATARI: Recipe = {
     "target_update": {"every_n_updates": 100},
     "epsilon": {"end": 0.01, "budget_share": 0.2, "curve": "geometric"},
 }
-_DQN_FACTORED: Recipe = {
+_DQN_WIDE: Recipe = {
     **_DQN,
     "network": _part("lightning_rl.networks.Encoders", hidden_sizes=(256, 256)),
 }
@@ -92,15 +92,15 @@ _TD_ON_RAW_OBSERVATIONS: Recipe = {
 RECIPES: dict[str, dict[str, Recipe]] = {
     "DQN": {
         "env": _DQN,
-        "factored": _DQN_FACTORED,
+        "many_dimensions": _DQN_WIDE,
         "atari": _DQN_ON_ATARI,
         "log": _DQN_ON_A_LOG,
         "log_without_folds": _CQL,
     },
-    "PQN": dict.fromkeys(("env", "factored", "atari"), _PQN),
+    "PQN": dict.fromkeys(("env", "many_dimensions", "atari"), _PQN),
     "NeuralTD": {
         "process": _TD_AS_IN_THE_PAPER,
         **dict.fromkeys(("env", "atari", "log", "log_without_folds"), _TD_ON_RAW_OBSERVATIONS),
     },
 }
-"""By the module's name, and then by the `kind` of the datamodule, or for factored actions."""
+"""By the module's name, and then by the `kind` of the datamodule, or of its actions."""

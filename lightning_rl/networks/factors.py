@@ -36,9 +36,11 @@ class Factors(nn.Module):
             count * (_TERMS if is_curve else size) for count, size, is_curve in self.runs
         ]
         self.in_features = sum(self.widths)
-        # The factor makes up for the mean over the dimensions, which shrinks each one's gradient.
+        # The mean over the dimensions shrinks each one's gradient. With a larger gain, Adam's
+        # jitter would drown the small differences between neighbouring values.
+        gain = 0.4 * len(sizes) ** 0.5
         for size in {size for _, size, is_curve in self.runs if is_curve}:
-            self.register_buffer(f"curves_{size}", 2 * len(sizes) ** 0.5 * smooth_curves(size))
+            self.register_buffer(f"curves_{size}", gain * smooth_curves(size))
 
     def curves(self, size: int) -> Tensor:
         return getattr(self, f"curves_{size}")
@@ -48,9 +50,10 @@ class Factors(nn.Module):
         pieces, first = list(outputs.split(self.widths, -1)), int(relative)
         for index, (count, size, is_curve) in enumerate(self.runs):
             if is_curve:
-                terms = pieces[index].unflatten(-1, (count, -1))
+                # If contiguous, all rows are one product, and not a small one each.
+                terms = pieces[index].unflatten(-1, (count, -1))[..., first:].contiguous()
                 with full_precision(terms):
-                    pieces[index] = (terms[..., first:] @ self.curves(size)[first:]).flatten(-2)
+                    pieces[index] = (terms @ self.curves(size)[first:]).flatten(-2)
         return torch.cat(pieces, -1) if pieces[1:] else pieces[0]
 
 

@@ -66,7 +66,7 @@ def test_an_env_without_pictures_still_scores(env, capsys):
     main(PLAY)
     output = capsys.readouterr()
     assert "Mean score: 7" in output.out
-    assert "gives no pictures" in output.err
+    assert "gives no images" in output.err
     assert not Path("play.gif").exists()
 
 
@@ -118,5 +118,5 @@ def test_clips_reach_tensorboard():
     image, _ = EventAccumulator(logger.log_dir).Reload().Images("val/episode")
     assert image.step == 16
     assert Image.open(io.BytesIO(image.encoded_image_string)).n_frames > 3
-    with pytest.raises(ConfigurationError, match="gives no pictures"):
+    with pytest.raises(ConfigurationError, match="gives no images"):
         fit(OnlineDataModule(Counter, total_env_steps=16), EpisodeClip(), logger=logger)
