@@ -52,6 +52,7 @@ CASES = {
         partial(online, "CartPole-v1"),
         partial(DQN, distribution=ImplicitQuantiles, munchausen=Munchausen()),
     ),
+    "factored": (partial(online, "Pendulum-v1"), DQN),
     "log": (log, DQN),
     "pqn": (rollouts, PQN),
     "memory": (rollouts, partial(PQN, memory_size=8)),
@@ -102,7 +103,7 @@ def whole_life(case):
     assert_same(model.cpu().state_dict(), resumed.state_dict())
 
 
-VARIANTS = "tree", "rainbow", "iqn", "memory", "projected td"
+VARIANTS = "tree", "rainbow", "iqn", "factored", "memory", "projected td"
 
 
 @pytest.mark.parametrize(

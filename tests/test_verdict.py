@@ -8,6 +8,7 @@ import gymnasium as gym
 import lightning as L
 import numpy as np
 import pytest
+from lightning.pytorch.callbacks import ModelCheckpoint
 from PIL import Image
 from scipy import stats
 
@@ -96,11 +97,19 @@ def test_a_fit_and_a_test_end_with_the_score_beside_a_random_policys(capsys):
     assert "The test took 500 env steps" in said
 
 
+def test_a_test_on_a_loader_repeats_no_verdict(capsys):
+    model = fitted(400)
+    capsys.readouterr()
+    model.trainer.test(model, iter([model.trainer.datamodule.replay_buffer[:4]]))
+    assert "scores" not in capsys.readouterr().out
+
+
 def test_the_verdict_is_of_the_best_weights_and_leaves_the_last(capsys):
     def spoil(trainer, model, _):
         model.network.layers[-1].bias.data[2] = 99 if trainer.global_step < 20 else -99
 
-    model = fitted(2000, AfterUpdate(spoil), RunCheckpoints("run"), bonus=1)
+    savers = ModelCheckpoint("others", save_last=True), RunCheckpoints("run")
+    model = fitted(2000, AfterUpdate(spoil), *savers, bonus=1)
     assert "best.ckpt scores 10 in each" in capsys.readouterr().out
     assert model.act([0]) == 0
 

@@ -52,6 +52,13 @@ def test_demonstrations_are_learnt_and_imitated_before_the_first_action():
     assert not batches[-1].imitation.any()
 
 
+def test_the_validation_of_demonstrations_is_not_repeated_under_a_plateau():
+    write_log(np.ones(40, int))
+    model = DQN((1,), 2, lr_scheduler=torch.optim.lr_scheduler.ReduceLROnPlateau)
+    data = online(model=model, demonstrations="log.csv").trainer.datamodule
+    assert len(data.state_dict()["ledger"]["curve"]["validation"]) <= 12
+
+
 def test_a_run_with_demonstrations_resumes_exactly():
     write_log(np.arange(45) % 2)
     run = partial(online, demonstrations="log.csv", model=None)

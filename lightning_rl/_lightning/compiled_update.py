@@ -66,6 +66,7 @@ class CompiledUpdate:
         if to_any or (not self._is_asked_for and (reason or has_changed)):
             self._step_aside(reason or "the model or the Trainer has changed during the run")
         elif reason is None:
+            optimizer.zero_grad()  # A graph sets only the gradients of the weights that learn.
             self._route = self._whole_update
         elif self._route != self._loss_alone:
             announce(self._trainer, f"compile_update compiles only the loss, as {reason}.")

@@ -104,6 +104,7 @@ class Snapshot:
         tables = [table for p in parts for table in (p._parameters, p._buffers, p._modules)]
         # The plain layers have no setting that a schedule would change.
         ours = [vars(part) for part in parts[1:] if type(part) not in _PLAIN_LAYERS]
+        ours += [vars(rule)] if (rule := getattr(module, "munchausen", None)) else []
         self._views = [callbacks, *(table.values() for table in (*ours, *tables) if table)]
         self._layers, self._owners = [*map(vars, parts)], [*map(vars, (module, *callbacks))]
         self._sized = [*forward_hooks(*parts), *backward_hooks(*parts), *self._layers[1:]]

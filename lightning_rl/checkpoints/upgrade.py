@@ -54,10 +54,10 @@ _FIELDS_OF_STEPS = (
 
 def checkpoint(content: State, section: State) -> None:
     """`section` is the checkpoint's own."""
+    section.update({"is_compiled": False, "starts_warm": False} | section)
     if section["format_version"] >= FORMAT_VERSION:
         return
     section.update(format_version=FORMAT_VERSION, needs_mask=False, seen_episodes=None)
-    section.update(is_compiled=False, starts_warm=False)
     if best := section.get("best"):
         best.setdefault("mode", "min" if best["monitor"].endswith(("error", "loss")) else "max")
     section["is_cut"] = section.pop("has_gap", False) or section.get("is_cut", False)
@@ -81,9 +81,9 @@ def data_state(state: State) -> None:
     if "first_budget" not in state:
         _data_settings(settings := state["settings"])
         state["first_budget"] = settings.get("total_env_steps") or settings["total_updates"]
-        if "pace" in state:
-            state["pace"].setdefault("steps_stored", 0)
-            state["ledger"] = {"curve": {}}
+    if "pace" in state:
+        state["pace"].setdefault("steps_stored", 0)
+        state.setdefault("ledger", {"curve": {}})
 
 
 def _data_settings(settings: State) -> None:

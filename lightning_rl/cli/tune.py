@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lightning_rl._utils import files
-from lightning_rl._utils.config_files import dump, load_yaml, read_config
+from lightning_rl._utils.config_files import dump, leaves, load_yaml, read_config
 from lightning_rl._utils.sizes import require_size
 from lightning_rl.checkpoints.trust import users_modules
 from lightning_rl.cli import main
@@ -87,19 +87,19 @@ def _space(path: str | None, plan: Study, line: CommandLine) -> tuple[Space, int
         raise ConfigurationError(
             "tune compares the scores of a DQN or a PQN in an env. For other runs, use `study`."
         )
-
-    def check(space: Space) -> None:
+    if line.value("trainer.limit_val_batches") == 0:
+        raise ConfigurationError("tune scores by evaluation. Remove trainer.limit_val_batches=0.")
+    if path is not None:
+        space = read_space(path)
         ends = ({key: ends_of(each)[end] for key, each in space.items()} for end in (0, 1))
         points = [point_of(params, "") for params in ends]
         runner.check_points(dataclasses.replace(plan, points=points), parse_fit_arguments)
-
-    if path is not None:
-        check(space := read_space(path))
         return space, built.data.total_env_steps
     network = built.model.hparams["network"].get("init_args", {})
     space = usual_space(module, len(network.get("hidden_sizes", ())))
     # A flag is the user's choice, and a config is where the search starts.
-    fixed = {*line.flags, *["model.network.hidden_sizes"] * ("hidden_sizes" not in network)}
+    fixed = {key for key, _ in leaves(dict.fromkeys(line.flags))}
+    fixed |= set() if "hidden_sizes" in network else {"model.network.hidden_sizes"}
     fixed |= {"epsilon.end"} if line.value("model.noisy_std") else set()
     for key in (space := {k: each for k, each in space.items() if k not in fixed}).copy():
         with contextlib.suppress(ConfigurationError):  # A part of the user's may lack the setting.

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
@@ -17,11 +18,11 @@ from lightning_rl.checkpoints.loading import load_datamodule
 from lightning_rl.checkpoints.specs import plain_or_named
 from lightning_rl.checkpoints.supervision import say_inexact
 from lightning_rl.data.collector import LateRestartCollector, LeanCollector
+from lightning_rl.data.evaluation.curve import Curve
 from lightning_rl.data.evaluation.episodes import film_episode
 from lightning_rl.data.evaluation.evaluator import Evaluator
 from lightning_rl.data.evaluation.judging import Judging, Ledger
 from lightning_rl.data.evaluation.scores import FinalInfo, Scoreboard
-from lightning_rl.data.evaluation.verdict import Curve
 from lightning_rl.data.fixed_policies import uniform_policy
 from lightning_rl.data.pace import Pace
 from lightning_rl.data.saved import rebuilt_arguments
@@ -123,7 +124,7 @@ class ActingDataModule(StreamDataModule):
 
     def setup(self, stage: str) -> None:
         self._meet_module(self.spaces.description)
-        self._saved_pace = None
+        self._saved_pace = self._evaluator.latest = None
         self._choose_policies()
         self._eval_env.use_workers(
             self._env.workers, one_env_each=self._env.workers == self.num_envs
@@ -247,7 +248,7 @@ class ActingDataModule(StreamDataModule):
             mine = self._evaluator.play(
                 trainer, greedy, self.seed, self._episode_cap(), self.first_budget
             )
-            if is_fitting(trainer) and not trainer.sanity_checking:
+            if is_fitting(trainer) and not trainer.sanity_checking and self._evaluator.latest:
                 self._ledger.add(self._evaluator.latest, self.env_steps)
             return mine
         return self._evaluator.values(trainer, self._policy, self.seed, self._gamma)
@@ -257,12 +258,10 @@ class ActingDataModule(StreamDataModule):
         trainer, self._has_trained = self.trainer, True
         if self._validates_by_default and self._evaluator.val_episodes == "auto":
             self._usual_interval = self._usual_interval or trainer.val_check_batch or 0
-            if not any(each.reduce_on_plateau for each in trainer.lr_scheduler_configs):
-                trainer.val_check_batch = self._ledger.interval(
-                    self._usual_interval, self.env_steps
-                )
-            if self._is_worth_validating():
-                trainer.val_check_batch = 1
+            is_watched = any(each.reduce_on_plateau for each in trainer.lr_scheduler_configs)
+            is_due = is_watched or self._ledger.can_afford(self.env_steps)
+            interval = self._usual_interval if is_due else sys.maxsize
+            trainer.val_check_batch = 1 if self._is_worth_validating() else interval
 
     def _is_worth_validating(self) -> bool:
         """After the batch that is being made, whatever the interval."""

@@ -84,6 +84,9 @@ def _require_agreeing(given: Mapping[str, Any]) -> None:
         "demonstrations need the default buffer and no fixed policy. Remove one of them.": (
             given["demonstrations"] is not None and (has_policy or places[0])
         ),
+        "demonstrations mark the batches of our own DQN. Remove as_tensordict.": (
+            given["demonstrations"] is not None and given["as_tensordict"]
+        ),
         "single_instance allows one env. Set num_envs to 1.": (
             given["single_instance"] and given.get("num_envs", 1) > 1
         ),

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, Literal
@@ -22,18 +21,17 @@ from lightning_rl.callbacks.conservative import FeatureSelection, PenaltyDecay
 from lightning_rl.callbacks.target_update import TargetUpdate, require_target_update
 from lightning_rl.distributions import ReturnDistribution
 from lightning_rl.errors import ConfigurationError, require_between, require_choice
+from lightning_rl.modules import dqn_settings
 from lightning_rl.modules.fold_losses import members_loss
 from lightning_rl.modules.q_module import EPSILON_WITHOUT_SCHEDULE, QModule
 from lightning_rl.modules.recipes import RECIPES, Recipe
 from lightning_rl.networks.building import (
     build_q_network,
     distribution_from,
-    is_dense,
     module_from,
     parts_unfit_for,
     require_outputs,
 )
-from lightning_rl.networks.conv import ConvNet
 from lightning_rl.networks.factors import Level
 from lightning_rl.networks.folds import Folds
 from lightning_rl.networks.inference import evaluating, run_network
@@ -45,12 +43,6 @@ from lightning_rl.policies import EpsilonGreedy
 from lightning_rl.q_learning import Augmentation, Munchausen
 from lightning_rl.types import Auto, Episodes, HeldOut, Transition, Update
 
-_LOSSES = {"squared": F.squared_loss, "huber": F.huber_loss}
-_WITH_FOLDS = {
-    **dict.fromkeys(("noisy_std", "distribution", "munchausen", "augmentation")),
-    **{"dueling": False, "cql_alpha": 0.0, "target_rule": "double"},
-}
-_LARGE_IMAGE = 36
 _UPDATES_BETWEEN_SCALINGS = 16
 _UPDATES_BETWEEN_GATHERS = 64
 
@@ -149,8 +141,10 @@ class DQN(QModule):
         )
         self._policies = self.greedy_policy, self.behaviour_policy
         self._act_with = require_choice("act_with", act_with, ("online", "target"))
-        arguments["munchausen"] = _as_settings("munchausen", munchausen, Munchausen)
-        arguments["augmentation"] = _as_settings("augmentation", augmentation, Augmentation)
+        arguments["munchausen"] = dqn_settings.as_settings("munchausen", munchausen, Munchausen)
+        arguments["augmentation"] = dqn_settings.as_settings(
+            "augmentation", augmentation, Augmentation
+        )
         sizes = {"observation_shape": self.observation_shape, "num_actions": self.num_actions}
         self._take_arguments(arguments | sizes)
 
@@ -181,11 +175,9 @@ class DQN(QModule):
         q = self._q_values(outputs)
         taken = F.action_value(q, action, self.sizes)
         if self.distribution is None:
-            value = (
-                self._level.takes_the_mean(taken / unit, batch.weight)
-                if self._level
-                else taken / unit
-            )
+            value = taken / unit
+            if level := self._level:
+                value = level.takes_the_mean(value, batch.weight)
             losses, error = self.td_loss(value, target / unit), (taken - target) / unit
         else:
             losses = error = self.distribution.loss(F.action_value(outputs, action), target)
@@ -207,11 +199,10 @@ class DQN(QModule):
             if callable(rule := self.target_rule):
                 return rule(batch, discount, online, frozen)
             evaluator = (online if rule == "reversed_double" else frozen)(batch.next_observation)
-            if level := self._level:  # It is not frozen, or it would take a long run to settle.
+            if (level := self._level) and rule != "reversed_double":
+                # It is not frozen, or it would take a long run to settle.
                 lead = level() - self.target_network.level()  # type: ignore[operator]
-                evaluator = evaluator + (rule != "reversed_double") * lead * reward_unit(
-                    self.network
-                )
+                evaluator = evaluator + lead * reward_unit(self.network)
             selector = evaluator
             if rule != "max":
                 selector = (online if rule == "double" else frozen)(batch.next_observation)
@@ -268,9 +259,8 @@ class DQN(QModule):
         if callable(self.target_rule):  # It may add anything.
             return math.inf
         if self.munchausen is not None:
-            largest_reward += self.munchausen.most(self.num_outputs) * float(
-                reward_unit(self.network)
-            )
+            unit = float(reward_unit(self.network))
+            largest_reward += self.munchausen.most(self.num_outputs) * unit
         return super()._largest_return(largest_reward)
 
     def _evaluate(self, stage: str, batch: Episodes | HeldOut | Transition) -> None:
@@ -286,44 +276,16 @@ class DQN(QModule):
 
     def _giving_way(self, recipe: Recipe, given: Mapping[str, Any]) -> Recipe:
         recipe = {**recipe, "ordered": self._ordered_by_default}
-        if given.get("folds"):
-            recipe |= {
-                name: RECIPES["DQN"]["log"][name]
-                for name in ("network", *_WITH_FOLDS.keys() & recipe)
-            }
-        elif recipe["folds"] and ("folds" in given or self._against_folds(given)):
-            recipe |= RECIPES["DQN"]["log_without_folds"]
-        if "network" in given:
-            if self._open.intersection(self._of_the_weights):
-                shapes = self.observation_shape, self.num_outputs
-                recipe |= parts_unfit_for(given["network"], *shapes)
-        elif given.get("scale_observations") is False and recipe["scale_observations"]:
-            shape = self.observation_shape
-            if isinstance(shape, tuple) and len(shape) == 3 and min(shape[1:]) >= _LARGE_IMAGE:
-                recipe["network"] = ConvNet  # It scales pixels itself.
-        if "loss" in given or not isinstance(given.get("target_rule", ""), str):
-            recipe["distribution"] = None
-        inside = getattr(given.get("network"), "distribution", None)
-        if given.get("distribution", recipe["distribution"]) or inside:
-            recipe["loss"] = None
-        if "scale_rewards" in self._open and given.get("distribution") is not None:
-            recipe["scale_rewards"] &= distribution_from(given["distribution"]).suits_any_unit
-        return recipe
-
-    def _against_folds(self, given: Mapping[str, Any]) -> str | None:
-        """The first of these arguments that only a single network can follow."""
-        clashing = [name for name, fit in _WITH_FOLDS.items() if given.get(name, fit) != fit]
-        if "network" in given and not is_dense(given["network"]):
-            clashing.append("a network other than a factory of an MLP or of Encoders")
-        if self._has_own_targets:
-            clashing.append("a rule of your own")
-        return next(iter(clashing), None)
+        recipe = dqn_settings.with_or_without_folds(recipe, given, self._has_own_targets)
+        if "network" in given and self._open.intersection(self._of_the_weights):
+            recipe |= parts_unfit_for(given["network"], self.observation_shape, self.num_outputs)
+        return dqn_settings.giving_way(recipe, given, self._open, self.observation_shape)
 
     def _build_network(self, settings: SimpleNamespace) -> None:
         self.gamma = require_between("gamma", settings.gamma, 0, 1)
         self._refuse_if_factored(folds=settings.folds, distribution=settings.distribution)
         if settings.folds:
-            if part := self._against_folds(vars(settings)):
+            if part := dqn_settings.against_folds(vars(settings), self._has_own_targets):
                 raise ConfigurationError(f"folds cannot be had with {part}. Remove one of them.")
             self.network = Folds(
                 lambda inputs, outputs: module_from(
@@ -399,24 +361,12 @@ class DQN(QModule):
 
     def _use_settings(self, settings: SimpleNamespace) -> None:
         super()._use_settings(settings)
-        loss, rule = settings.loss, settings.target_rule
-        inside, own_rule = self.distribution, callable(rule)
+        inside, own_rule = self.distribution, callable(settings.target_rule)
         self._refuse_if_factored(munchausen=settings.munchausen, cql_alpha=settings.cql_alpha)
         self._refuse_if_factored(distribution=inside, **{"A target_rule of your own": own_rule})
-        if not callable(rule):
-            require_choice("target_rule", rule, ("max", "double", "reversed_double"))
-        elif part := "munchausen" if settings.munchausen else self.distribution and "distribution":
-            raise ConfigurationError(
-                f"A target_rule of your own gives the whole target as one number, which leaves "
-                f"nothing for {part} to do. Remove {part}, or use 'max' or 'double'."
-            )
-        # The quantile losses are Huber's, so a config that names it may gain a distribution.
-        if self.distribution is not None and loss not in (None, "huber"):
-            given = "loss" if callable(loss) else f"loss={loss!r}"
-            raise ConfigurationError(f"A distribution has its own loss. Remove {given}.")
-        named = None if callable(loss) else require_choice("loss", loss or "squared", _LOSSES)
+        rule, loss = dqn_settings.rule_and_loss(settings, has_distribution=inside is not None)
         # Not by `setattr`, which would make a loss that is a module part of the weights.
-        vars(self).update(target_rule=rule, td_loss=_LOSSES[named] if named else loss)
+        vars(self).update(target_rule=rule, td_loss=loss)
         self.munchausen = Munchausen(**settings.munchausen) if settings.munchausen else None
         self.augmentation = Augmentation(**settings.augmentation) if settings.augmentation else None
         if self.augmentation is not None:
@@ -444,15 +394,3 @@ class DQN(QModule):
             require_target_update(self.trainer)
             if self.has_learnt and getattr(datamodule_of(self.trainer), "acts_with_module", False):
                 self._go_online()
-
-
-def _as_settings(name: str, given: Any, kind: Any) -> Any:
-    """A checkpoint keeps only the settings, and would lose a subclass's own code."""
-    if isinstance(given, Mapping):
-        given = kind(**given)
-    if type(given) is kind:
-        return asdict(given)
-    if given is None or (given == "auto" and kind is Augmentation):
-        return given
-    own = " Give one of your own to the datamodule, as its `transform`." * (kind is Augmentation)
-    raise ConfigurationError(f"{name} must be {kind.__name__}() or None, but is {given!r}.{own}")

@@ -12,12 +12,10 @@ from optuna.trial import FrozenTrial, TrialState
 from scipy import stats
 
 from lightning_rl._utils import files
-from lightning_rl.data.evaluation.verdict import Score
+from lightning_rl.data.evaluation.verdict import LEVEL, Score
 from lightning_rl.tuning.search import described
 from lightning_rl.tuning.space import Space
 from lightning_rl.types import Array
-
-_LEVEL = 0.025
 
 
 class Finalist(NamedTuple):
@@ -52,7 +50,7 @@ def winner(given: Finalist, others: Sequence[Finalist]) -> Finalist:
             x for each in (scores, baseline) for x in (each.mean(), each.std(ddof=1), len(each))
         ]
         test = stats.ttest_ind_from_stats(*summaries, equal_var=False, alternative="greater")
-        return test.pvalue < _LEVEL
+        return test.pvalue < LEVEL
 
     better = [each for each in others if np.isfinite(each.scores).all() and is_better(each.scores)]
     return max(better, key=lambda each: each.scores.mean(), default=given)

@@ -151,10 +151,23 @@ def freeze_a_layer(model):
     model.network.layers[0].requires_grad_(False)
 
 
-@pytest.mark.parametrize(("asked", "change"), [(True, change_gamma), ("auto", freeze_a_layer)])
+def warm_munchausen(model):
+    model.munchausen.temperature = 3.0
+
+
+@pytest.mark.parametrize(
+    ("asked", "change"),
+    [
+        (True, change_gamma),
+        (True, freeze_a_layer),
+        (True, warm_munchausen),
+        ("auto", freeze_a_layer),
+    ],
+)
 def test_a_change_during_the_run_is_followed(asked, change, traced_only, monkeypatch, capsys):
     monkeypatch.setattr("lightning_rl.modules.q_module._UPDATES_THAT_REPAY_COMPILING", 1)
-    assert_alike(*(run(on, *after_two(change), updates=6) for on in (asked, False)))
+    options = {"munchausen": Munchausen()} if change is warm_munchausen else {}
+    assert_alike(*(run(on, *after_two(change), updates=6, **options) for on in (asked, False)))
     assert (len(traced_only), len(notices(capsys))) == ((2, 0) if asked is True else (1, 1))
 
 

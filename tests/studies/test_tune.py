@@ -1,6 +1,7 @@
 """`tune`, in real processes."""
 
 import signal
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -37,6 +38,12 @@ def test_it_finds_what_matters_survives_a_failed_trial_and_writes_a_config(capsy
     with pytest.raises(SystemExit):
         main(["tune", *SMALL, "--trials=4", space("model.gamma: [0.5]")])
     assert "another space" in capsys.readouterr().err
+
+
+def test_a_flag_is_not_searched_however_it_is_spelt(monkeypatch):
+    monkeypatch.setattr("lightning_rl.cli.tune.Search", lambda *given: sys.exit(" ".join(given[2])))
+    with pytest.raises(SystemExit, match=r"^model\.optimizer\.lr data\.n_step epsilon\.end"):
+        main(["tune", *SMALL, "--model.init_args.gamma=0.9"])
 
 
 @pytest.mark.slow

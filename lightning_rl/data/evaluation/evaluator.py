@@ -39,6 +39,7 @@ class Evaluator:
     rollouts_per_probe: int = 1
     single_instance: bool = False
     epsilon: float = 0.0
+    latest: Played | None = None
     _envs: Envs | None = None
     _values: dict[Stream, KnownValues] = field(default_factory=dict)
 
@@ -74,9 +75,8 @@ class Evaluator:
         self, policy: Policy, seed: int, wanted: int | Allowance, cap: int | None
     ) -> Played:
         """Episodes that no validation has seen, on this rank only."""
-        return self._waves(policy, seed, Stream.VERDICT, wanted, cap, None, {"warn_if_cut": False})[
-            0
-        ]
+        options = {"warn_if_cut": False}
+        return self._waves(policy, seed, Stream.VERDICT, wanted, cap, None, options)[0]
 
     def _waves(
         self,

@@ -1,26 +1,26 @@
 """Evaluation over the course of a fit: what it may cost, and the verdict at its end."""
 
 import copy
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from lightning.pytorch import Trainer
 
 from lightning_rl._lightning.metrics import announce, log_scalars
 from lightning_rl.checkpoints import storing
 from lightning_rl.checkpoints.callback import RunCheckpoints
+from lightning_rl.data.evaluation.curve import Curve
 from lightning_rl.data.evaluation.episodes import Played
 from lightning_rl.data.evaluation.evaluator import Evaluator
 from lightning_rl.data.evaluation.spending import SHARE_OF_VALIDATIONS, Allowance
-from lightning_rl.data.evaluation.verdict import Curve, Score, in_words
+from lightning_rl.data.evaluation.verdict import Score, in_words
 from lightning_rl.types import Policy
 
 CURVE_NAME = "learning_curve.png"
 _SHARE_OF_THE_RESULT, _SHARE_OF_RANDOM = 0.06, 0.03
+_MOST_STEPS = 100_000  # Other ranks wait meanwhile.
 
 
 @dataclass
@@ -36,10 +36,9 @@ class Ledger:
         self.env_steps += self.latest_cost
         self.curve.validation.append([at_env_step, float(played.score.mean())])
 
-    def interval(self, usual: float, training_steps: int) -> float:
-        """The batches between validations: as usual, or none while one cannot be afforded."""
-        can_afford = self.env_steps + self.latest_cost <= SHARE_OF_VALIDATIONS * training_steps
-        return usual if can_afford else sys.maxsize
+    def can_afford(self, training_steps: int) -> bool:
+        """Whether one more validation would keep to their share."""
+        return self.env_steps + self.latest_cost <= SHARE_OF_VALIDATIONS * training_steps
 
 
 @dataclass
@@ -55,9 +54,9 @@ class Judging:
     def after_fit(
         self, policy: Policy, ledger: Ledger, env_steps: int, training_scores: Sequence[float]
     ) -> None:
-        saver = self.trainer.checkpoint_callback
-        best = saver.best_model_path if isinstance(saver, RunCheckpoints) else ""
-        with _weights_of(best, self.trainer.lightning_module):
+        savers = self.trainer.checkpoint_callbacks
+        best = next((s.best_model_path for s in savers if isinstance(s, RunCheckpoints)), "")
+        with _weights_of(best, self.trainer):
             played = self._play(policy, _SHARE_OF_THE_RESULT * env_steps)
         baseline = self._play(self.random, _SHARE_OF_RANDOM * env_steps)
         score, random = Score(played.score), Score(baseline.score)
@@ -73,7 +72,8 @@ class Judging:
             ledger.curve.draw(Path(best).with_name(CURVE_NAME), score, random, env_steps)
 
     def after_test(self) -> None:
-        played = self.evaluator.latest
+        if (played := self.evaluator.latest) is None:  # The test had a loader of its own.
+            return
         steps, count = played.env_steps.sum(), len(played.score)
         wanted = (
             Allowance(0, max(count, 40), steps) if self.evaluator.test_episodes == "auto" else count
@@ -86,15 +86,19 @@ class Judging:
         )
 
     def _play(self, policy: Policy, steps: float) -> Played:
-        return self.evaluator.play_alone(policy, self.seed, Allowance(steps), self.cap)
+        allowance = Allowance(min(steps, _MOST_STEPS))
+        return self.evaluator.play_alone(policy, self.seed, allowance, self.cap)
 
 
 @contextmanager
-def _weights_of(path: str, module: Any) -> Iterator[None]:
-    final = copy.deepcopy(module.state_dict())
+def _weights_of(path: str, trainer: Trainer) -> Iterator[None]:
+    """On the run's device, from which Lightning has already moved the module."""
+    module = trainer.lightning_module
+    final, device = copy.deepcopy(module.state_dict()), module.device
     try:
         if path:
             module.load_state_dict(storing.read_file(path)["state_dict"], strict=False)
+        module.to(trainer.strategy.root_device)
         yield
     finally:
-        module.load_state_dict(final)
+        module.to(device).load_state_dict(final)
