@@ -10,6 +10,7 @@ from lightning_rl.envs.source import EnvSource
 from lightning_rl.errors import ConfigurationError, require_between
 from lightning_rl.networks.encoders import has_screens
 from lightning_rl.spaces import Spaces
+from lightning_rl.spaces.actions import FEW_DIMENSIONS
 
 BUDGET = 100_000
 EPISODE_CAP = 27_000
@@ -137,10 +138,12 @@ def for_online(
     }
     if spaces.factors and not is_fixed:
         derived["warmup_env_steps"] = max(warmup, min(budget // 10, 10_000))
-        # Long returns blur fine settings, and only the tasks that take long runs need them.
-        derived["n_step"] = min(derived["n_step"], budget // _BUDGET_FOR_EACH_STEP)
+        dimensions = len(spaces.factors.is_box)
+        # Long returns blur what one dimension did, and only tasks that take long runs need them.
+        most = _N_STEP if dimensions <= FEW_DIMENSIONS else 12 // dimensions
+        derived["n_step"] = min(derived["n_step"], most, budget // _BUDGET_FOR_EACH_STEP)
         # Many held forces throw a body over, and it then learns to move on its back.
-        derived["warmup_hold"] = max(1, _HOLD // len(spaces.factors.is_box) ** 2) if holds else 1
+        derived["warmup_hold"] = max(1, _HOLD // dimensions**2) if holds else 1
     if env.is_atari:
         derived |= _ON_ATARI | {"warmup_env_steps": min(6_400, budget // 5)}
         derived["buffer_size"] = min(budget, _MOST_TRANSITIONS)

@@ -18,7 +18,7 @@ from lightning_rl.networks.inference import first_weight, run_network
 from lightning_rl.networks.numpy_route import preferences
 from lightning_rl.policies import NEEDS_MASK, Uniform
 from lightning_rl.spaces import Description, Spaces
-from lightning_rl.spaces.actions import BINS, Dimensions
+from lightning_rl.spaces.actions import BINS, FEW_DIMENSIONS, Dimensions
 from lightning_rl.spaces.inputs import require_finite_rows
 from lightning_rl.types import Array, NumActions
 
@@ -129,7 +129,8 @@ class Chooser(ValueModule):
 
     @property
     def recipe(self) -> Recipe:
-        return self._recipes["many_dimensions" if len(self.sizes or ()) > 3 else self._kind]
+        has_many = len(self.sizes or ()) > FEW_DIMENSIONS
+        return self._recipes["many_dimensions" if has_many else self._kind]
 
     @property
     def _factors(self) -> Dimensions | None:

@@ -38,7 +38,7 @@ class Factors(nn.Module):
         self.in_features = sum(self.widths)
         # The mean over the dimensions shrinks each one's gradient. With a larger gain, Adam's
         # jitter would drown the small differences between neighbouring values.
-        gain = 0.4 * len(sizes) ** 0.5
+        gain = 0.4 * max(len(sizes) - 1, len(sizes) ** 0.5)
         for size in {size for _, size, is_curve in self.runs if is_curve}:
             self.register_buffer(f"curves_{size}", gain * smooth_curves(size))
 

@@ -18,6 +18,8 @@ from lightning_rl.types import Array
 
 BINS = 33
 """The evenly spaced values that each dimension of a Box can take."""
+FEW_DIMENSIONS = 3
+"""With more, the default network is wider and its returns are shorter."""
 
 
 class Part:
