@@ -199,10 +199,6 @@ class DQN(QModule):
             if callable(rule := self.target_rule):
                 return rule(batch, discount, online, frozen)
             evaluator = (online if rule == "reversed_double" else frozen)(batch.next_observation)
-            if (level := self._level) and rule != "reversed_double":
-                # It is not frozen, or it would take a long run to settle.
-                lead = level() - self.target_network.level()  # type: ignore[operator]
-                evaluator = evaluator + lead * reward_unit(self.network)
             selector = evaluator
             if rule != "max":
                 selector = (online if rule == "double" else frozen)(batch.next_observation)
