@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lightning_rl.networks.layers import full_precision
 
 _TERMS = 7
+_GAIN = 0.4  # With more, Adam's jitter drowns the small differences between neighbouring values.
 _PACE_OF_THE_LEVEL = 100
 
 
@@ -36,11 +37,8 @@ class Factors(nn.Module):
             count * (_TERMS if is_curve else size) for count, size, is_curve in self.runs
         ]
         self.in_features = sum(self.widths)
-        # The mean over the dimensions shrinks each one's gradient. With a larger gain, Adam's
-        # jitter would drown the small differences between neighbouring values.
-        gain = 0.4 * max(len(sizes) - 1, len(sizes) ** 0.5)
         for size in {size for _, size, is_curve in self.runs if is_curve}:
-            self.register_buffer(f"curves_{size}", gain * smooth_curves(size))
+            self.register_buffer(f"curves_{size}", _GAIN * smooth_curves(size))
 
     def curves(self, size: int) -> Tensor:
         return getattr(self, f"curves_{size}")
