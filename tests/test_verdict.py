@@ -97,6 +97,13 @@ def test_a_fit_and_a_test_end_with_the_score_beside_a_random_policys(capsys):
     assert "The test took 500 env steps" in said
 
 
+def test_scores_from_an_earlier_evaluation_env_do_not_keep_best_ckpt():
+    fitted(200, RunCheckpoints("run"), data={"eval_env_kwargs": {"wage": 100}})
+    later = {"eval_env_kwargs": {"wage": 2}, "env_steps_per_collect": 4}
+    fitted(400, saver := RunCheckpoints("run"), data=later, ckpt_path="run/last.ckpt")
+    assert (saver.best["score"], saver.best["env_steps"]) == (10, 400)
+
+
 def test_a_test_on_a_loader_repeats_no_verdict(capsys):
     model = fitted(400)
     capsys.readouterr()

@@ -23,6 +23,7 @@ from lightning_rl.errors import (
     suggestion,
 )
 
+_OF_THE_EVAL_ENV = "eval_env", "eval_env_kwargs"
 _USUAL_MODES = {"val/return": "max", "val/error": "min", "val/estimate": "max"}
 
 
@@ -196,13 +197,18 @@ class RunCheckpoints(FoundByName):
         if earlier and (earlier["monitor"], earlier["mode"]) != (monitor, mode):
             announce(trainer, f"\nFrom here on, best.ckpt is chosen by the {mode} of {monitor}.")
             earlier = None
+        settings = getattr(datamodule_of(trainer), "hparams", {})
+        place = {name: str(settings[name]) for name in _OF_THE_EVAL_ENV if settings.get(name)}
+        if earlier and place != {k: v for k, v in earlier.items() if k in _OF_THE_EVAL_ENV}:
+            announce(trainer, "\nFrom here on, best.ckpt is chosen in the new evaluation env.")
+            earlier = None
         if self._takes_the_latest(trainer, monitor):
             earlier = None
         sign = 1 if mode == "max" else -1
         if math.isnan(score) or (earlier and sign * score < sign * earlier["score"]):
             return None
         best = {"monitor": monitor, "mode": mode, "score": score, "updates": trainer.global_step}
-        return {**best, "env_steps": getattr(datamodule_of(trainer), "env_steps", None)}
+        return {**best, **place, "env_steps": getattr(datamodule_of(trainer), "env_steps", None)}
 
     def _takes_the_latest(self, trainer: Trainer, monitor: str) -> bool:
         return not self._monitor and monitor in getattr(trainer.lightning_module, "only_shown", ())

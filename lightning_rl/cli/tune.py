@@ -136,7 +136,10 @@ def _conclude(search: Search, options: Any, is_on_cpu: bool) -> None:
     best = outcome.winner(finalists[0], finalists[1:])
     verdict = f"Trial {best.number} beats the given settings. best.yaml has its settings."
     if not best.number:
-        verdict = "There is no gain over the given settings, so best.yaml has those."
+        verdict = (
+            f"These {len(seeds)} seeds show no gain over the given settings, so best.yaml has "
+            "those. More --seeds can show a smaller gain."
+        )
     print(report := "\n".join([*map(str, finalists), verdict]))
     files.write_text(report + "\n", out / "result.txt")
     parser, arguments = make_parser("fit"), plan.arguments(point_of(best.params, ""))[1:]

@@ -42,8 +42,9 @@ class Part:
         low, high = self.low[dimension].item(), self.high[dimension].item()
         if not math.isfinite(high - low):
             raise ConfigurationError(
-                f"The env's {self.name} are not bounded, and Q-learning chooses among values "
-                "between two bounds. Give the Box a finite low and high, or wrap the env: "
+                f"The env's {self.name} are not bounded in dimension {dimension}, and Q-learning "
+                "chooses among values between two bounds. Give the Box a finite low and high, or "
+                "wrap the env: "
                 "gymnasium.wrappers.TransformAction(env, lambda action: action, bounded_box)."
             )
         is_whole = self.dtype.kind != "f"

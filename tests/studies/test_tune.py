@@ -49,7 +49,7 @@ def test_a_flag_is_not_searched_however_it_is_spelt(monkeypatch):
 @pytest.mark.slow
 def test_where_no_setting_matters_it_reports_no_gain(capsys):
     main(["tune", *SMALL[:-2], "--data.env_kwargs.noise=1", "--trials=8"])
-    assert "There is no gain over the given settings" in capsys.readouterr().out
+    assert "show no gain over the given settings" in capsys.readouterr().out
     assert "gamma: auto" in Path("out/best.yaml").read_text()
 
 
