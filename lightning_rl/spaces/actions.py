@@ -190,7 +190,7 @@ class JointActions:
         """From a mask for each dimension, or one over all combinations."""
         given = _side_by_side(given, self._parts)
         if self.is_of_single_choices(np.shape(given)):
-            return as_mask(given, sum(self._sizes), name)[self.mask_entries].all(axis=1)
+            return np.asarray(as_mask(given, sum(self._sizes), name)[self.mask_entries].all(axis=1))
         if np.size(given) != len(self.table):
             raise ConfigurationError(
                 f"{name} has {np.size(given)} entries. Give it {sum(self._sizes)}, for the choices "
