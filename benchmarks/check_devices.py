@@ -147,7 +147,7 @@ def buffer_on_the_device(machine: Machine) -> tuple[bool, str]:
 
 
 def pqn_with_memory(machine: Machine) -> tuple[bool, str]:
-    flags = ["--config=pqn/cartpole", "--model.memory_size=32", "--data.total_env_steps=60000"]
+    flags = ["--config=pqn/memory", "--data.env=CartPole-v1", "--data.total_env_steps=60000"]
     _finish(machine.start("pqn", *flags))
     passes, figure = _has_learnt("pqn")
     return passes, f"On {machine.ranks} rank(s), {figure}"
