@@ -127,7 +127,7 @@ def draw(rows: list[dict[str, Any]], path: Path) -> None:
             colour = f"C{contenders.index(who := row['run'][1])}"
             (lines[who],) = axes.plot(seconds, scores, ".-", color=colour)
         axes.axhline(MARKS[name], color="0.5", linestyle="--")
-        axes.set(title=ALL[name].env, xlabel="processor seconds", ylabel="return", xscale="log")
+        axes.set(title=ALL[name].env, xlabel="processor seconds", ylabel="return")
         axes.legend(lines.values(), lines.keys(), frameon=False)
     figure.savefig(path)
 
