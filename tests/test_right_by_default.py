@@ -233,7 +233,8 @@ def test_an_atari_id_gets_the_atari_recipe():
     assert_within(stated, data.hparams)
     assert_within(config["model"]["init_args"], model.hparams)
     assert_within(config["target_update"], model.recipe["target_update"])
-    assert_within(config["epsilon"], vars(EpsilonDecay(**model.recipe["epsilon"])))
+    # A start that is left open is 1 for weights that have not learnt.
+    assert config["epsilon"] == {"start": 1} | model.recipe["epsilon"]
 
 
 # What the module supplies
