@@ -64,6 +64,7 @@ nav:
       - Datamodules: reference/data.md
       - Callbacks: reference/callbacks.md
       - Networks and rules: reference/parts.md
+      - Study files: reference/studies.md
       - Limits: limits.md
       - Performance: performance.md
       - Changelog: CHANGELOG.md

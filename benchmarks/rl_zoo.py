@@ -1,4 +1,4 @@
-"""RL Zoo's DQN recipes in Stable-Baselines3, and here as docs/translation.md translates them.
+"""RL Zoo's DQN recipes in Stable-Baselines3, and here as examples/translate_sb3.py translates them.
 
 python -m benchmarks.rl_zoo
 
@@ -9,7 +9,6 @@ and scores between its lowest and its highest score.
 import argparse
 import json
 import logging
-import re
 import sys
 import tempfile
 from collections.abc import Callable
@@ -26,9 +25,9 @@ from stable_baselines3.common.env_util import make_vec_env
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 
+from examples.translate_sb3 import translate
 from lightning_rl.cli.trainer_cli import TrainerCLI
 
-PAGE = Path(__file__).parent.parent / "docs" / "translation.md"
 _EVALUATION_SEEDS = range(10_000, 10_020)
 
 # The figures of hyperparams/dqn.yml in DLR-RM/rl-baselines3-zoo, at commit 22e3ff2.
@@ -50,18 +49,6 @@ RECIPES: dict[str, dict[str, Any]] = {
     env: {"env": env, "net_arch": [256, 256]} | {key: row[i] for key, row in _SETTINGS.items()}
     for i, env in enumerate(_ENVS)
 }
-
-
-def examples(language: str) -> list[str]:
-    """The page's blocks of code in this language."""
-    return re.findall(rf"```{language}\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)
-
-
-def translator() -> Callable[..., dict[str, Any]]:
-    """The page's own function, so that what is measured is what a reader gets."""
-    names: dict[str, Any] = {}
-    exec(examples("python")[0], names)
-    return names["translate"]
 
 
 @dataclass
@@ -170,7 +157,7 @@ def main() -> None:
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     recipe = RECIPES[args.env]
-    config = translator()(**recipe)
+    config = translate(**recipe)
     their_scores, our_scores, same_counts = [], [], 0
     print("| Seed | Library | Updates | Target moves | At SB3's updates | Score |")
     print("| --- " * 6 + "|")

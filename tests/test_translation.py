@@ -1,9 +1,8 @@
-"""docs/translation.md, read from the page and run beside Stable-Baselines3."""
+"""The translation of settings and its page, beside Stable-Baselines3."""
 
 import inspect
 import math
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,12 +11,13 @@ from stable_baselines3 import DQN as SB3DQN
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from torch import nn
 
-from benchmarks.rl_zoo import PAGE, RECIPES, examples, run_ours, run_sb3, translator
-from lightning_rl.cli.trainer_cli import parse_fit_arguments
+from benchmarks.rl_zoo import RECIPES, run_ours, run_sb3
+from examples.translate_sb3 import translate
+from tests.helpers import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore:LightningCLI's args parameter")
 
-translate = translator()
+PAGE = (ROOT / "docs" / "translation.md").read_text(encoding="utf-8")
 SMALL = {"net_arch": [16], "batch_size": 16}
 ROUNDS_OF_EIGHT = {
     **SMALL,
@@ -33,7 +33,7 @@ ROUNDS_OF_EIGHT = {
 
 
 def table_under(heading):
-    section = PAGE.read_text(encoding="utf-8").split(f"## {heading}\n")[1].split("\n## ")[0]
+    section = PAGE.split(f"## {heading}\n")[1].split("\n## ")[0]
     return [row.split(" | ") for row in re.findall(r"^\| (.*) \|$", section, re.MULTILINE)[2:]]
 
 
@@ -53,13 +53,9 @@ def run_both(recipe):
     return theirs, ours
 
 
-def test_the_configs_are_what_the_function_gives():
-    texts = [*examples("yaml"), yaml.safe_dump(translate(**RECIPES["CartPole-v1"]))]
-    for number, text in enumerate(texts):
-        Path(f"{number}.yaml").write_text(text, encoding="utf-8")
-    parsed = parse_fit_arguments([["--config", f"{number}.yaml"] for number in range(len(texts))])
-    settings = [{**each.as_dict(), "config": None} for each in parsed]
-    assert settings[:1] == settings[1:]
+def test_the_pages_settings_are_the_zoos():
+    shown = yaml.safe_load(re.search(r"```yaml\n(.*?)```", PAGE, re.DOTALL)[1])
+    assert translate(**shown) == translate(**RECIPES["CartPole-v1"])
 
 
 def test_the_defaults_are_those_of_sb3():
@@ -79,7 +75,7 @@ def test_the_table_names_the_settings_that_each_keyword_changes():
                 yield prefix + key, value
 
     named = {}
-    for theirs, _, ours in table_under("Translate your own settings"):
+    for theirs, _, ours in table_under("The settings"):
         if theirs.startswith("`"):
             keys = re.findall(r"`([\w.]+)`", ours)
             named |= zip(re.findall(r"(\w+)`", theirs), keys, strict=False)
@@ -114,16 +110,25 @@ def test_zoo_recipes_with_a_long_interval_move_the_target_as_often(env, budget):
     assert np.abs(np.subtract(ours.moved_after, theirs.moved_after)).max() <= interval
 
 
-@pytest.mark.parametrize("row", table_under("When the target moves"), ids=lambda r: "-".join(r[:3]))
+@pytest.mark.parametrize(
+    ("n_envs", "interval", "tau", "every_n_updates", "our_tau", "their_moves"),
+    [
+        (1, 3, 1, 4, 1, [4, 8, 12, 16]),
+        (1, 8, 1, 4, 1, [4, 8, 12, 16]),
+        (1, 24, 0.1, 12, 0.1, [8, 20, 32, 44]),
+        (1, 20, 1, 10, 1, [8, 16, 28, 36]),
+        (3, 50, 1, 8, 1, [4, 12, 20, 28]),
+        (3, 14, 0.1, 4, 0.19, [4, 8, 12, 16]),
+    ],
+)
 @pytest.mark.slow
-def test_the_table_of_target_moves(row):
-    n_envs, interval, tau, every_n_updates, our_tau = map(float, row[:5])
-    settings = {"n_envs": int(n_envs), "target_update_interval": int(interval), "tau": tau}
-    recipe = ROUNDS_OF_EIGHT | settings
+def test_when_the_target_moves(n_envs, interval, tau, every_n_updates, our_tau, their_moves):
+    recipe = ROUNDS_OF_EIGHT | {"n_envs": n_envs, "target_update_interval": interval, "tau": tau}
     theirs, ours = run_both(recipe)
     assert translate(**recipe)["target_update"]["every_n_updates"] == every_n_updates
-    for run, cell in zip((theirs, ours), row[5:], strict=True):
-        assert ", ".join(map(str, run.moved_after[:4])) == cell
+    assert theirs.moved_after[:4] == their_moves
+    assert ours.moved_after[:4] == [every_n_updates * n for n in (1, 2, 3, 4)]
+    for run in (theirs, ours):
         assert shares(run) == pytest.approx([our_tau] * len(run.moves), rel=1e-3)
     assert abs(len(ours.moves) - len(theirs.moves)) <= 1
 

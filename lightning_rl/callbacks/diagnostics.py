@@ -20,9 +20,18 @@ from lightning_rl.types import HasTargetNetwork
 class OuterLoopDiagnostics(Callback):
     """Logs under `outer_loop/` how the frozen weights changed, and how far they are from Q*.
 
-    On any env: `weight_movement`, `action_churn`, `predicted_q` and `realised_return`. Where the
-    env has a transition table: `q_error`, `suboptimal_share` and `contraction`, and with a known W*
-    also `weight_error`.
+    On any env:
+
+    - `weight_movement`: How far the weights moved in this outer loop.
+    - `action_churn`: The share of a batch's greedy actions that changed in it.
+    - `predicted_q`, `realised_return`: The mean Q(s, a) of recent steps, and the discounted return
+        that followed them.
+
+    Where the env has a transition table:
+
+    - `q_error`, `contraction`: sup|Q − Q*|, and its ratio to the value before.
+    - `suboptimal_share`: C_t, the share of states whose greedy action is not optimal.
+    - `weight_error`: e_t, the distance to W*, on `Teacher-v0`.
     """
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

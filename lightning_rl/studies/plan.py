@@ -60,7 +60,19 @@ _REDUCTIONS: dict[str, Callable[[Array], Any]] = {
 
 @dataclass(frozen=True)
 class Measure:
-    """One number from one scalar's curve. The fields are the keys of a measure in a study file."""
+    """One number from one scalar's curve, under `measure` in a study file.
+
+    Args:
+        scalar: A logged name. If it starts with `test/`, the trial tests `best.ckpt` at its end.
+        points: First, keeps only the logged values in `[start, stop]`, as in a Python slice.
+        distance_to: Then replaces each value by its distance to this number.
+        reduce: Then combines them: `last`, `mean`, `max`, `min`, or `rate`, which is the fitted
+            ratio from one value to the next.
+        at_most: Then gives 1 if the result is at most this and else 0, so that the mean is a share.
+        mode: Whether `max` or `min` is better; a diverged trial gets the other end. It is `min` by
+            default with `distance_to`, or if the name holds `error`, `loss`, `drift`, `suboptimal`
+            or `margin`.
+    """
 
     scalar: str
     reduce: str = "last"

@@ -58,7 +58,11 @@ def _arcsine_value(features: Array) -> Array:
 
 
 class Sphere(Process):
-    """Unit vectors in three dimensions: a step rotates the coordinates or, as often, draws anew."""
+    """Unit vectors in three dimensions: a step rotates the coordinates or, as often, draws anew.
+
+    The features of u are x = (√3/2·u, ½), and the rewards make V = ½ + (2/π)·x₁·arcsin x₁. It is
+    not reversible, so a learner that swaps a state with its successor gives visibly wrong values.
+    """
 
     _MEAN_VALUE = 0.5 + 1 / (6 * math.sqrt(3)) + 1 / (4 * math.pi)
     _PROBES = 2048
@@ -162,7 +166,10 @@ class FiniteProcess(Process):
 
 
 class Ring(FiniteProcess):
-    """Sixteen points on a circle: a step goes back, stays or goes on with chances .1, .3 and .6."""
+    """Sixteen points on a circle, with the features and values of `Sphere`.
+
+    A step goes back, stays or goes on, with probabilities 0.1, 0.3 and 0.6.
+    """
 
     def __init__(self) -> None:
         stay, angles = np.eye(16), np.arange(16) * math.pi / 8
