@@ -88,13 +88,13 @@ class EpsilonGreedy:
         if self.epsilon == 0:
             return self.greedy(observations, action_mask)
         each = getattr(self.uniform.num_actions, "shape", ())
-        explores = rng.random((len(observations), *each)) < self.epsilon
-        if not (count := np.count_nonzero(explores)):
+        draws = rng.random((len(observations), *each))
+        if draws.item(draws.argmin()) >= self.epsilon:  # `min` takes five times as long.
             return self.greedy(observations, action_mask)
         uniform = self.uniform(observations, rng, action_mask)
-        if count == explores.size:
+        if draws.item(draws.argmax()) < self.epsilon:
             return uniform
-        return np.where(explores, uniform, self.greedy(observations, action_mask))
+        return np.where(draws < self.epsilon, uniform, self.greedy(observations, action_mask))
 
     def greedy(self, observations: Array, action_mask: Array | None = None) -> Array:
         q = self._preferences(self.network, observations)

@@ -46,7 +46,7 @@ def require_finite(steps: Steps, env_steps_before: int, env_steps_per_row: int) 
     faults = []
     for name in ("observation", "reward", "next_observation"):
         array = getattr(steps, name)
-        if array.dtype.kind == "f" and not (finite := _is_finite(array)).all():
+        if array.dtype.kind == "f" and np.count_nonzero(finite := _is_finite(array)) < array.size:
             row, env = np.argwhere(~finite)[0][:2]
             faults.append((row, env, name.removeprefix("next_")))
     if faults:

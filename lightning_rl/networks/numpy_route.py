@@ -85,13 +85,13 @@ def _layers_of(part: Any, *, is_outermost: bool = True) -> Iterator[Layer]:
         for piece in part:
             yield from inner(piece)
     elif kind in (nn.Linear, FullPrecisionLinear) and not is_outermost:
-        yield partial(_linear, _view(part.weight).T, _view(part.bias))
+        yield partial(_linear, _view(part.weight).T, _view(part.bias)[None])
     elif kind is nn.LayerNorm and len(part.normalized_shape) == 1:
-        weight = _view(part.weight)
-        mean = np.full((len(weight), 1), 1 / len(weight), weight.dtype)
-        yield partial(_normalised, weight, _view(part.bias), mean, part)
+        weight, bias = _view(part.weight)[None], _view(part.bias)[None]
+        mean = np.full((weight.size, 1), 1 / weight.size, weight.dtype)
+        yield partial(_normalised, weight, bias, mean, part)
     elif kind is nn.ReLU:
-        yield partial(np.maximum, 0)
+        yield partial(np.maximum, np.zeros((), np.float32))
     elif kind is ObservationScale and part.center.ndim == 1:
         yield partial(_scaled, *map(_view, (part.center, part.gain, part.knee)))
     elif kind is Factors and len(part.runs) == 1 and part.runs[0][2]:
@@ -108,14 +108,14 @@ def _view(weight: Any) -> Array:
 
 
 def _linear(weight: Array, bias: Array, x: Array) -> Array:
-    x = np.dot(x, weight)
+    x = x.dot(weight)
     x += bias
     return x
 
 
 def _normalised(weight: Array, bias: Array, mean: Array, norm: nn.LayerNorm, x: Array) -> Array:
-    x = x - np.dot(x, mean)
-    x /= np.sqrt(np.dot(x * x, mean) + norm.eps)
+    x = x - x.dot(mean)
+    x /= np.sqrt((x * x).dot(mean) + norm.eps)
     x *= weight
     x += bias
     return x
