@@ -79,6 +79,14 @@ def test_a_run_with_demonstrations_resumes_exactly():
         )
 
 
+def test_a_resume_with_another_buffer_size_holds_the_demonstrations_once():
+    write_log(np.ones(40, int))
+    run = partial(online, demonstrations="log.csv", n_step=1)
+    run(RunCheckpoints("run"), trainer={"max_steps": 45})
+    resumed = run(RunCheckpoints("run"), ckpt_path="run/last.ckpt", buffer_size=1000)
+    assert len(resumed.trainer.datamodule.replay_buffer) == 40 + 160
+
+
 @pytest.mark.parametrize("options", [{"cql_alpha": 1.0}, {}], ids=["cql", "folds"])
 def test_weights_from_a_log_start_an_online_run_and_are_validated_first(options):
     write_log(np.random.default_rng(0).integers(2, size=300))

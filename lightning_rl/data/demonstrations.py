@@ -57,6 +57,7 @@ class Demonstrations:
                     steps._replace(explored=explored).for_learning(clip_rewards=clip_rewards)
                 )
             replay.interrupt()
+        replay.given_rows = self._count // replay.storage.num_envs
 
     def updates(self, budget: int) -> int:
         """Those before the first action."""

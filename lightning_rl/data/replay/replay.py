@@ -44,6 +44,8 @@ class Replay:
         self.buffer.set_rng(self._generator.manual_seed(seed))
         self._drawn: deque[Any] = deque()
         self._awaiting_priorities: Any = None
+        self.given_rows = 0
+        """The first rows, if they are of a log that every fit adds for itself."""
 
     def _buffer_with(self, sampler: Sampler | None) -> ReplayBuffer:
         # Only such a sampler needs the size, and a buffer that has one warns of any other.
@@ -126,7 +128,7 @@ class Replay:
             )
 
     def _stored_state(self) -> State:
-        return {"storage": self.storage.state_dict()}
+        return {"storage": self.storage.state_dict(), "given_rows": self.given_rows}
 
     def _load_stored(self, state: State) -> bool:
         """Returns `False`, and loads nothing, if the saved storage had another size."""
@@ -141,6 +143,7 @@ class Replay:
         """Add one of `shares` equal parts of a saved storage of any size."""
         saved = StepStorage.reader(state["storage"])
         rows = saved.stored_rows
+        rows = range(max(rows.start, state.get("given_rows", 0)), rows.stop)
         mine = rows[len(rows) * share // shares : len(rows) * (share + 1) // shares]
         for steps in saved.steps(mine, lanes=self.storage.num_envs):
             self.add(steps)
