@@ -22,6 +22,7 @@ from torchrl.envs import GymWrapper
 import lightning_rl
 from lightning_rl import DQN, PQN, NeuralTD, OnlineDataModule, RolloutDataModule, Transition
 from lightning_rl import functional as F
+from lightning_rl.callbacks import EpsilonDecay
 from lightning_rl.cli import main
 from lightning_rl.data import PrioritySampler, as_actor
 from lightning_rl.distributions import Quantiles
@@ -256,6 +257,29 @@ def test_a_function_can_be_evaluated_with_few_combinations_and_so_can_a_dqn():
         data = lean_data(env, total_env_steps=20, n_step=1, policy=policy)
         make_trainer().fit(NeuralTD((3,)), data)
         assert np.array_equal(log, model.act_batch(data.replay_buffer[:].observation))
+
+
+@pytest.mark.parametrize(
+    ("dimensions", "n_step", "is_cut", "hold", "width", "epsilon"),
+    [(1, 8, True, 32, 128, 0.05), (3, 8, True, 3, 128, 0.05), (4, 3, False, 2, 256, 0.1)],
+)
+def test_the_recipe_is_that_of_the_manual(dimensions, n_step, is_cut, hold, width, epsilon):
+    env = partial(Takes, spaces.Box(-1, 1, (dimensions,)))
+    data = OnlineDataModule(env, total_env_steps=500_000)
+    model = DQN(data.observation_shape, data.num_actions)
+    trainer = make_trainer(max_steps=1)
+    trainer.fit(model, data)
+    (decay,) = (each for each in trainer.callbacks if isinstance(each, EpsilonDecay))
+    assert (data.n_step, data.cut_at_exploration, data.warmup_hold) == (n_step, is_cut, hold)
+    assert (model.network.layers[0].out_features, decay.end) == (width, epsilon)
+
+
+@pytest.mark.parametrize(("num_actions", "unit"), [(4, 16), ((33, 33), 2)])
+def test_a_rare_fall_counts_for_an_eighth_in_the_unit_of_factored_actions(num_actions, unit):
+    scale = DQN((3,), num_actions).network.reward_scale
+    for rewards in [[0.125] * 100] + [[0.125] * 99 + [-160]] * 4:  # Their root mean square is 16.
+        scale.spread.mul_(scale.learn(torch.tensor(rewards)))
+    assert scale.spread == unit
 
 
 def test_the_form_can_be_chosen():

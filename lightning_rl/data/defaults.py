@@ -139,9 +139,11 @@ def for_online(
     if spaces.factors and not is_fixed:
         derived["warmup_env_steps"] = max(warmup, min(budget // 10, 10_000))
         dimensions = len(spaces.factors.is_box)
-        # Long returns blur what one dimension did, and only tasks that take long runs need them.
-        most = _N_STEP if dimensions <= FEW_DIMENSIONS else 12 // dimensions
-        derived["n_step"] = min(derived["n_step"], most, budget // _BUDGET_FOR_EACH_STEP)
+        if dimensions > FEW_DIMENSIONS:
+            # Long returns blur what one dimension did, and few would get past all their exploring.
+            derived |= {"n_step": 12 // dimensions, "cut_at_exploration": False}
+        # Only tasks that take long runs need long returns.
+        derived["n_step"] = min(derived["n_step"], budget // _BUDGET_FOR_EACH_STEP)
         # Many held forces throw a body over, and it then learns to move on its back.
         derived["warmup_hold"] = max(1, _HOLD // dimensions**2) if holds else 1
     if env.is_atari:

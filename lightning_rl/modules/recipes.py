@@ -57,7 +57,7 @@ _DQN_ON_ATARI: Recipe = {
 _DQN_WIDE: Recipe = {
     **_DQN,
     "network": _part("lightning_rl.networks.Encoders", hidden_sizes=(256, 256)),
-    "epsilon": {"end": 0.02},  # Each dimension explores.
+    "epsilon": {"end": 0.1},  # A dimension's values are told apart only where it varies alone.
 }
 _CQL: Recipe = {
     **_DQN,

@@ -52,7 +52,9 @@ class QNetwork(nn.Module):
             self._leaf_names, shapes = None, [observation_shape]
         scales = map(ObservationScale, shapes if scale_observations else ())
         self.observation_scales = nn.ModuleList(scales)
-        self.reward_scale = RewardScale() if scale_rewards else None
+        # In the unit of a rare fall, what one dimension's choice is worth drowns in Adam's jitter.
+        share = 1 if factors is None else 1 / 8
+        self.reward_scale = RewardScale(share) if scale_rewards else None
 
     @property
     def layers(self) -> nn.Module:

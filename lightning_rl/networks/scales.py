@@ -117,10 +117,14 @@ class RewardScale(nn.Module):
     An outlier has little say in the first batch. Later, the unit follows only a size that recurs,
     and by a power of two, which a layer can make up for exactly. While all rewards are 0 it is next
     to nothing, as Q then is.
+
+    Args:
+        share_of_outliers: How much of the size that rare rewards give a later batch counts.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, share_of_outliers: float = 1.0) -> None:
         super().__init__()
+        self.share_of_outliers = share_of_outliers
         self.spread = nn.Buffer(torch.tensor(1.0))
         self.has_spread = nn.Buffer(torch.tensor(False))
         self.recent = nn.Buffer(torch.zeros(_BATCHES_KEPT))
@@ -129,9 +133,10 @@ class RewardScale(nn.Module):
     def learn(self, rewards: Tensor) -> float:
         """Returns the factor by which the unit is now to change. `rewards` are on the CPU."""
         sizes, unit, has_spread = rewards.double().abs(), float(self.spread), bool(self.has_spread)
-        if not has_spread:
-            sizes = sizes.clamp(max=_FENCE_OF_REWARDS * typical_size(sizes))
-        size = float(sizes.square().mean().sqrt())
+        usual = sizes.clamp(max=_FENCE_OF_REWARDS * typical_size(sizes))
+        size, whole = (float(each.square().mean().sqrt()) for each in (usual, sizes))
+        if has_spread:
+            size = max(self.share_of_outliers * whole, size)
         is_paid = 0 < size < math.inf
         self.has_spread.fill_(has_spread or is_paid)
         if not has_spread and unit == 1:  # The network has learnt nothing yet.
