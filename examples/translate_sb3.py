@@ -1,4 +1,4 @@
-"""Turns the settings of Stable-Baselines3's DQN into a config that makes the same updates.
+"""Turns the settings of Stable-Baselines3's DQN into a config that makes as many updates.
 
 python examples/translate_sb3.py theirs.yaml ours.yaml
 """

@@ -90,7 +90,7 @@ def _flushing_denormals() -> Iterator[None]:
 def _step(adam: Adam, closure: Callable[[], Any] | None = None) -> Any:
     """`Adam.step` without its regrouping. It steps aside for any hook, profiler or other option."""
     group, *others = adam.param_groups
-    is_plain = group["fused"] and not any(group[k] for k in ("amsgrad", "maximize", "weight_decay"))
+    is_plain = group["fused"] and not any(group[option] for option in _PLAIN)
     if others or _has_hooks(adam) or not is_plain or torch.autograd._profiler_enabled():
         return Adam.step(adam, closure)
     loss = None if closure is None else closure()

@@ -49,7 +49,7 @@ class ActingDataModule(StreamDataModule):
 
     spaces: Spaces
     num_envs: int
-    warmup_hold = 1
+    warmup_hold: int
     acts_with_module = True
     """Whether the module's `behaviour_policy` collects the steps."""
     _evaluator: Evaluator

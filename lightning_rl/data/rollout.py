@@ -135,7 +135,7 @@ class RolloutDataModule(ActingDataModule):
 
     def _choose_policies(self) -> None:
         agent = protocols.require(self.trainer.lightning_module, Agent, "Acting")
-        self._policy = self._warmup_policy = agent.behaviour_policy
+        self._policy = agent.behaviour_policy
 
     def _start_run(self) -> None:
         fix = "Use a PQN, or for a DQN an OnlineDataModule."

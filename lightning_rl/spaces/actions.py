@@ -108,10 +108,8 @@ class Dimensions:
         for count, size in self._runs:
             run = scores[:, first : (first := first + count * size)]
             indices.append(run.reshape(-1, count, size).argmax(2))
-        return self.rows(np.hstack(indices) if indices[1:] else indices[0])
-
-    def rows(self, indices: Array) -> Array:
-        return self.table[indices + self.offsets].reshape(-1, *self.shape)
+        chosen = np.hstack(indices) if indices[1:] else indices[0]
+        return self.table[chosen + self.offsets].reshape(-1, *self.shape)
 
     def indices(self, rows: Array) -> Array:
         """Those of the nearest values."""
