@@ -154,11 +154,11 @@ def _finding(log: Log, scores: Scores, logged: Scores, limits: Limits) -> Findin
         Interval(*np.clip(each, *limits.possible).tolist())
         for each in ((value.mean, low, high), _interval(baseline, _lean(logged)))
     )
-    reach = limits.possible[1] - limits.possible[0]
+    reach = limits.possible[0] - of_log.high, limits.possible[1] - of_log.low
     share = scores.share
     return Finding(
         value=value,
-        gain=Interval(*np.clip([value.mean - of_log.mean, *gain[1:]], -reach, reach).tolist()),
+        gain=Interval(*np.clip([value.mean - of_log.mean, *gain[1:]], *reach).tolist()),
         logged=of_log,
         fitted=float((own if log.looks_ahead else scores.guess).mean()),
         doubly_robust=robust,

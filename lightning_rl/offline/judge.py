@@ -21,7 +21,7 @@ from lightning_rl.types import Array
 
 _SELDOM, _SELDOM_OF_UNIFORM = 0.01, 0.1
 _UNLIKELY, _BY_CHANCE = 0.15, 3
-_STEPS_PER_FEATURE = 20
+_STEPS_PER_FEATURE, _ENOUGH_STEPS = 20, 300
 _RIDGES, _MOST_NEGATIVE = [0, *np.geomspace(1e-3, 1e3, 13)], 0.1
 _LARGEST_FEATURE, _LEAST_USUAL_VARIANCE = 5, 0.1
 _LARGEST_LOG_WEIGHT = 30
@@ -195,7 +195,7 @@ class Judge:
         steps = self.learnt
         ratio, value, next_value, *_ = self._terms(choice, steps)
         # Few steps that agree with the policy bear only a few features.
-        effective = ratio.sum() ** 2 / max(ratio @ ratio, 1e-9)
+        effective = _effective(ratio)
         whitening = self._whitening[:, : int(effective / _STEPS_PER_FEATURE)]
         center, unit = value.mean(), max(value.std(), 1e-3 * float(self._network.unit))
 
@@ -209,12 +209,14 @@ class Judge:
         system = weighted @ (before - steps.discount[:, None] * after)
         residual = weighted @ (steps.reward + steps.discount * next_value - value)
         starts, held = before[steps.firsts].sum(0), np.diag([1e-9, *[1] * (len(system) - 1)])
-        # Off policy the equations can be near singular. That shows in ratios below 0, and a ridge
-        # then draws the solution towards the member's guess and an even ratio.
+        # Off policy the equations can be near singular, or lean on a few steps far out. That shows
+        # in the ratios, and a ridge then draws them together, and V towards the member's guess.
+        enough = min(_ENOUGH_STEPS, effective / 2)
         for ridge in (1 + len(ratio) * share for share in _RIDGES):
             visits = np.linalg.solve((system + ridge * held).T, starts)
             weight = ratio * (before @ visits)
-            if -weight.clip(max=0).sum() <= _MOST_NEGATIVE * weight.sum():
+            is_positive = -weight.clip(max=0).sum() <= _MOST_NEGATIVE * weight.sum()
+            if is_positive and _effective(weight) >= enough:
                 break
         both = np.column_stack([np.linalg.solve(system + ridge * held, residual), visits])
         # A unit that is seldom active can send a new state far beyond all that were solved for.
@@ -226,6 +228,11 @@ class Judge:
             return values + correction, ratios
 
         return solution
+
+
+def _effective(weights: Array) -> float:
+    """How many steps of equal weight would give a mean as steady."""
+    return float(weights.sum() ** 2 / max(weights @ weights, 1e-9))
 
 
 def _pick(values: torch.Tensor, action: Array) -> Array:

@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 import pytest
 
+from benchmarks.decisions import learn
 from examples.maintenance import MAINTENANCE
 from lightning_rl import DQN, OfflineDataModule
 from lightning_rl.cli import main
@@ -200,3 +201,25 @@ def test_a_second_file_is_read_in_the_models_terms(trained):
     rows = [(n, "light", 1.5, ("boost", "run")[n % 2], 5, 1) for n in range(80)]
     data = table(rows, "episode,load,vibration,action,reward,terminated")
     assert data.estimate(model, updates=16).value == pytest.approx(5, abs=0.01)
+
+
+@pytest.mark.slow
+def test_a_column_that_only_counts_up_does_not_hand_the_estimate_to_a_few_steps():
+    rng, rows, costs = np.random.default_rng(6), [], {"none": 0, "coupon": 2, "call": 3}
+    for customer in range(400):
+        plan, since = str(rng.choice(["basic", "pro"])), int(rng.integers(1, 30))
+        for month in range(1, 13):
+            offer = str(rng.choice(list(costs)))
+            suits = offer == ("call" if plan == "pro" else "coupon")
+            leaves = bool(rng.random() < (0.1 if suits else 0.35))
+            margin = (20 if plan == "pro" else 10) - costs[offer] + rng.normal()
+            rows.append((customer, month, since + month, plan, offer, margin, leaves))
+            if leaves:
+                break
+    names = ["episode", "step", "tenure", "plan", "action", "reward", "terminated"]
+    _, appraisal, _ = learn(pl.DataFrame(rows, names, orient="row"), seed=6)
+    value, gain, logged = appraisal.policy[:3]
+    best = (8 + 17) / 2 / (1 - 0.99 * 0.9)
+    assert value.mean == pytest.approx(best, rel=0.3)
+    assert value.low < best < value.high
+    assert gain.low >= min(row[-2] for row in rows) - logged.high
