@@ -1,10 +1,7 @@
-"""Turns the settings of Stable-Baselines3's DQN into a config that makes as many updates.
+"""Turns the settings of Stable-Baselines3's DQN into a config that makes as many updates."""
 
-python examples/translate_sb3.py theirs.yaml ours.yaml
-"""
-
+import argparse
 import math
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -82,8 +79,30 @@ def translate(
     }
 
 
+def from_the_zoo(
+    *, policy: str = "MlpPolicy", policy_kwargs: dict[str, Any] | None = None, **settings: Any
+) -> dict[str, Any]:
+    """As `translate`, from settings as SB3 and RL Zoo write them."""
+    if policy != "MlpPolicy":
+        raise ValueError(f"only an MlpPolicy is translated, and not a {policy}")
+    if not isinstance(policy_kwargs or {}, dict):
+        raise ValueError("write policy_kwargs as a mapping, such as {net_arch: [64, 64]}")
+    if "n_timesteps" in settings:
+        settings["total_timesteps"] = settings.pop("n_timesteps")
+    for name in settings.keys() - {"env", "net_arch"}:  # YAML takes 5e4 for text.
+        number = float(settings[name])
+        settings[name] = int(number) if number.is_integer() else number
+    return translate(**settings, **policy_kwargs or {})
+
+
 if __name__ == "__main__":
-    theirs, ours = map(Path, sys.argv[1:])
-    config = translate(**yaml.safe_load(theirs.read_bytes()))
-    with ours.open("x", encoding="utf-8") as file:
-        yaml.safe_dump(config, file)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("theirs", type=Path)
+    parser.add_argument("ours", type=Path)
+    files = parser.parse_args()
+    try:
+        config = from_the_zoo(**yaml.safe_load(files.theirs.read_bytes()))
+        with files.ours.open("x", encoding="utf-8") as file:
+            yaml.safe_dump(config, file)
+    except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
+        parser.error(str(error))

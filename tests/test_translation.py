@@ -12,7 +12,7 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 from torch import nn
 
 from benchmarks.rl_zoo import RECIPES, run_ours, run_sb3
-from examples.translate_sb3 import translate
+from examples.translate_sb3 import from_the_zoo, translate
 from tests.helpers import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore:LightningCLI's args parameter")
@@ -55,7 +55,16 @@ def run_both(recipe):
 
 def test_the_pages_settings_are_the_zoos():
     shown = yaml.safe_load(re.search(r"```yaml\n(.*?)```", PAGE, re.DOTALL)[1])
-    assert translate(**shown) == translate(**RECIPES["CartPole-v1"])
+    assert from_the_zoo(**shown) == translate(**RECIPES["CartPole-v1"])
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [({"policy": "CnnPolicy"}, "only an MlpPolicy"), ({"policy_kwargs": "dict()"}, "a mapping")],
+)
+def test_what_is_not_translated_is_named(setting, message):
+    with pytest.raises(ValueError, match=message):
+        from_the_zoo(env="CartPole-v1", n_timesteps=100, **setting)
 
 
 def test_the_defaults_are_those_of_sb3():
