@@ -120,7 +120,7 @@ def run_command(command):
             with pytest.raises(SystemExit, match="0"):
                 main(args)
         case ["lightning-rl", "tune", *args]:  # Its trials are processes, which have no ceilings.
-            small = ["--data.total_env_steps=64", "--data.updates_per_collect=1", "--seeds=2"]
+            small = ["--data.total_env_steps=256", "--data.updates_per_collect=1", "--seeds=2"]
             main(["tune", *args, *small, "--trials=2", "--finalists=1"])
         case ["lightning-rl", *args]:
             main(args)
