@@ -183,6 +183,8 @@ class RunFiles:
             self._on_every_rank(write_side_file)
         except CheckpointError:
             self.tidy()
+            with contextlib.suppress(OSError):  # A full disk may take a folder, but not its record.
+                (self.folder / side).rmdir()
             raise
         if trainer.num_nodes > 1:  # First, so that all nodes have one if rank 0 has.
             self._on_every_rank(keep_a_copy)

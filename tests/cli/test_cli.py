@@ -53,7 +53,8 @@ def test_a_run_is_quiet_and_says_where_its_files_are():
     assert "260/260" in result.stdout
     assert "train/return=" in result.stdout
     assert len(read_scalars(RUN)["val/return"]) == 20
-    best, where = result.stdout.splitlines()[-2:]
+    before_the_verdict, _ = result.stdout.split("On new episodes")
+    best, where = before_the_verdict.splitlines()[-2:]
     assert best.startswith("Best val/return: ")
     assert where.endswith(str(RUN))
     assert {"config.yaml", "best.ckpt", "last.ckpt"} < {path.name for path in RUN.iterdir()}
