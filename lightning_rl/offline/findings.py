@@ -9,7 +9,7 @@ from scipy import stats
 from lightning_rl.errors import ConfigurationError
 from lightning_rl.modules.fold_losses import FIRST_LEARNT, JUDGING
 from lightning_rl.networks.folds import Folds
-from lightning_rl.offline.judge import Choice, Judge, Scores
+from lightning_rl.offline.judge import Choice, Judge, Scores, effective_count
 from lightning_rl.offline.log import Log
 from lightning_rl.offline.split import Split
 from lightning_rl.types import Array
@@ -155,7 +155,6 @@ def _finding(log: Log, scores: Scores, logged: Scores, limits: Limits) -> Findin
         for each in ((value.mean, low, high), _interval(baseline, _lean(logged)))
     )
     reach = limits.possible[0] - of_log.high, limits.possible[1] - of_log.low
-    share = scores.share
     return Finding(
         value=value,
         gain=Interval(*np.clip([value.mean - of_log.mean, *gain[1:]], *reach).tolist()),
@@ -163,7 +162,7 @@ def _finding(log: Log, scores: Scores, logged: Scores, limits: Limits) -> Findin
         fitted=float((own if log.looks_ahead else scores.guess).mean()),
         doubly_robust=robust,
         episodes=len(own),
-        effective_episodes=float(share.sum() ** 2 / max(share @ share, 1e-300)),
+        effective_episodes=effective_count(scores.share),
         risk=risk,
         departure=float(scores.departures.mean()),
         overlap=np.histogram(scores.overlap, OVERLAP_BANDS)[0] / len(scores.overlap),

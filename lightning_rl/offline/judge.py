@@ -195,7 +195,7 @@ class Judge:
         steps = self.learnt
         ratio, value, next_value, *_ = self._terms(choice, steps)
         # Few steps that agree with the policy bear only a few features.
-        effective = _effective(ratio)
+        effective = effective_count(ratio)
         whitening = self._whitening[:, : int(effective / _STEPS_PER_FEATURE)]
         center, unit = value.mean(), max(value.std(), 1e-3 * float(self._network.unit))
 
@@ -216,7 +216,7 @@ class Judge:
             visits = np.linalg.solve((system + ridge * held).T, starts)
             weight = ratio * (before @ visits)
             is_positive = -weight.clip(max=0).sum() <= _MOST_NEGATIVE * weight.sum()
-            if is_positive and _effective(weight) >= enough:
+            if is_positive and effective_count(weight) >= enough:
                 break
         both = np.column_stack([np.linalg.solve(system + ridge * held, residual), visits])
         # A unit that is seldom active can send a new state far beyond all that were solved for.
@@ -230,9 +230,9 @@ class Judge:
         return solution
 
 
-def _effective(weights: Array) -> float:
-    """How many steps of equal weight would give a mean as steady."""
-    return float(weights.sum() ** 2 / max(weights @ weights, 1e-9))
+def effective_count(weights: Array) -> float:
+    """How many samples of equal weight would give a mean as steady."""
+    return float(weights.sum() ** 2 / max(weights @ weights, 1e-300))
 
 
 def _pick(values: torch.Tensor, action: Array) -> Array:
